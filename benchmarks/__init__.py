@@ -1,0 +1,1 @@
+"""Measurements of memplan: its speed, and its agreement with a real GPU."""

@@ -1,0 +1,1 @@
+from memplan.workload import Task, Workload

@@ -1,0 +1,36 @@
+"""A workload's model name becomes a module, a batch and a loss. Imports torch, so only child processes load it."""
+
+from memplan.models.checkpointing import enable_checkpointing
+from memplan.models.extras import import_extra
+from memplan.models.factories import factory_job, load_factory
+from memplan.models.huggingface import language_model_job
+from memplan.models.job import Job
+from memplan.models.vision import timm_job, torchvision_job
+from memplan.workload import Workload
+
+__all__ = ["Job", "build_job"]
+
+
+def build_job(workload: Workload) -> Job:
+    """Build the workload's model on the host, with random weights."""
+    job = _base_job(workload)
+    if workload.checkpointing and workload.is_training:
+        job.notes.append(enable_checkpointing(job.model))
+    if workload.lora_rank:
+        peft = import_extra("peft", extra="hf", needed_for="--lora-rank")
+        job.model = peft.get_peft_model(job.model, peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear"))
+        job.notes.append(f"LoRA adapters of rank {workload.lora_rank} train on every linear layer; the rest is frozen.")
+    return job
+
+
+def _base_job(workload: Workload) -> Job:
+    if callable(workload.model):
+        return factory_job(workload.model, workload)
+    name = workload.model.strip()
+    if name.startswith("timm:"):
+        return timm_job(name.removeprefix("timm:"), workload)
+    if name.startswith("hf:"):
+        return language_model_job(name.removeprefix("hf:"), workload)
+    if ":" in name or name.endswith(".py"):
+        return factory_job(load_factory(name), workload)
+    return torchvision_job(name, workload)

@@ -1,0 +1,62 @@
+"""Models from torchvision and timm, by name."""
+
+import re
+import warnings
+from typing import Any
+
+from torch import nn
+
+from memplan.errors import BadInputError, did_you_mean
+from memplan.models.extras import import_extra
+from memplan.models.job import Job, dense_job
+from memplan.workload import Workload
+
+VIDEO_FRAMES = 16
+
+
+def torchvision_job(spelling: str, workload: Workload) -> Job:
+    from torchvision import models
+
+    name = _torchvision_name(spelling, models)
+    # Segmentation models would otherwise download a pretrained backbone.
+    options = {"weights_backbone": None} if name in models.list_models(models.segmentation) else {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # about how weights are initialised, which is of no matter here
+        model = models.get_model(name, weights=None, **options)
+    return dense_job(model, workload.input_shape or _torchvision_shape(name, model, models), workload)
+
+
+def _torchvision_name(spelling: str, models: Any) -> str:
+    supported = [name for family in (models, models.segmentation, models.video) for name in models.list_models(family)]
+    name = {_letters_and_digits(name): name for name in models.list_models()}.get(_letters_and_digits(spelling))
+    if name is None:
+        raise BadInputError(
+            f"Unknown model {spelling!r}.{did_you_mean(spelling, supported)} "
+            "A model is a torchvision name, timm:NAME, hf:ID_OR_FOLDER or file.py:factory."
+        )
+    if name not in supported:
+        raise BadInputError(
+            f"{name} is not one of torchvision's classification, segmentation or video models. "
+            "Describe it with a factory that returns memplan.Task(model, make_batch, loss)."
+        )
+    return name
+
+
+def _letters_and_digits(name: str) -> str:
+    return re.sub(r"[\s_.-]", "", name.lower())
+
+
+def _torchvision_shape(name: str, model: nn.Module, models: Any) -> tuple[int, ...]:
+    """The size that the model is built for or, failing that, the one its default weights were made for."""
+    preset = models.get_model_weights(name).DEFAULT.transforms.keywords
+    size = getattr(model, "image_size", None) or preset.get("crop_size") or preset["resize_size"]
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    return (3, VIDEO_FRAMES, *sides) if name in models.list_models(models.video) else (3, *sides)
+
+
+def timm_job(name: str, workload: Workload) -> Job:
+    timm = import_extra("timm", extra="timm", needed_for=f"timm:{name}")
+    if not timm.is_model(name):
+        raise BadInputError(f"Unknown timm model {name!r}.{did_you_mean(name, timm.list_models())}")
+    model = timm.create_model(name, pretrained=False)
+    return dense_job(model, workload.input_shape or tuple(model.pretrained_cfg["input_size"]), workload)
