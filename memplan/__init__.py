@@ -1,1 +1,21 @@
+"""Will this PyTorch job fit on that GPU? Importing this package never imports torch."""
+
+from memplan.errors import BadInputError
+from memplan.planning.estimate import estimate
+from memplan.planning.fit import fit
+from memplan.results import Breakdown, Estimate, Fit, Probe, ProbeOutcome, Verdict
 from memplan.workload import Task, Workload
+
+__all__ = [
+    "BadInputError",
+    "Breakdown",
+    "Estimate",
+    "Fit",
+    "Probe",
+    "ProbeOutcome",
+    "Task",
+    "Verdict",
+    "Workload",
+    "estimate",
+    "fit",
+]

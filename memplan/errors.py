@@ -8,7 +8,7 @@ class BadInputError(ValueError):
     """The question is wrong, and the message says how to mend it. Commands exit with 2."""
 
 
-class CouldNotTellError(RuntimeError):
+class CouldNotTellError(Exception):
     """The question is fine, but memplan cannot follow the workload. It becomes the verdict `unknown`."""
 
 

@@ -19,7 +19,7 @@ _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "sgd-plain": torch.optim.SGD,
     "rmsprop": torch.optim.RMSprop,
 }
-# Small enough that random weights stay finite, so that no step is skipped.
+# Small enough that random weights stay finite.
 _LEARNING_RATE = 1e-6
 
 
@@ -36,7 +36,6 @@ class Loop:
             job.model.to(memory_format=job.channels_last)  # type: ignore[call-overload]
         job.model.train(workload.is_training)
         self.optimizer = self._make_optimizer() if workload.is_training else None
-        # A scale of 1 cannot overflow, so the optimizer's state appears in the first step.
         self._scaler = torch.amp.GradScaler("cuda", init_scale=1.0, enabled=workload.precision == "fp16")
 
     def step(self) -> None:
@@ -47,7 +46,9 @@ class Loop:
         self.optimizer.zero_grad()
         for _ in range(self._workload.accumulate):
             self._scaler.scale(self._forward(self._job.loss)).backward()
-        self._scaler.step(self.optimizer)
+        # Not scaler.step: random weights can overflow, and a skipped step would hide the optimizer's memory.
+        self._scaler.unscale_(self.optimizer)
+        self.optimizer.step()
         self._scaler.update()
 
     def _forward(self, compute: Callable[[torch.nn.Module, Any], Any]) -> Any:

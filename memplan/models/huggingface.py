@@ -88,6 +88,8 @@ def _configuration(settings: dict[str, Any], source: str, transformers: Any) -> 
         raise BadInputError(f"transformers {transformers.__version__} has no model type {model_type!r}.{advice}")
     # A config can name an attention or expert kernel on the Hub, which is remote code too.
     config = transformers.CONFIG_MAPPING[model_type].from_dict(_without_kernel_choices(settings))
+    # Layers that are dropped at random all run in some step, and that step decides.
+    config.update({name: 0.0 for name in config.to_dict() if name.endswith("layerdrop")})
     config.use_cache = config.get_text_config().use_cache = False
     config.name_or_path = source
     return config

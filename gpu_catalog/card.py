@@ -1,0 +1,44 @@
+"""One kind of GPU, as far as memory goes."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from gpu_catalog.architecture import Architecture
+
+
+class CatalogError(ValueError):
+    """An unknown card, an unreadable size or a broken catalog file. The message says how to mend it."""
+
+
+class Evidence(StrEnum):
+    MEASURED = "measured"
+    """Read off such a card by this project, or by the user."""
+    REPORTED = "reported"
+    """Printed by PyTorch in other people's public logs."""
+    ASSUMED = "assumed"
+    """Inferred from similar cards or other tools, on the cautious side."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    id: str
+    name: str
+    architecture: Architecture
+    capacity_bytes: int
+    """The total that PyTorch sees."""
+    overhead_bytes: int
+    """What a training process holds outside PyTorch's allocator: the CUDA context, kernels and library handles."""
+    sold_as_gb: int | None = None
+    precisions: tuple[str, ...] = ()
+    """The architecture's own, unless given."""
+    aliases: tuple[str, ...] = ()
+    capacity_evidence: Evidence = Evidence.ASSUMED
+    overhead_evidence: Evidence = Evidence.ASSUMED
+    note: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "precisions", tuple(self.precisions) or self.architecture.precisions)
+
+    @property
+    def vendor(self) -> str:
+        return self.architecture.vendor

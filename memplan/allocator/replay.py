@@ -1,0 +1,113 @@
+"""Runs a trace through the allocator, under one card's cap, for as many steps as a real run would be given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpu_catalog import Architecture
+from memplan.allocator import AddressSpace, AllocatorSettings, DriverAddresses, block_size, make_allocator
+from memplan.allocator.pool import Block
+from memplan.trace import Role, Trace
+from memplan.workspaces import ConvolutionWorkspace, Workspace
+
+SURVIVAL_STEPS = 30
+"""A batch fits if it survives this many steps. Fragmentation drifts, so the first few are not enough."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    survived: bool
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    abandoned: frozenset[Workspace]
+    """Convolution workspaces that could not be had, and for which cuDNN fell back on a plan that needs none."""
+
+
+class Replay:
+    """One trace, with its workspaces sized for one architecture."""
+
+    def __init__(self, trace: Trace, architecture: Architecture, settings: AllocatorSettings) -> None:
+        self.trace, self._settings = trace, settings
+        workspace_bytes = {size: size.size_bytes(architecture) for size in set(trace.sizes) if not isinstance(size, int)}
+        self._sizes = [block_size(size if isinstance(size, int) else workspace_bytes[size]) for size in trace.sizes]
+        # Nobody has measured whether AMD's library also falls back on leaner plans.
+        self._optional = {
+            number: size
+            for number, size in enumerate(trace.sizes)
+            if isinstance(size, ConvolutionWorkspace) and not architecture.is_amd
+        }
+        self._outcomes: dict[tuple[int, object], Outcome] = {}
+        self._warm_up, self._steady_step = self._without_empty(trace.warm_up), self._without_empty(trace.steady_step)
+        self.least_bytes = self._highest_point(set(self._optional.values()))[0]
+        """What the tensors alone need, with no optional workspace and no fragmentation."""
+
+    def survives(self, cap_bytes: int, addresses: Callable[[], AddressSpace] = DriverAddresses) -> bool:
+        return self.least_bytes <= cap_bytes and self.run(cap_bytes, addresses).survived
+
+    def run(self, cap_bytes: int, addresses: Callable[[], AddressSpace] = DriverAddresses) -> Outcome:
+        if (cap_bytes, addresses) not in self._outcomes:
+            self._outcomes[cap_bytes, addresses] = self._run(cap_bytes, addresses)
+        return self._outcomes[cap_bytes, addresses]
+
+    def _run(self, cap_bytes: int, addresses: Callable[[], AddressSpace]) -> Outcome:
+        allocator = make_allocator(self._settings, addresses(), cap_bytes)
+        allocate, free, sizes, optional = allocator.allocate, allocator.free, list(self._sizes), self._optional
+        held: list[Block | None] = [None] * (len(sizes) + 1)  # the last stays empty, for NOTHING
+        abandoned: set[Workspace] = set()
+
+        def play(events: list[int]) -> bool:
+            for event in events:
+                if event < 0:
+                    if block := held[~event]:
+                        free(block)
+                elif sizes[event]:
+                    held[event] = allocate(sizes[event])
+                    if held[event] is None:
+                        if event not in optional:
+                            return False
+                        abandon(optional[event])
+                else:
+                    held[event] = None
+            return True
+
+        def abandon(workspace: Workspace) -> None:
+            """cuDNN remembers the plan that worked, and uses it for every convolution of that shape."""
+            abandoned.add(workspace)
+            for number, other in optional.items():
+                if other == workspace:
+                    sizes[number] = 0
+
+        survived, states = play(self._warm_up), set()
+        for _ in range(SURVIVAL_STEPS - 1):
+            survived = survived and play(self._steady_step)
+            for new, old in self.trace.handovers:
+                held[old] = held[new]
+            # A state that was seen before will only repeat the steps since. Small blocks are left out of it:
+            # they go on shuffling for long, within segments that they already have.
+            state = (allocator.reserved_bytes, allocator.allocated_bytes, len(abandoned), *allocator.large.blocks)
+            if not survived or state in states:
+                break
+            states.add(state)
+        return Outcome(survived, allocator.peak_allocated_bytes, allocator.peak_reserved_bytes, frozenset(abandoned))
+
+    def bytes_by_role(self, outcome: Outcome) -> dict[Role, int]:
+        """What is alive at the moment when most is."""
+        _, events = self._highest_point(outcome.abandoned)
+        totals = dict.fromkeys(Role, 0)
+        for event in events:
+            number = max(event, ~event)
+            totals[self.trace.roles[number]] += self._sizes[number] if event >= 0 else -self._sizes[number]
+        return totals
+
+    def _highest_point(self, left_out: set[Workspace] | frozenset[Workspace]) -> tuple[int, list[int]]:
+        """The most bytes alive at once, and the events that lead there."""
+        skipped = {number for number, workspace in self._optional.items() if workspace in left_out}
+        events = [event for event in self._warm_up + self._steady_step if event not in skipped and ~event not in skipped]
+        sizes, alive, highest, position = self._sizes, 0, 0, 0
+        for index, event in enumerate(events):
+            alive += sizes[event] if event >= 0 else -sizes[~event]
+            if alive >= highest:
+                highest, position = alive, index + 1
+        return highest, events[:position]
+
+    def _without_empty(self, events: list[int]) -> list[int]:
+        return [event for event in events if self._sizes[event if event >= 0 else ~event]]

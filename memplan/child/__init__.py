@@ -1,0 +1,5 @@
+"""Child processes, in which everything that imports torch runs."""
+
+from memplan.child.process import Child, ChildDiedError
+
+__all__ = ["Child", "ChildDiedError"]

@@ -1,0 +1,124 @@
+"""The parent's side: start a child, call functions in it, and make sure that it goes away."""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import cloudpickle
+
+from memplan.errors import BadInputError
+
+_PACKAGE_ROOT = str(Path(__file__).parents[2])
+_OUTPUT_TAIL_BYTES = 600
+
+
+class ChildDiedError(Exception):
+    def __init__(self, exit_code: int, last_output: str) -> None:
+        how = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with code {exit_code}"
+        hint = ", as happens when the host runs out of memory" if exit_code == -9 else ""
+        super().__init__(how + hint + (f". Its last output: {last_output}" if last_output else ""))
+
+
+class Child:
+    """A Python process that runs `module:function` on request. What it prints is kept only to explain a crash."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
+        # Appended, so that the package is found even where only this process's sys.path has it, and shadows nothing.
+        start = "import sys; sys.path.append(sys.argv.pop()); from memplan.child.server import serve; serve()"
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", start, _PACKAGE_ROOT],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._output,
+            env={**os.environ, **environment},
+            start_new_session=True,  # Ctrl-C then reaches the parent alone, which ends the child's whole group
+        )
+        self._replies: queue.Queue[tuple[str, Any]] = queue.Queue()
+        threading.Thread(target=self._read_replies, daemon=True).start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, function: str, *args: Any, timeout_s: float, on_progress: Callable[[Any], None] | None = None) -> Any:
+        """Return what the function returns, or raise the memplan error that it raises.
+
+        TimeoutError, ChildDiedError and an interrupt all leave the child closed.
+        """
+        try:
+            payload = cloudpickle.dumps(args)
+        except Exception as error:  # pickling runs the user's own code
+            raise BadInputError(f"The factory cannot be sent to a child process: {error}") from None
+        try:
+            self._send((function, payload, str(Path.cwd()), sys.path))
+            kind, value = self._await_reply(time.monotonic() + timeout_s, on_progress)
+        except BaseException:
+            self.close()
+            raise
+        if kind == "error":
+            raise value
+        return value
+
+    def close(self) -> None:
+        if self._output.closed:
+            return
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL) if hasattr(os, "killpg") else self._process.kill()
+        self._process.wait()
+        self._output.close()
+        with suppress(OSError):
+            self._process.stdin.close()  # type: ignore[union-attr]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _send(self, request: object) -> None:
+        assert self._process.stdin is not None
+        with suppress(OSError):  # a dead child is reported when its reply does not come
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
+
+    def _await_reply(self, deadline: float, on_progress: Callable[[Any], None] | None) -> tuple[str, Any]:
+        while time.monotonic() < deadline:
+            try:
+                kind, value = self._replies.get(timeout=0.25)
+            except queue.Empty:
+                if self.is_alive:
+                    continue
+                kind, value = "closed", None  # a process that it forked still holds the pipe
+            if kind == "closed":
+                raise ChildDiedError(self._process.wait(), self._last_output())
+            if kind != "progress":
+                return kind, value
+            if on_progress:
+                on_progress(value)
+        raise TimeoutError
+
+    def _read_replies(self) -> None:
+        assert self._process.stdout is not None
+        with self._process.stdout as replies, suppress(EOFError, OSError, pickle.UnpicklingError):
+            while True:
+                self._replies.put(pickle.load(replies))
+        self._replies.put(("closed", None))
+
+    def _last_output(self) -> str:
+        self._output.seek(max(0, self._output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
+        return " ".join(self._output.read().decode(errors="replace").strip().splitlines()[-2:])

@@ -1,0 +1,67 @@
+"""The child's side: run each request, and die with the parent."""
+
+import gc
+import importlib
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from typing import Any, BinaryIO
+
+from memplan.errors import BadInputError, CouldNotTellError
+
+_replies: BinaryIO
+
+
+def serve() -> None:
+    global _replies
+    requests, _replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # A model that prints, or reads its input, must not touch the messages.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    pending: queue.Queue[Any] = queue.Queue()
+    threading.Thread(target=_read_requests, args=(requests, pending), daemon=True).start()
+    while True:
+        try:
+            _reply("result", _run(*pending.get()))
+        except (BadInputError, CouldNotTellError) as error:
+            _reply("error", error)
+
+
+def report_progress(value: Any) -> None:
+    _reply("progress", value)
+
+
+def _run(function: str, payload: bytes, directory: str, search_path: list[str]) -> Any:
+    os.chdir(directory)
+    sys.path[:] = [*search_path, *(entry for entry in sys.path if entry not in search_path)]
+    module, _, name = function.partition(":")
+    if module not in sys.modules:
+        # Importing torch makes a million objects that never die; looking through them again and again is slow.
+        gc.disable()
+        importlib.import_module(module)
+        gc.freeze()
+        gc.enable()
+    try:
+        args = pickle.loads(payload)
+    except Exception as error:  # unpickling imports the user's own modules
+        raise BadInputError(f"The factory cannot be loaded in a child process: {error!r}") from None
+    return getattr(sys.modules[module], name)(*args)
+
+
+def _reply(kind: str, value: Any) -> None:
+    _replies.write(pickle.dumps((kind, value)))
+    _replies.flush()
+
+
+def _read_requests(requests: BinaryIO, pending: queue.Queue[Any]) -> None:
+    """The pipe closes when the parent ends, however it ends."""
+    try:
+        while True:
+            pending.put(pickle.load(requests))
+    finally:
+        if hasattr(os, "killpg"):
+            os.killpg(0, signal.SIGKILL)
+        os._exit(1)

@@ -1,0 +1,1 @@
+"""From traces to answers. Nothing here imports torch."""

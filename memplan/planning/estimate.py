@@ -1,0 +1,96 @@
+"""Will this batch fit?"""
+
+from dataclasses import replace
+
+from gpu_catalog import Card, generic_card
+from memplan.allocator import UNLIMITED
+from memplan.allocator.replay import Replay
+from memplan.errors import CouldNotTellError
+from memplan.planning.confirmation import confirm_estimate
+from memplan.planning.judging import assumptions, card_fields, judge, least_cap_bytes, reason_for_doubt, replay_on
+from memplan.planning.targets import Hardware, Size, Target, resolve_hardware
+from memplan.planning.traces import Traces
+from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
+from memplan.results import Breakdown, Estimate, Verdict
+from memplan.workload import Workload, checked_count
+
+_WORST_FIRST = (Verdict.OOM, Verdict.UNKNOWN, Verdict.TIGHT, Verdict.FITS)
+_ANY_CARD = Target(replace(generic_card(UNLIMITED), name="generic card"))
+
+
+def estimate(
+    workload: Workload,
+    batch_size: int,
+    gpu: str | Card | None = None,
+    *,
+    gpu_mem: str | float | None = None,
+    allocator_cap: Size | None = None,
+    reserve: Size = 0,
+    margin: float | None = None,
+    layers: bool = False,
+    probe: bool | None = False,
+    probe_timeout: float = DEFAULT_TIMEOUT_S,
+    on_progress: OnProgress | None = None,
+) -> Estimate:
+    """Predict the memory of one batch size, and judge it on a card.
+
+    With neither `gpu` nor `gpu_mem` the card is the local one; if there is none, the verdict is None.
+    `probe=True` also runs the batch on the local GPU, and `probe=None` does so if there is one.
+    Raises BadInputError for a question that makes no sense, or a model that fails.
+    """
+    batch_size = checked_count("--batch-size", batch_size)
+    hardware = resolve_hardware(workload, gpu, gpu_mem, allocator_cap, reserve, margin)
+    prober = Prober.if_wanted(probe, workload, probe_timeout, on_progress)
+    traces = Traces(workload, with_layers=layers)
+    try:
+        target, predicted = _predict(traces, batch_size, hardware)
+    except CouldNotTellError as error:
+        target, card = (hardware.targets[0], card_fields(hardware, hardware.targets[0])) if hardware else (_ANY_CARD, {})
+        predicted = Estimate(workload=workload, batch_size=batch_size, verdict=Verdict.UNKNOWN, reason=str(error), **card)
+    return confirm_estimate(predicted, target, prober) if prober else predicted
+
+
+def _predict(traces: Traces, batch_size: int, hardware: Hardware | None) -> tuple[Target, Estimate]:
+    workload, targets = traces.workload, hardware.targets if hardware else (_ANY_CARD,)
+    replays = {target: replay_on(target, traces.traced(target.card, batch_size), workload) for target in targets}
+    if hardware is None:
+        replay = replays[_ANY_CARD]
+        doubt = reason_for_doubt(replay.trace, workload)
+        return _ANY_CARD, _figures(replay, _ANY_CARD, workload, Verdict.UNKNOWN if doubt else None, doubt)
+    rulings = {target: judge(replay, target, workload) for target, replay in replays.items()}
+    target = min(targets, key=lambda t: (_WORST_FIRST.index(rulings[t][0]), t.cap_bytes - replays[t].least_bytes))
+    found = _figures(replays[target], target, workload, *rulings[target])
+    assert found.needed_bytes is not None
+    return target, replace(
+        found,
+        headroom_bytes=target.available_bytes - found.needed_bytes,
+        assumptions=(*hardware.notes, *found.assumptions),
+        **card_fields(hardware, target),
+    )
+
+
+def _figures(replay: Replay, target: Target, workload: Workload, verdict: Verdict | None, reason: str) -> Estimate:
+    needed_cap_bytes, context_bytes = least_cap_bytes(replay, target), target.card.overhead_bytes
+    outcome = replay.run(needed_cap_bytes if verdict is Verdict.OOM else target.cap_bytes)
+    if not outcome.survived:
+        outcome = replay.run(UNLIMITED)
+    by_role = replay.bytes_by_role(outcome)
+    reserved_bytes = max(outcome.peak_reserved_bytes, needed_cap_bytes if verdict is Verdict.OOM else 0)
+    return Estimate(
+        workload=workload,
+        batch_size=replay.trace.batch_size,
+        sample=replay.trace.sample,
+        verdict=verdict,
+        reason=reason,
+        peak_allocated_bytes=outcome.peak_allocated_bytes,
+        peak_reserved_bytes=reserved_bytes,
+        total_bytes=reserved_bytes + context_bytes,
+        needed_bytes=needed_cap_bytes + context_bytes,
+        breakdown=Breakdown(
+            **{f"{role}_bytes": size_bytes for role, size_bytes in by_role.items()},
+            fragmentation_bytes=reserved_bytes - sum(by_role.values()),
+            cuda_context_bytes=context_bytes,
+        ),
+        layers=replay.trace.layers,
+        assumptions=assumptions(replay.trace, target, workload),
+    )

@@ -1,0 +1,106 @@
+"""What a replay means for one card: the verdict, the need, and what they rest on."""
+
+from typing import Any
+
+from gpu_catalog import MIB, Evidence, format_bytes
+from memplan.allocator import UNLIMITED, AllocatorSettings, OldestFirst
+from memplan.allocator.replay import SURVIVAL_STEPS, Replay
+from memplan.planning.targets import Hardware, Target
+from memplan.results import Verdict
+from memplan.trace import Trace
+from memplan.workload import Workload
+
+_NEED_PRECISION = 0.004
+
+
+def replay_on(target: Target, trace: Trace, workload: Workload) -> Replay:
+    return Replay(trace, target.card.architecture, AllocatorSettings.parse(workload.alloc_conf))
+
+
+def is_within_limit(replay: Replay, target: Target) -> bool:
+    return replay.trace.broken_limit is None and replay.survives(target.cap_bytes)
+
+
+def is_safe(replay: Replay, target: Target) -> bool:
+    """Whether the job also survives with the margin held back, in the block order of old and of new torch releases."""
+    if target.safe_cap_bytes == target.cap_bytes:
+        return is_within_limit(replay, target)
+    return (
+        replay.survives(target.safe_cap_bytes)
+        and replay.survives(target.safe_cap_bytes, OldestFirst)
+        and is_within_limit(replay, target)
+    )
+
+
+def judge(replay: Replay, target: Target, workload: Workload) -> tuple[Verdict, str]:
+    """The verdict, and its reason where the figures do not speak for themselves."""
+    if not replay.survives(target.cap_bytes):
+        return Verdict.OOM, ""
+    if replay.trace.broken_limit:
+        return Verdict.UNKNOWN, size_limit_reason(replay.trace)
+    if reason := reason_for_doubt(replay.trace, workload):
+        return Verdict.UNKNOWN, reason
+    return Verdict.FITS if is_safe(replay, target) else Verdict.TIGHT, ""
+
+
+def size_limit_reason(trace: Trace) -> str:
+    limit = trace.broken_limit
+    if limit is None:
+        return ""
+    return (
+        f"A kernel's size limit, not memory, is in the way: {limit.operator} takes at most {limit.bound:,} "
+        f"{limit.unit}, and batch {trace.batch_size:,} gives it {limit.used:,}."
+    )
+
+
+def reason_for_doubt(trace: Trace, workload: Workload) -> str:
+    unmodelled = AllocatorSettings.parse(workload.alloc_conf).unmodelled
+    about_settings = [f"The allocator model does not follow {', '.join(unmodelled)}."] if unmodelled else []
+    return " ".join([*dict.fromkeys(trace.doubts), *about_settings])
+
+
+def least_cap_bytes(replay: Replay, target: Target | None = None) -> int:
+    """The smallest cap under which the job survives, on the same side of the target's cap as its verdict."""
+    failing, passing = replay.least_bytes - 1, replay.run(UNLIMITED).peak_reserved_bytes
+    if target and replay.survives(target.cap_bytes):
+        passing = min(passing, target.cap_bytes)
+    elif target:
+        failing, passing = max(failing, target.cap_bytes), max(passing, target.cap_bytes + 1)
+    while passing - failing > max(2 * MIB, passing * _NEED_PRECISION):
+        # The need is mostly just above what the tensors take, and a replay that fails ends early.
+        middle = failing + (passing - failing) // 3
+        failing, passing = (failing, middle) if replay.survives(middle) else (middle, passing)
+    return passing
+
+
+def card_fields(hardware: Hardware, target: Target) -> dict[str, Any]:
+    """The fields of an answer that describe its card."""
+    return {
+        "gpu": target.card.id,
+        "gpu_name": target.card.name,
+        "gpu_mem": hardware.gpu_mem,
+        "capacity_bytes": target.card.capacity_bytes,
+        "available_bytes": target.available_bytes,
+        "margin": target.margin,
+    }
+
+
+def assumptions(trace: Trace, target: Target, workload: Workload) -> tuple[str, ...]:
+    card, notes = target.card, list(trace.notes)
+    if card.id == "generic":
+        notes.append(
+            f"The card is a generic recent one ({card.architecture.name}), "
+            f"with a cautious {format_bytes(card.overhead_bytes)} for the CUDA context."
+        )
+    elif {card.capacity_evidence, card.overhead_evidence} != {Evidence.MEASURED}:
+        notes.append(
+            f"For {card.id}, the capacity ({format_bytes(card.capacity_bytes)}) is {card.capacity_evidence} "
+            f"and the CUDA context ({format_bytes(card.overhead_bytes)}) is {card.overhead_evidence}. {card.note}".strip()
+        )
+    if card.architecture.is_amd:
+        notes.append("No AMD card was measured: its kernels are taken to need what NVIDIA's do.")
+    if workload.cudnn_benchmark:
+        notes.append("cuDNN's benchmark briefly borrows whatever memory is free; the peaks leave that out.")
+    run = f"{SURVIVAL_STEPS} training steps" if workload.is_training else "inference under no_grad"
+    alone = "" if target.reserve_bytes else ", with no other process on the card"
+    return (*notes, f"The job is {run} in one process{alone}.")

@@ -1,0 +1,23 @@
+"""The largest number that passes a test, in few tests when the guess is good."""
+
+from collections.abc import Callable
+
+
+def largest_passing(passes: Callable[[int], bool], guess: int, ceiling: int, first_step: int = 1) -> int:
+    """Gallop away from the guess until the answer is bracketed, then bisect. 0 if not even 1 passes.
+
+    The answer passed and, below the ceiling, its successor failed. Each number is tested at most once.
+    """
+    passed, failed = 0, ceiling + 1
+    candidate, step = min(max(guess, 1), ceiling), first_step
+    while failed - passed > 1:
+        if passes(candidate):
+            passed = candidate
+        else:
+            failed = candidate
+        if passed and failed <= ceiling:
+            candidate = (passed + failed) // 2
+        else:
+            candidate = min(passed + step, ceiling) if passed else max(failed - step, 1)
+            step *= 2
+    return passed

@@ -1,0 +1,154 @@
+"""The card, or cards, that a question is about, and how much of each the job may use."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral, Real
+
+from gpu_catalog import (
+    GIB,
+    MIB,
+    Card,
+    CatalogError,
+    Evidence,
+    format_bytes,
+    generic_card,
+    load_catalog,
+    parse_bytes,
+    parse_sold_size,
+)
+from memplan.errors import BadInputError
+from memplan.probe.local_gpu import find_local_gpu
+from memplan.workload import Workload
+
+Size = int | str
+"""Bytes, or text with a unit."""
+
+MEASURED_MARGIN = 0.03
+_MARGIN_FOR_OTHER_KERNELS = 0.04
+_MARGIN_FOR_ROCM = 0.08
+_OVERHEAD_DOUBT_BYTES = 128 * MIB
+# The T4 offers 14.56 GiB of its 16 GB, the least of any catalogued card.
+_CAUTIOUS_USABLE_SHARE = 0.91
+
+
+@dataclass(frozen=True)
+class Target:
+    card: Card
+    reserve_bytes: int = 0
+    allocator_cap_bytes: int | None = None
+    chosen_margin: float | None = None
+
+    @property
+    def cap_bytes(self) -> int:
+        """The most that the allocator can reserve."""
+        return self._cap_given(self.card.overhead_bytes)
+
+    @property
+    def safe_cap_bytes(self) -> int:
+        """What a job must make do with to be called safe."""
+        if self.chosen_margin is not None:
+            return int(self.cap_bytes * (1 - self.chosen_margin))
+        doubt_bytes = 0 if self.card.overhead_evidence is Evidence.MEASURED else _OVERHEAD_DOUBT_BYTES
+        return int(self._cap_given(self.card.overhead_bytes + doubt_bytes) * (1 - self._default_margin))
+
+    @property
+    def margin(self) -> float:
+        return round(1 - self.safe_cap_bytes / self.cap_bytes, 4) if self.cap_bytes else 0.0
+
+    @property
+    def available_bytes(self) -> int:
+        return min(self.cap_bytes + self.card.overhead_bytes, self.card.capacity_bytes - self.reserve_bytes)
+
+    @property
+    def _default_margin(self) -> float:
+        """The kernel rules were measured on Hopper."""
+        architecture = self.card.architecture
+        if architecture.is_amd:
+            return _MARGIN_FOR_ROCM
+        return MEASURED_MARGIN if architecture.capability == (9, 0) else _MARGIN_FOR_OTHER_KERNELS
+
+    def _cap_given(self, overhead_bytes: int) -> int:
+        room_bytes = max(0, self.card.capacity_bytes - overhead_bytes - self.reserve_bytes)
+        return room_bytes if self.allocator_cap_bytes is None else min(room_bytes, self.allocator_cap_bytes)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """An answer must hold on every one of `targets`, which are sorted from the least memory up."""
+
+    targets: tuple[Target, ...]
+    gpu_mem: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def resolve_hardware(
+    workload: Workload,
+    gpu: str | Card | None,
+    gpu_mem: str | float | None,
+    allocator_cap: Size | None,
+    reserve: Size,
+    margin: float | None,
+) -> Hardware | None:
+    """None if no card is named and this machine has no GPU."""
+    if gpu is not None and gpu_mem is not None:
+        raise BadInputError("Name the card with gpu or with gpu_mem, not both.")
+    if margin is not None and not (isinstance(margin, Real) and 0 <= margin < 1):
+        raise BadInputError(f"The margin is a share of the memory, at least 0 and under 1 (100%), not {margin!r}.")
+    cap_bytes = None if allocator_cap is None else _bytes("--allocator-cap", allocator_cap)
+    reserve_bytes = _bytes("--reserve", reserve)
+    cards, notes = _cards_of_size(str(gpu_mem), workload) if gpu_mem is not None else (_named_or_local(gpu), [])
+    if not cards and cap_bytes is not None:
+        cards = [replace(generic_card(cap_bytes + reserve_bytes + GIB), name="generic card")]
+    for card in cards:
+        _check_usable(card, workload, reserve_bytes)
+    targets = sorted((Target(card, reserve_bytes, cap_bytes, margin) for card in cards), key=lambda t: t.cap_bytes)
+    return Hardware(tuple(targets), None if gpu_mem is None else str(gpu_mem), tuple(notes)) if targets else None
+
+
+def _bytes(flag: str, size: Size) -> int:
+    try:
+        return parse_bytes(f"{size}B" if isinstance(size, Integral) else str(size))
+    except CatalogError as error:
+        raise BadInputError(f"{flag}: {error}") from None
+
+
+def _named_or_local(gpu: str | Card | None) -> list[Card]:
+    if isinstance(gpu, Card):
+        return [gpu]
+    try:
+        catalog = load_catalog()
+    except CatalogError as error:
+        raise BadInputError(str(error)) from None
+    if gpu is None:
+        local = find_local_gpu()
+        return [local.card_in(catalog)] if local else []
+    try:
+        return [catalog.find(str(gpu))]
+    except CatalogError as error:
+        raise BadInputError(f"{error} `memplan gpus` lists the cards, and --gpu-mem takes a size.") from None
+
+
+def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[str]]:
+    try:
+        gigabytes, catalog = parse_sold_size(size), load_catalog()
+    except CatalogError as error:
+        raise BadInputError(str(error)) from None
+    if gigabytes is None:
+        return [generic_card(parse_bytes(size))], []
+    cards = [card for card in catalog.sold_as(gigabytes) if workload.number_format in card.precisions]
+    if cards:
+        return cards, [f"The answer holds on every catalogued {gigabytes:g} GB card: {', '.join(c.id for c in cards)}."]
+    note = (
+        f"No catalogued card of {gigabytes:g} GB runs {workload.number_format}, "
+        f"so PyTorch is taken to see {_CAUTIOUS_USABLE_SHARE:.0%} of that size."
+    )
+    return [generic_card(int(gigabytes * GIB * _CAUTIOUS_USABLE_SHARE))], [note]
+
+
+def _check_usable(card: Card, workload: Workload, reserve_bytes: int) -> None:
+    if not card.capacity_bytes:
+        raise BadInputError("--gpu-mem must be more than zero.")
+    if workload.number_format not in card.precisions:
+        advice = " Use --fp16, or a newer card." if "fp16" in card.precisions else ""
+        raise BadInputError(f"{card.name} ({card.architecture.name}) does not support {workload.number_format}.{advice}")
+    if reserve_bytes >= card.capacity_bytes:
+        raise BadInputError(f"--reserve leaves nothing of the {format_bytes(card.capacity_bytes)} on {card.name}.")

@@ -1,0 +1,1 @@
+"""Real steps on a real GPU, each run in a fresh child process."""

@@ -1,0 +1,93 @@
+"""Runs probes on the local GPU, which stands in for another card when its allocator is capped."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from gpu_catalog import Card, format_bytes, load_catalog
+from memplan.allocator.replay import SURVIVAL_STEPS
+from memplan.child import Child, ChildDiedError
+from memplan.errors import BadInputError
+from memplan.planning.targets import Target
+from memplan.probe.local_gpu import LocalGpu, find_local_gpu
+from memplan.probe.request import ProbeRequest
+from memplan.results import Probe, ProbeOutcome
+from memplan.workload import Workload
+
+DEFAULT_TIMEOUT_S = 600.0
+OnProgress = Callable[[str], None]
+"""Receives a line that says what is being done."""
+
+
+@dataclass(frozen=True)
+class Prober:
+    workload: Workload
+    gpu: LocalGpu
+    card: Card
+    insists: bool
+    """The caller asked for a probe, so an answer without one is not good enough."""
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    on_progress: OnProgress | None = None
+    entry_point: str = "memplan.probe.measure:measure"
+
+    @classmethod
+    def if_wanted(
+        cls, probe: bool | None, workload: Workload, timeout_s: float, on_progress: OnProgress | None
+    ) -> Self | None:
+        """`probe` is True to insist on a GPU, None to use one if it is there, and False for none."""
+        if not 0 < timeout_s < math.inf:
+            raise BadInputError(f"--probe-timeout must be a positive number of seconds, not {timeout_s}.")
+        gpu = None if probe is False else find_local_gpu()
+        if gpu is None and probe:
+            raise BadInputError("--probe needs a GPU, and this machine has none. Leave it out to get a prediction.")
+        return cls(workload, gpu, gpu.card_in(load_catalog()), bool(probe), timeout_s, on_progress) if gpu else None
+
+    def imitates(self, target: Target) -> bool:
+        return target.card.id == "generic" or not self.gpu.is_a(target.card)
+
+    def obstacle(self, target: Target, needed_cap_bytes: int) -> str:
+        """Why the local GPU cannot stand in for the target, if it cannot."""
+        if self.workload.number_format not in self.card.precisions:
+            return f"the local {self.gpu.name} does not support {self.workload.number_format}"
+        if self.imitates(target) and needed_cap_bytes > Target(self.card).cap_bytes:
+            return f"{target.card.name} is bigger than the local {self.gpu.name} ({format_bytes(self.gpu.capacity_bytes)})"
+        return ""
+
+    def run(self, target: Target, batch_size: int) -> Probe:
+        # On the target card itself, the real context takes its own share, which beats the catalog's figure.
+        is_itself = not self.imitates(target) and target.card.capacity_bytes >= self.gpu.capacity_bytes * 0.995
+        request = ProbeRequest(
+            workload=self.workload,
+            batch_size=batch_size,
+            steps=SURVIVAL_STEPS,
+            cap_bytes=target.allocator_cap_bytes if is_itself else target.cap_bytes,
+            reserve_bytes=target.reserve_bytes if is_itself else 0,
+            context_bytes=self.card.overhead_bytes,
+            capacity_bytes=self.gpu.capacity_bytes,
+        )
+        steps_done = 0
+
+        def show(step: int) -> None:
+            nonlocal steps_done
+            steps_done = step
+            self._say(f"Probing batch {batch_size} on {self.gpu.name}: step {step + 1} of {request.steps}")
+
+        self._say(f"Probing batch {batch_size} on {self.gpu.name}: starting")
+        try:
+            with Child(self._environment()) as child:
+                return child.call(self.entry_point, request, timeout_s=self.timeout_s, on_progress=show)
+        except ChildDiedError as error:
+            outcome, detail = ProbeOutcome.KILLED, str(error)
+        except TimeoutError:
+            outcome, detail = ProbeOutcome.TIMED_OUT, f"ran past its {self.timeout_s:g} s; --probe-timeout allows more"
+        return Probe(batch_size=batch_size, outcome=outcome, steps=steps_done, detail=detail)
+
+    def _environment(self) -> dict[str, str]:
+        """The workload's allocator settings replace any in the environment, so that probe and prediction agree."""
+        variables = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+        return {**dict.fromkeys(variables, self.workload.alloc_conf or ""), "USE_HUB_KERNELS": "NO"}
+
+    def _say(self, text: str) -> None:
+        if self.on_progress:
+            self.on_progress(text)

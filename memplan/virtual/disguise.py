@@ -1,0 +1,156 @@
+"""Makes virtual tensors, which are plain meta tensors, answer Python code as CUDA tensors."""
+
+import copy
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memplan.virtual.state import CUDA, META, flag, is_really_meta, is_virtual, thread
+
+_Base: Any = torch._C.TensorBase
+_real_device = _Base.device.__get__
+
+
+def install() -> None:
+    replacements = {
+        "device": property(lambda self: CUDA if _poses(self) else _real_device(self)),
+        "is_cuda": property(_poses),
+        "is_meta": property(lambda self: is_really_meta(self) and not _poses(self)),
+        "data": property(_Base.data.__get__, _set_data),
+        "get_device": lambda self: 0 if _poses(self) else _Base.get_device(self),
+        "to": _to,
+        "cuda": _cuda,
+        "type": _type,
+        "new_tensor": _new_tensor,
+        "tolist": lambda self: _Base.tolist(self.detach().cpu() if _poses(self) else self),
+        "data_ptr": _data_ptr,
+        "pin_memory": lambda self, device=None: self,
+        "record_stream": lambda self, stream: None,
+        "__repr__": _on_host(Tensor.__repr__),
+        "__format__": _on_host(Tensor.__format__),
+        "__reduce_ex__": _on_host(Tensor.__reduce_ex__),
+        "__deepcopy__": _deepcopy(Tensor.__deepcopy__),
+    }
+    for name, replacement in replacements.items():
+        setattr(Tensor, name, replacement)
+    for name in ("tensor", "as_tensor", "asarray"):
+        setattr(torch, name, _via_host(getattr(torch, name)))
+    # Otherwise Module.to makes new Parameters, which unties shared weights.
+    torch._has_compatible_shallow_copy_type = lambda *tensors: True
+    torch._C._group_tensors_by_device_and_dtype = _keyed_by_cuda(torch._C._group_tensors_by_device_and_dtype)
+
+
+def _poses(tensor: Tensor) -> bool:
+    return not thread.in_kernel and is_virtual(tensor)
+
+
+def _names_gpu(device: Any) -> bool:
+    return device is not None and (isinstance(device, int) or torch.device(device).type == "cuda")
+
+
+def _to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    is_positional = bool(args) and isinstance(args[0], str | int | torch.device)
+    device = args[0] if is_positional else kwargs.get("device")
+    if device is None or thread.in_kernel:
+        return _Base.to(self, *args, **kwargs)
+    if _names_gpu(device):
+        if is_really_meta(self) and not is_virtual(self):
+            raise NotImplementedError("Cannot copy out of meta tensor; no data!")
+        return _Base.to(self, META, *args[1:], **kwargs) if is_positional else _Base.to(self, **{**kwargs, "device": META})
+    if torch.device(device) == META:
+        with flag("wants_true_meta"):
+            return _Base.to(self, *args, **{**kwargs, "copy": True} if is_virtual(self) else kwargs)
+    return _Base.to(self, *args, **kwargs)
+
+
+def _cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
+    return _to(self, CUDA, **kwargs)
+
+
+def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
+    if dtype is None:
+        name = _Base.type(self)
+        return name.replace("torch.meta.", "torch.cuda.") if _poses(self) else name
+    name = dtype if isinstance(dtype, str) else f"{getattr(dtype, '__module__', '')}.{getattr(dtype, '__name__', '')}"
+    if name.startswith("torch.cuda."):
+        return _to(self, CUDA, getattr(torch, name.removeprefix("torch.cuda.")).dtype)
+    return _Base.type(self, dtype, non_blocking, **kwargs)
+
+
+def _set_data(self: Tensor, data: Tensor) -> None:
+    if is_really_meta(self) == is_really_meta(data):
+        _Base.data.__set__(self, data)
+        return
+    # Torch refuses to rebind between the host and meta, so swap the tensors behind the two Python objects.
+    other = Tensor._make_subclass(Tensor, data.detach(), self.requires_grad)
+    gradient = self.grad if self.is_leaf else None
+    torch._C._swap_tensor_impl(self, other)
+    if gradient is not None:
+        self.grad = gradient.to(self.device, self.dtype)
+
+
+def _data_ptr(self: Tensor) -> int:
+    """Libraries compare addresses to find shared weights, so each storage needs one of its own."""
+    if not _poses(self):
+        return _Base.data_ptr(self)
+    return (self.untyped_storage()._cdata << 16) + int(self.storage_offset()) * self.element_size()
+
+
+def _via_host(constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Constructors from Python data skip the dispatch mode, so build on the host and then move."""
+
+    @wraps(constructor)
+    def construct(data: Any, *args: Any, **kwargs: Any) -> Tensor:
+        is_on_gpu = isinstance(data, Tensor) and _poses(data)
+        device = kwargs.get("device")
+        if device is None and not isinstance(data, Tensor):
+            device = torch.utils._device.CURRENT_DEVICE
+        if thread.in_kernel or not _names_gpu(device):
+            return constructor(data, *args, **kwargs)
+        requires_grad = kwargs.pop("requires_grad", False)
+        tensor = _to(constructor(data, *args, **{**kwargs, "device": META if is_on_gpu else "cpu"}), CUDA)
+        return tensor.requires_grad_() if requires_grad else tensor
+
+    # TorchScript must still take it for the built-in.
+    if builtin := torch.jit._builtins._find_builtin(constructor):
+        torch.jit._builtins._register_builtin(construct, builtin)
+    torch.utils._device._device_constructors().add(constructor)
+    return construct
+
+
+def _new_tensor(self: Tensor, data: Any, **kwargs: Any) -> Tensor:
+    if not _poses(self):
+        return _Base.new_tensor(self, data, **kwargs)
+    return torch.tensor(data, **{"dtype": self.dtype, "device": CUDA, **kwargs})
+
+
+def _on_host(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def on_host(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return method(self.detach().cpu() if _poses(self) else self, *args, **kwargs)
+
+    return on_host
+
+
+def _deepcopy(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def deepcopy(self: Tensor, memo: dict[int, Any]) -> Tensor:
+        if not _poses(self):
+            return original(self, memo)
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    return deepcopy
+
+
+def _keyed_by_cuda(group: Callable[..., Any]) -> Callable[..., Any]:
+    """Optimizers and gradient clipping look at these keys to choose their foreach path."""
+
+    def grouped(*args: Any, **kwargs: Any) -> Any:
+        groups = group(*args, **kwargs)
+        return {(CUDA if device == META else device, dtype): found for (device, dtype), found in groups.items()}
+
+    return grouped

@@ -1,0 +1,195 @@
+"""The dispatch mode through which every operator of the program passes."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memplan.errors import CouldNotTellError
+from memplan.trace import Role
+from memplan.virtual import host, readback, values
+from memplan.virtual.composites import CUDA_COMPOSITES, run_composite
+from memplan.virtual.kernel import Action, Fresh, Given, Kernel, Plan
+from memplan.virtual.operators import Operator, describe
+from memplan.virtual.rules.checks import CHECKS
+from memplan.virtual.state import (
+    META,
+    allocation_of,
+    is_really_meta,
+    is_virtual,
+    map_leaves,
+    process,
+    tensors_in,
+    thread,
+)
+
+aten = torch.ops.aten
+
+# Under a dispatch mode, autograd and composite operators call these where they would otherwise work in place.
+_IN_PLACE_WITHOUT_A_MODE = {
+    aten.add.Tensor,
+    aten.index_add.default,
+    aten.index_put.default,
+    aten.scatter.src,
+    aten.scatter_add.default,
+}
+# They leave a gradient scaler's flag at "no overflow" and its scale as it is, so that every step is taken.
+_KEEP_CONTENTS = {aten._amp_foreach_non_finite_check_and_unscale_.default, aten._amp_update_scale_.default}
+_MOST_PLANS = 200_000
+
+_plans: dict[Any, Plan | None] = {}
+_may_read_contents = cache(readback.may_read_contents)
+
+
+class VirtualDispatch(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the guard against torch.compile would double the cost of each call
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, kwargs = describe(func), kwargs or {}
+        if operator.is_composite or func in CUDA_COMPOSITES:
+            with self:
+                return run_composite(func, *args, **kwargs)
+        thread.in_kernel = True
+        try:
+            return func(*args, **kwargs) if operator.is_view else _route(operator, args, kwargs)
+        except CouldNotTellError as error:
+            process.gpu.doubts.append(str(error))  # in case the program catches it and carries on another way
+            raise
+        finally:
+            thread.in_kernel = False
+
+
+def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
+    tensors = tensors_in([*args, *kwargs.values()] if kwargs else args)
+    device = kwargs.get("device")
+    if not _involves_gpu(tensors, device, kwargs):
+        if process.gpu.is_weightless and not any(map(is_really_meta, tensors)) and device != META:
+            return host.run_weightless(operator, args, kwargs, tensors)
+        return operator.overload(*args, **kwargs)
+    if _may_read_contents(operator.overload) and readback.reads_contents(operator.overload, args, kwargs):
+        return readback.read_back(operator.overload, args, kwargs)
+    if device is not None:
+        if device.type == "cpu":
+            return operator.overload(*args, **kwargs)
+        kwargs = {**kwargs, "device": META}
+    try:
+        if operator.changes_geometry or operator.has_out:
+            return _run_resizing(operator, args, kwargs)
+        return _run_planned(operator, args, kwargs, tensors)
+    except NotImplementedError:
+        raise CouldNotTellError(f"{operator.name} has no meta kernel, so memplan cannot tell what it allocates.") from None
+
+
+def _involves_gpu(tensors: list[torch.Tensor], device: torch.device | None, kwargs: Any) -> bool:
+    if device is not None and device.type == "cuda":
+        return True
+    # Python code sees virtual tensors as CUDA ones, so when it says "meta" it means it. C++ code that copies the
+    # options of a virtual tensor says "meta" too, but unlike Python's bindings it leaves pin_memory unset.
+    if device == META and (thread.wants_true_meta or kwargs.get("pin_memory") is not None):
+        return False
+    if any(map(is_virtual, tensors)):
+        return True
+    return device == META and not any(map(is_really_meta, tensors))
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype, is_really_meta(value)
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    # 1, 1.0 and True are equal as keys, but give results of different types.
+    return type(value), value if not isinstance(value, torch.Generator) else None
+
+
+def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
+    overload = operator.overload
+    if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
+        raise CouldNotTellError(f"{operator.name} works on a sparse or nested tensor, whose size depends on the data.")
+    if overload.namespace != "aten":
+        process.gpu.note(f"{operator.name} is a custom operator: only the tensors that it returns are counted.")
+    if overload in CHECKS:
+        CHECKS[overload](*args)
+    key = overload, _signature(args), tuple(kwargs), _signature(list(kwargs.values())), torch.get_default_dtype()
+    if key not in _plans:
+        if len(_plans) > _MOST_PLANS:
+            _plans.clear()
+        _plans[key] = Kernel(overload, args, kwargs).plan()
+    plan = _plans[key]
+    if plan is None:
+        return _run_resizing(operator, args, kwargs)
+    fresh = _carry_out(plan, operator.name)
+    if plan.flat:
+        result = fresh[0]
+    else:
+        result = map_leaves(Fresh | Given, lambda p: (fresh if isinstance(p, Fresh) else tensors)[p.index], plan.result)
+    _follow_contents(operator, args, kwargs, tensors, result)
+    if overload in _IN_PLACE_WITHOUT_A_MODE:
+        _allow_overwrite(args[0], result)
+    return result
+
+
+def _carry_out(plan: Plan, name: str) -> list[torch.Tensor]:
+    gpu = process.gpu
+    recorder, node = gpu.recorder, _current_node()
+    fresh, scratch = [], []
+    for action, subject in plan.actions:
+        if action is Action.OUTPUT:
+            shape, strides, dtype, storage_bytes = subject
+            fresh.append(torch.empty_strided(shape, strides, dtype=dtype, device=META))
+            if storage_bytes:
+                fresh[-1].untyped_storage().resize_(storage_bytes)
+            recorder.track(fresh[-1], name, node)
+        elif action is Action.SCRATCH:
+            scratch.append(recorder.allocate(subject, Role.WORKSPACE, name))
+        elif action is Action.RELEASE:
+            recorder.free(scratch.pop())
+        else:
+            gpu.load_library(subject, in_backward=node is not None)
+    while scratch:
+        recorder.free(scratch.pop())
+    gpu.size_limits += plan.size_limits
+    return fresh
+
+
+def _current_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def _follow_contents(operator: Operator, args: Any, kwargs: Any, tensors: list[torch.Tensor], result: Any) -> None:
+    if operator.overload in _KEEP_CONTENTS:
+        return
+    written = operator.written(args, kwargs) if operator.writes else []
+    if all(values.is_known(tensor) and (is_really_meta(tensor) or not host.is_hollow(tensor)) for tensor in tensors):
+        values.derive(operator.overload, args, kwargs, [] if written else tensors_in([result]), written)
+    else:
+        values.forget(written)
+
+
+def _allow_overwrite(operand: torch.Tensor, result: torch.Tensor) -> None:
+    old, new = allocation_of(operand), allocation_of(result)
+    if old is None or new is None or operand.stride() != result.stride():
+        return
+    # A sum of gradients overwrites one that an earlier node made, unless it is a view. A formula's own sums do not.
+    overwrites_gradient = new.node is not None and not operand._is_view()
+    is_sum = process.gpu.recorder.operators[new.number] == "aten.add.Tensor"
+    if thread.in_composite or (overwrites_gradient and not (is_sum and old.node == new.node)):
+        process.gpu.recorder.overwrite_if_freed_next(old, new)
+
+
+def _run_resizing(operator: Operator, args: Any, kwargs: Any) -> Any:
+    """The slow path, for calls that may resize their operands or return a mix of views and new tensors."""
+    recorder = process.gpu.recorder
+    result = operator.overload(*args, **kwargs)
+    written = operator.written(args, kwargs)
+    if operator.has_out:
+        values.forget(written)
+    for tensor in filter(is_really_meta, [*written, *tensors_in([result])]):
+        allocation = allocation_of(tensor)
+        if allocation is None or allocation.recorder.sizes[allocation.number] != tensor.untyped_storage().nbytes():
+            recorder.track(tensor, operator.name, _current_node())
+    return result

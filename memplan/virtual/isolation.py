@@ -1,0 +1,49 @@
+"""Keeps one workload's side effects from the next, since a worker serves many."""
+
+import random
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
+_OWN_PACKAGES = ("memplan", "gpu_catalog")
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    search_path, modules = list(sys.path), set(sys.modules)
+    random.seed(0)
+    torch.default_generator.manual_seed(0)
+    try:
+        yield
+    finally:
+        sys.path[:] = search_path
+        _forget_user_modules(set(sys.modules) - modules)
+        _restore_torch_defaults()
+
+
+def _forget_user_modules(names: set[str]) -> None:
+    """The user may edit their files between two questions."""
+    for name in names:
+        file = vars(sys.modules[name]).get("__file__") if hasattr(sys.modules[name], "__dict__") else None
+        is_source = isinstance(file, str) and Path(file).is_absolute() and file.endswith(".py")
+        if is_source and not str(file).startswith(_INSTALLED) and not name.startswith((*_OWN_PACKAGES, "_remote_module")):
+            del sys.modules[name]
+
+
+def _restore_torch_defaults() -> None:
+    torch.set_default_dtype(torch.float32)
+    if torch.utils._device.CURRENT_DEVICE is not None:
+        torch.set_default_device(None)
+    torch.set_grad_enabled(True)
+    torch._C._set_deterministic_algorithms(False)
+    torch.backends.cudnn.enabled = True
+    torch.backends.mha.set_fastpath_enabled(True)
+    for kernel in _ATTENTION_KERNELS:
+        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(True)

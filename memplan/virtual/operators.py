@@ -1,0 +1,55 @@
+"""What the virtual GPU needs to know of an operator, read once from its schema."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from memplan.virtual.state import tensors_in
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+# These return views without saying so in their schemas.
+_UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
+
+
+class Operator:
+    def __init__(self, overload: OpOverload) -> None:
+        schema = overload._schema
+        self.overload = overload
+        self.name = str(overload)
+        self.is_view = overload.is_view or overload.overloadpacket in _UNDECLARED_VIEWS
+        # Autograd normally splits these up, but inference mode skips autograd.
+        self.is_composite = _has_kernel(overload, _COMPOSITE) and not _has_kernel(overload, torch._C.DispatchKey.Meta)
+        self._returns = len(schema.returns)
+        self._written = [
+            (index, argument.name)
+            for index, argument in enumerate(schema.arguments)
+            if argument.alias_info and argument.alias_info.is_write
+        ]
+        self.writes = bool(self._written)
+        self.has_out = any(argument.is_out for argument in schema.arguments)
+        self.changes_geometry = torch.Tag.inplace_view in overload.tags or overload.overloadpacket is aten.set_
+
+    def written(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        return tensors_in([args[index] if index < len(args) else kwargs.get(name) for index, name in self._written])
+
+    def result_of_writing(self, written: list[torch.Tensor]) -> Any:
+        if self._returns <= 1:
+            return written[0] if self._returns else None
+        return tuple(written)
+
+
+describe = cache(Operator)
+
+
+def decompose(overload: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """Run the C++ kernel that expresses an operator through others."""
+    return overload._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def _has_kernel(overload: OpOverload, key: torch._C.DispatchKey) -> bool:
+    name = overload.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)

@@ -1,0 +1,75 @@
+"""The log of allocations and frees."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import torch
+
+from memplan.trace import Role
+from memplan.virtual.state import allocation_of
+from memplan.workspaces import Workspace
+
+if TYPE_CHECKING:
+    from memplan.virtual.values import Recipe
+
+
+class Allocation:
+    """Memory on the virtual GPU. It hangs on a storage, and logs its own end when the storage dies."""
+
+    __slots__ = ("node", "number", "recipe", "recorder")
+
+    def __init__(self, recorder: "Recorder", number: int, node: int | None) -> None:
+        self.recorder = recorder
+        self.number = number
+        self.node = node
+        """The autograd node whose backward made it, if any."""
+        self.recipe: Recipe | None = None
+        """How to compute its contents, where they are known."""
+
+    def __del__(self) -> None:
+        self.recorder.free(self.number)
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.sizes: list[int | Workspace] = []
+        self.roles: list[Role] = []
+        self.operators: list[str] = []
+        self.events: list[int] = []
+        self.role = Role.ACTIVATIONS
+        """What new tensors count as, until they are labelled."""
+        self._overwritable: tuple[int, Allocation] | None = None
+
+    def allocate(self, size: int | Workspace, role: Role, operator: str) -> int:
+        number = len(self.sizes)
+        self.sizes.append(size)
+        self.roles.append(role)
+        self.operators.append(operator)
+        self.events.append(number)
+        self._overwritable = None
+        return number
+
+    def free(self, number: int) -> None:
+        overwritable, self._overwritable = self._overwritable, None
+        if overwritable is not None and overwritable[0] == number:
+            result = overwritable[1]
+            result.number, number = number, result.number
+            self.sizes[number] = 0
+        self.events.append(~number)
+
+    def track(self, tensor: torch.Tensor, operator: str, node: int | None = None) -> Allocation:
+        """Put a meta tensor's storage on the virtual GPU."""
+        storage = tensor.untyped_storage()
+        allocation = Allocation(self, self.allocate(storage.nbytes(), self.role, operator), node)
+        storage.allocation = allocation  # type: ignore[attr-defined]
+        return allocation
+
+    def overwrite_if_freed_next(self, operand: Allocation, result: Allocation) -> None:
+        """Count `result` as an in-place update of `operand`, should that be the next thing to die."""
+        if self.sizes[operand.number] == self.sizes[result.number]:
+            self._overwritable = operand.number, result
+
+    def label(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
+        for tensor in tensors:
+            if (allocation := allocation_of(tensor)) and allocation.recorder is self:
+                self.roles[allocation.number] = role

@@ -1,0 +1,123 @@
+"""Runs a workload on the virtual GPU and turns the log into a trace. The worker process calls `trace_workload`."""
+
+import gc
+import traceback
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from gpu_catalog import Card, format_bytes
+from memplan.child.blame import describe_exception
+from memplan.errors import BadInputError, CouldNotTellError
+from memplan.models import Job, build_job
+from memplan.step import Loop
+from memplan.trace import Role, Trace
+from memplan.virtual.gpu import VirtualGpu
+from memplan.virtual.isolation import isolated
+from memplan.virtual.layers import LayerTracker
+from memplan.virtual.state import tensors_in
+from memplan.virtual.steady_state import match_steps
+from memplan.workload import Workload
+
+_MOST_STEPS = 5
+# Such as a list of detached losses, which would take a million steps to matter.
+_HARMLESS_GROWTH_BYTES = 64
+_REAL_GPU_MODULES = ("/torch/cuda/", "/torch/accelerator/", "/torch/backends/cud", "/triton/", "/bitsandbytes/")
+
+
+def trace_workload(workload: Workload, batch_size: int, card: Card, with_layers: bool) -> Trace:
+    low_gpu = VirtualGpu(card)
+    low = _attempt(low_gpu, workload, batch_size, with_layers)
+    if low_gpu.inventor.invented:
+        high_gpu = VirtualGpu(card, invent_high=True)
+        high = _attempt(high_gpu, workload, batch_size, with_layers)
+        return _reconcile(low, high, low_gpu.inventor.invented | high_gpu.inventor.invented)
+    if isinstance(low, Exception):
+        raise low
+    return low
+
+
+def _reconcile(low: Trace | Exception, high: Trace | Exception, invented: set[str]) -> Trace:
+    """Choose between two runs that were given different values for what the program read back."""
+    traces = [trace for trace in (low, high) if isinstance(trace, Trace)]
+    if not traces:
+        raise CouldNotTellError(f"The model reads values that depend on its data, and fails on invented ones. {low}")
+    if len(traces) == 2 and traces[0].sizes == traces[1].sizes:
+        return traces[0]
+    largest = max(traces, key=lambda trace: sum(size for size in trace.sizes if isinstance(size, int)))
+    # With one run failed, a flag or a float was most likely a guard, such as against a loss that is NaN.
+    if invented == {"flags"} or (len(traces) == 1 and "counts" not in invented):
+        note = "The model branches on its data. Both sides were tried, and the larger that runs is shown."
+        return replace(largest, notes=(*largest.notes, note))
+    return replace(largest, doubts=(*largest.doubts, "The model's memory depends on numbers in its data."))
+
+
+def _attempt(gpu: VirtualGpu, workload: Workload, batch_size: int, with_layers: bool) -> Trace | Exception:
+    activity = f"Building {workload.name}"
+    try:
+        with isolated(), gpu.running():
+            with gpu.weightless():
+                job = build_job(workload)
+            activity = f"Running {workload.name} at batch {batch_size} on {job.sample}"
+            return _record(gpu, job, workload, batch_size, with_layers)
+    except (BadInputError, CouldNotTellError) as error:
+        return error
+    except (Exception, SystemExit) as error:  # the model's own code may raise anything
+        if _is_our_shortcoming(error):
+            return CouldNotTellError(f"{activity} needs what the virtual GPU lacks: {describe_exception(error)}")
+        return BadInputError(f"{activity} failed: {describe_exception(error)}")
+
+
+def _is_our_shortcoming(error: BaseException) -> bool:
+    files = [frame.filename.replace("\\", "/") for frame in traceback.extract_tb(error.__traceback__)]
+    if any(module in file for file in files for module in _REAL_GPU_MODULES):
+        return True
+    if any(sign in str(error) for sign in ("NVIDIA driver", "CUDA error", "support for cuda", "meta tensor")):
+        return True
+    # The virtual GPU raises RuntimeError and IndexError on purpose, for what CUDA would refuse.
+    is_deliberate = isinstance(error, RuntimeError | IndexError) and not isinstance(error, NotImplementedError)
+    return "/memplan/virtual/" in files[-1] and not is_deliberate
+
+
+def _record(gpu: VirtualGpu, job: Job, workload: Workload, batch_size: int, with_layers: bool) -> Trace:
+    recorder, loop = gpu.recorder, Loop(job, workload, batch_size)
+    if loop.optimizer is not None:
+        loop.optimizer.register_step_pre_hook(lambda *_: setattr(recorder, "role", Role.WORKSPACE))
+        loop.optimizer.register_step_post_hook(lambda *_: setattr(recorder, "role", Role.ACTIVATIONS))
+    layers = LayerTracker(job.model, recorder) if with_layers else None
+    step_starts = []
+    with layers.watching() if layers else nullcontext():
+        for number in range(_MOST_STEPS):
+            step_starts.append(len(recorder.events))
+            loop.step()
+            _label_state(gpu, job.model, loop.optimizer)
+            gc.collect(1)  # tensors in reference cycles would otherwise die at arbitrary moments
+            if number and not (match := match_steps(recorder, step_starts[-1])).growth_bytes:
+                break
+    doubts = list(gpu.doubts)
+    if match.growth_bytes > _HARMLESS_GROWTH_BYTES:
+        growth = format_bytes(match.growth_bytes) if match.growth_bytes >= 2**20 else f"{match.growth_bytes:,} bytes"
+        doubts.append(f"Memory grows by {growth} with every step, so a long run would fail. Is a tensor being kept?")
+    return Trace(
+        batch_size=batch_size,
+        sizes=list(recorder.sizes),
+        roles=list(recorder.roles),
+        warm_up=recorder.events[: step_starts[-1]],
+        steady_step=recorder.events[step_starts[-1] :],
+        handovers=match.handovers,
+        size_limits=gpu.size_limits,
+        portability=gpu.portability,
+        sample=job.sample,
+        notes=(*job.notes, *gpu.notes),
+        doubts=tuple(doubts),
+        layers=layers.usage() if layers else (),
+    )
+
+
+def _label_state(gpu: VirtualGpu, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+    parameters = list(model.parameters())
+    gpu.recorder.label([*parameters, *model.buffers()], Role.PARAMETERS)
+    gpu.recorder.label(tensors_in(parameter.grad for parameter in parameters), Role.GRADIENTS)
+    if optimizer is not None:
+        gpu.recorder.label(tensors_in(list(state.values()) for state in optimizer.state.values()), Role.OPTIMIZER_STATE)

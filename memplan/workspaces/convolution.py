@@ -1,0 +1,117 @@
+"""The workspace of the plan that cuDNN tries first for a convolution.
+
+cuDNN's choice is a closed heuristic, so these rules give the usual size for each class of shape in a sweep on an
+H100. A miss costs little near the limit, because a plan whose workspace cannot be had gives way to one that needs none.
+"""
+
+import math
+from typing import NamedTuple
+
+from gpu_catalog import Architecture
+
+MIB = 2**20
+_TENSOR_CORE_ALIGNMENT_BYTES = 16
+_FEWEST_ORDINARY_CHANNELS = 8
+
+
+class ConvolutionWorkspace(NamedTuple):
+    direction: str
+    """`forward`, or the gradient of the `data` or of the `weight`."""
+    element_bytes: int
+    channels_last: bool
+    rank: int
+    batch: int
+    in_channels: int
+    out_channels: int
+    groups: int
+    in_pixels: int
+    out_pixels: int
+    taps: int
+    """The kernel's size: 9 for 3x3."""
+    stride: int
+
+    def size_bytes(self, architecture: Architecture) -> int:
+        if self.groups > 1 and self.groups == self.in_channels:
+            return self._depthwise()
+        if self.in_channels < _FEWEST_ORDINARY_CHANNELS:
+            return self._first_layer()
+        if self.channels_last:
+            return self._channels_last()
+        if self.taps == 1 and self.stride == 1 and self.groups == 1 and self.rank < 3:
+            return self._pointwise()
+        return self._transposing()
+
+    def _transposing(self) -> int:
+        """Tensor cores want channels last, so every operand is copied into that layout."""
+        copies = self._input_bytes() + self._output_bytes() + self._weight_bytes()
+        # In single precision, a narrow layer that widens writes its output directly.
+        if self.direction == "forward" and not self._is_half and self.in_channels <= min(64, self.out_channels // 2):
+            return copies - self._output_bytes()
+        return copies + self._partial_sums_bytes()
+
+    def _pointwise(self) -> int:
+        """A plain matrix product, unless the image is small and the layer wide."""
+        width, is_odd = math.isqrt(self.in_channels * self.out_channels), self.in_pixels % 2 == 1
+        if self.direction == "weight":
+            is_small = self.in_pixels < 300 and width >= (200 if self._is_half or is_odd else 320)
+            if is_small or (self._is_half and is_odd and self.in_pixels < 2000 and width >= 300):
+                return self._transposing()
+            return self.batch * self._weight_bytes()  # one gradient for each sample, summed afterwards
+        if self.in_pixels < 300 and width >= ((400 if self._is_half else 800) if is_odd else 900):
+            return self._transposing()
+        return 0
+
+    def _channels_last(self) -> int:
+        """Nothing is copied but operands whose channels must be padded."""
+        if self.groups > 1 and self.direction == "weight" and not self._is_half:
+            return self._transposing()
+        padded = self._input_bytes() if self.in_channels % self._alignment else 0
+        padded += self._output_bytes() if self.out_channels % self._alignment else 0
+        return padded + self._partial_sums_bytes()
+
+    def _depthwise(self) -> int:
+        if self.direction == "weight" and self.channels_last and self.taps >= 49:
+            return (2 if self._is_half else 4) * (self._input_bytes() + self._output_bytes())
+        return 0
+
+    def _first_layer(self) -> int:
+        """Small kernels have direct plans. Large ones pad the few input channels."""
+        is_large, is_weight = self.taps >= 49, self.direction == "weight"
+        output_copy = 0 if self.channels_last else self._output_bytes()
+        if self.direction == "data":
+            return self._input_bytes() + self._output_bytes()
+        if self._is_half:
+            padded = self._input_bytes(channels=4 if self.taps == 49 and not self.channels_last else 8)
+            return padded + output_copy + self._partial_sums_bytes() if is_large or is_weight else 0
+        if is_weight:
+            return self._input_bytes() + self._output_bytes() + self._partial_sums_bytes() if is_large else 0
+        padded = self._input_bytes(channels=self.in_channels if self.taps < 256 else None)
+        return padded + output_copy if is_large or self.channels_last else 0
+
+    def _partial_sums_bytes(self) -> int:
+        """A weight's gradient is summed in slices that run side by side."""
+        if self.direction != "weight":
+            return 0
+        if self.channels_last and self.taps == 1:
+            return min(16 * MIB, 32 * self._weight_bytes())
+        return min((7 if self._is_half else 15) * MIB // 2, 64 * self._weight_bytes())
+
+    @property
+    def _is_half(self) -> bool:
+        return self.element_bytes == 2
+
+    @property
+    def _alignment(self) -> int:
+        return _TENSOR_CORE_ALIGNMENT_BYTES // self.element_bytes
+
+    def _padded(self, channels: int) -> int:
+        return channels + -channels % self._alignment
+
+    def _input_bytes(self, channels: int | None = None) -> int:
+        return self.batch * self.in_pixels * (channels or self._padded(self.in_channels)) * self.element_bytes
+
+    def _output_bytes(self) -> int:
+        return self.batch * self.out_pixels * self._padded(self.out_channels) * self.element_bytes
+
+    def _weight_bytes(self) -> int:
+        return self.in_channels // self.groups * self.out_channels * self.taps * self.element_bytes
