@@ -59,7 +59,9 @@ def _card(card_id: str, table: Any) -> Card:
         raise ValueError("each card is a table that starts with its id in brackets, such as [my-card]")
     for key in table.keys() - _READERS.keys():
         near = difflib.get_close_matches(key, _READERS, n=1)
-        raise ValueError(f"unknown key {key!r}; " + (f"did you mean {near[0]}" if near else f"use {', '.join(_READERS)}"))
+        raise ValueError(
+            f"unknown key {key!r}; " + (f"did you mean {near[0]}" if near else f"use {', '.join(_READERS)}")
+        )
     if missing := [key for key in ("architecture", "capacity") if key not in table]:
         raise ValueError(f"{' and '.join(missing)} must be given")
     fields = {"name": card_id, "overhead": CAUTIOUS_OVERHEAD_BYTES}

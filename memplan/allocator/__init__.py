@@ -17,6 +17,8 @@ __all__ = [
 ]
 
 
-def make_allocator(settings: AllocatorSettings, addresses: AddressSpace, cap_bytes: int = UNLIMITED) -> CachingAllocator:
+def make_allocator(
+    settings: AllocatorSettings, addresses: AddressSpace, cap_bytes: int = UNLIMITED
+) -> CachingAllocator:
     kind = ExpandableAllocator if settings.expandable_segments else CachingAllocator
     return kind(settings, addresses, cap_bytes)

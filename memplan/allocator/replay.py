@@ -27,7 +27,9 @@ class Replay:
 
     def __init__(self, trace: Trace, architecture: Architecture, settings: AllocatorSettings) -> None:
         self.trace, self._settings = trace, settings
-        workspace_bytes = {size: size.size_bytes(architecture) for size in set(trace.sizes) if not isinstance(size, int)}
+        workspace_bytes = {
+            size: size.size_bytes(architecture) for size in set(trace.sizes) if not isinstance(size, int)
+        }
         self._sizes = [block_size(size if isinstance(size, int) else workspace_bytes[size]) for size in trace.sizes]
         # Nobody has measured whether AMD's library also falls back on leaner plans.
         self._optional = {
@@ -101,7 +103,9 @@ class Replay:
     def _highest_point(self, left_out: set[Workspace] | frozenset[Workspace]) -> tuple[int, list[int]]:
         """The most bytes alive at once, and the events that lead there."""
         skipped = {number for number, workspace in self._optional.items() if workspace in left_out}
-        events = [event for event in self._warm_up + self._steady_step if event not in skipped and ~event not in skipped]
+        events = [
+            event for event in self._warm_up + self._steady_step if event not in skipped and ~event not in skipped
+        ]
         sizes, alive, highest, position = self._sizes, 0, 0, 0
         for index, event in enumerate(events):
             alive += sizes[event] if event >= 0 else -sizes[~event]

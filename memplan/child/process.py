@@ -55,7 +55,9 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, function: str, *args: Any, timeout_s: float, on_progress: Callable[[Any], None] | None = None) -> Any:
+    def call(
+        self, function: str, *args: Any, timeout_s: float, on_progress: Callable[[Any], None] | None = None
+    ) -> Any:
         """Return what the function returns, or raise the memplan error that it raises.
 
         TimeoutError, ChildDiedError and an interrupt all leave the child closed.

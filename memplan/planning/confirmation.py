@@ -78,7 +78,9 @@ def confirm_estimate(predicted: Estimate, target: Target, prober: Prober) -> Est
     if not passed:
         if why := prober.obstacle(target, target.cap_bytes):
             return session.unconfirmed(predicted, why)
-        return session.confirmed(predicted, verdict=Verdict.OOM, reason=f"It ran out of memory in step {probe.steps + 1}.")
+        return session.confirmed(
+            predicted, verdict=Verdict.OOM, reason=f"It ran out of memory in step {probe.steps + 1}."
+        )
     # Thirty good steps settle `tight`, but not a doubt about longer runs or other data, nor another card's kernels.
     has_doubt = predicted.verdict is Verdict.UNKNOWN and predicted.total_bytes is not None
     if has_doubt or (session.imitated and predicted.verdict is not Verdict.UNKNOWN):
@@ -135,7 +137,9 @@ def _search(predicted: Fit, multiple_of: int, session: _Session) -> Fit:
 def _safe_share_of(limit: int, predicted: Fit) -> int:
     """As far below this limit as the predicted recommendation is below the predicted one."""
     if predicted.batch_size and limit >= predicted.max_batch_size:
-        return predicted.batch_size + (limit - predicted.max_batch_size) * predicted.batch_size // predicted.max_batch_size
+        return (
+            predicted.batch_size + (limit - predicted.max_batch_size) * predicted.batch_size // predicted.max_batch_size
+        )
     if predicted.batch_size:
         return max(limit * predicted.batch_size // predicted.max_batch_size, min(limit, 1))
     return max(int(limit * (1 - 2 * (predicted.margin or 0))), min(limit, 1))
@@ -147,7 +151,9 @@ def _rounded(batch_size: int, multiple_of: int) -> int:
 
 def _below_failures(predicted: Fit, multiple_of: int, session: _Session) -> Fit:
     """A search that was cut short may still have seen batches fail, and nothing at or above those may be offered."""
-    failed = [size for size, probe in session.probes.items() if probe.is_conclusive and probe.outcome != ProbeOutcome.FITS]
+    failed = [
+        size for size, probe in session.probes.items() if probe.is_conclusive and probe.outcome != ProbeOutcome.FITS
+    ]
     if not failed or min(failed) > predicted.max_batch_size:
         return predicted
     limit = min(failed) - 1

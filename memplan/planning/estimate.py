@@ -45,8 +45,12 @@ def estimate(
     try:
         target, predicted = _predict(traces, batch_size, hardware)
     except CouldNotTellError as error:
-        target, card = (hardware.targets[0], card_fields(hardware, hardware.targets[0])) if hardware else (_ANY_CARD, {})
-        predicted = Estimate(workload=workload, batch_size=batch_size, verdict=Verdict.UNKNOWN, reason=str(error), **card)
+        target, card = (
+            (hardware.targets[0], card_fields(hardware, hardware.targets[0])) if hardware else (_ANY_CARD, {})
+        )
+        predicted = Estimate(
+            workload=workload, batch_size=batch_size, verdict=Verdict.UNKNOWN, reason=str(error), **card
+        )
     return confirm_estimate(predicted, target, prober) if prober else predicted
 
 

@@ -128,7 +128,9 @@ class _Search:
 
         while True:
             guess = self._first_guess(target, target.safe_cap_bytes if test is judging.is_safe else target.cap_bytes)
-            count = largest_passing(passes, guess // multiple_of, ceiling // multiple_of, 1 + guess // multiple_of // 128)
+            count = largest_passing(
+                passes, guess // multiple_of, ceiling // multiple_of, 1 + guess // multiple_of // 128
+            )
             if not count or self._is_true_trace(target, count * multiple_of):
                 return count * multiple_of
 

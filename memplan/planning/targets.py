@@ -149,6 +149,8 @@ def _check_usable(card: Card, workload: Workload, reserve_bytes: int) -> None:
         raise BadInputError("--gpu-mem must be more than zero.")
     if workload.number_format not in card.precisions:
         advice = " Use --fp16, or a newer card." if "fp16" in card.precisions else ""
-        raise BadInputError(f"{card.name} ({card.architecture.name}) does not support {workload.number_format}.{advice}")
+        raise BadInputError(
+            f"{card.name} ({card.architecture.name}) does not support {workload.number_format}.{advice}"
+        )
     if reserve_bytes >= card.capacity_bytes:
         raise BadInputError(f"--reserve leaves nothing of the {format_bytes(card.capacity_bytes)} on {card.name}.")

@@ -51,7 +51,9 @@ class Prober:
         if self.workload.number_format not in self.card.precisions:
             return f"the local {self.gpu.name} does not support {self.workload.number_format}"
         if self.imitates(target) and needed_cap_bytes > Target(self.card).cap_bytes:
-            return f"{target.card.name} is bigger than the local {self.gpu.name} ({format_bytes(self.gpu.capacity_bytes)})"
+            return (
+                f"{target.card.name} is bigger than the local {self.gpu.name} ({format_bytes(self.gpu.capacity_bytes)})"
+            )
         return ""
 
     def run(self, target: Target, batch_size: int) -> Probe:

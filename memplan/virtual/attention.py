@@ -134,4 +134,6 @@ def _efficient(call: _Call) -> Tensor:
 def _math(call: _Call) -> Tensor:
     options = {"scale": call.scale, "enable_gqa": call.is_grouped}
     with flag("in_composite"):
-        return aten._scaled_dot_product_attention_math(*call.inputs, call.mask, call.dropout, call.is_causal, **options)[0]
+        return aten._scaled_dot_product_attention_math(
+            *call.inputs, call.mask, call.dropout, call.is_causal, **options
+        )[0]

@@ -59,7 +59,9 @@ def _to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if _names_gpu(device):
         if is_really_meta(self) and not is_virtual(self):
             raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-        return _Base.to(self, META, *args[1:], **kwargs) if is_positional else _Base.to(self, **{**kwargs, "device": META})
+        return (
+            _Base.to(self, META, *args[1:], **kwargs) if is_positional else _Base.to(self, **{**kwargs, "device": META})
+        )
     if torch.device(device) == META:
         with flag("wants_true_meta"):
             return _Base.to(self, *args, **{**kwargs, "copy": True} if is_virtual(self) else kwargs)

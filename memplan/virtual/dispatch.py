@@ -4,7 +4,6 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memplan.errors import CouldNotTellError
@@ -81,7 +80,9 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
             return _run_resizing(operator, args, kwargs)
         return _run_planned(operator, args, kwargs, tensors)
     except NotImplementedError:
-        raise CouldNotTellError(f"{operator.name} has no meta kernel, so memplan cannot tell what it allocates.") from None
+        raise CouldNotTellError(
+            f"{operator.name} has no meta kernel, so memplan cannot tell what it allocates."
+        ) from None
 
 
 def _involves_gpu(tensors: list[torch.Tensor], device: torch.device | None, kwargs: Any) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-
 from gpu_catalog import Card
 from memplan.attention_kernels import AttentionKernels
 from memplan.trace import Portability, Role, SizeLimit

@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 
 from memplan.errors import CouldNotTellError
 from memplan.virtual.operators import Operator
-from memplan.virtual.state import META, map_leaves, tensors_in
+from memplan.virtual.state import META, map_leaves
 
 aten = torch.ops.aten
 

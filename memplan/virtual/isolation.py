@@ -33,7 +33,11 @@ def _forget_user_modules(names: set[str]) -> None:
     for name in names:
         file = vars(sys.modules[name]).get("__file__") if hasattr(sys.modules[name], "__dict__") else None
         is_source = isinstance(file, str) and Path(file).is_absolute() and file.endswith(".py")
-        if is_source and not str(file).startswith(_INSTALLED) and not name.startswith((*_OWN_PACKAGES, "_remote_module")):
+        if (
+            is_source
+            and not str(file).startswith(_INSTALLED)
+            and not name.startswith((*_OWN_PACKAGES, "_remote_module"))
+        ):
             del sys.modules[name]
 
 

@@ -28,4 +28,6 @@ def match_steps(recorder: Recorder, step_start: int) -> StepMatch:
         else:
             growth_bytes += size if isinstance(size, int) else 1
     # An older allocation with no successor is gone after this step, and a repeat must not free it again.
-    return StepMatch(handovers + [(NOTHING, number) for numbers in inherited.values() for number in numbers], growth_bytes)
+    return StepMatch(
+        handovers + [(NOTHING, number) for numbers in inherited.values() for number in numbers], growth_bytes
+    )

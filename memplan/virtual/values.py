@@ -80,7 +80,9 @@ def remember(tensor: torch.Tensor, values: torch.Tensor) -> None:
     _set_recipe(tensor, _filled_from(tensor, lambda: values, depth=0))
 
 
-def derive(operator: OpOverload, args: Any, kwargs: Any, fresh: list[torch.Tensor], written: list[torch.Tensor]) -> None:
+def derive(
+    operator: OpOverload, args: Any, kwargs: Any, fresh: list[torch.Tensor], written: list[torch.Tensor]
+) -> None:
     """Give recipes to what a call made or wrote to. All its operands must be known."""
     depth = 1 + max((r.depth for t in tensors_in([*args, *kwargs.values()]) if (r := _recipe(t))), default=0)
     frozen = map_leaves(torch.Tensor, _freeze, (args, kwargs))

@@ -72,7 +72,9 @@ def _efficient(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, *_: An
 
 
 @rule(aten._scaled_dot_product_efficient_attention_backward.default)
-def _efficient_backward(kernel: Kernel, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> None:
+def _efficient_backward(
+    kernel: Kernel, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+) -> None:
     gradients, of_mask = [_length_major(t.shape, t.dtype) for t in (query, key, value)], kernel.result[3]
     kernel.contiguous(gradient.transpose(1, 2))
     kernel.outputs(*gradients)

@@ -13,7 +13,12 @@ aten = torch.ops.aten
 @rule(aten.cudnn_batch_norm.default)
 def _cudnn_batch_norm(kernel: Kernel, input: Tensor, *options: Any) -> None:
     statistics = input.shape[1] if options[4] else 0
-    kernel.result = in_layout(input, layout_of(input)), empty(statistics), empty(statistics), empty(0, dtype=torch.uint8)
+    kernel.result = (
+        in_layout(input, layout_of(input)),
+        empty(statistics),
+        empty(statistics),
+        empty(0, dtype=torch.uint8),
+    )
 
 
 @rule(aten.cudnn_batch_norm_backward.default)

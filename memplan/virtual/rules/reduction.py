@@ -19,7 +19,9 @@ _LONGEST_SORT_IN_PLACE = 4096
 def _sum(kernel: Kernel, input: Tensor, dims: Sequence[int] | None = None, *_: Any) -> None:
     kernel.outputs()
     # Half precision is widened as it is read. Any other change of type takes a copy.
-    if input.dtype != kernel.result.dtype and not (input.dtype in _HALF_DTYPES and kernel.result.dtype == torch.float32):
+    if input.dtype != kernel.result.dtype and not (
+        input.dtype in _HALF_DTYPES and kernel.result.dtype == torch.float32
+    ):
         kernel.scratch(input.numel() * kernel.result.element_size())
     stage_reduction(kernel, input, dims)
 

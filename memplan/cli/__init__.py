@@ -1,0 +1,56 @@
+"""The `memplan` command. Results go to stdout; progress and errors go to stderr."""
+
+import sys
+import traceback
+from typing import Annotated
+
+import typer
+
+from gpu_catalog import CatalogError
+from memplan.cli import estimate, fit, gpus
+from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
+from memplan.cli.flag_order import OrderedCommand
+from memplan.errors import BadInputError
+from memplan.reports.text import printable
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+app.command("fit", cls=OrderedCommand)(fit.command)
+app.command("estimate", cls=OrderedCommand)(estimate.command)
+app.command("gpus")(gpus.command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"memplan {version('memplan')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Will this PyTorch job fit on that GPU, and at what batch size? No GPU is needed to ask.
+
+    Try: memplan fit resnet101 --gpu-mem 16GB --fp16
+
+    Exit codes: 0 fits, 1 does not fit, 2 bad input, 3 too close to call or could not tell.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="memplan")
+    except (BadInputError, CatalogError) as error:
+        typer.echo(f"Error: {printable(str(error))}", err=True)
+        sys.exit(BAD_INPUT)
+    except Exception:  # Python's own exit code for a crash is 1, which here would mean "does not fit"
+        typer.echo(f"{traceback.format_exc()}This is a bug in memplan. Please report it.", err=True)
+        sys.exit(COULD_NOT_TELL)

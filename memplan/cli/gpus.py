@@ -1,0 +1,19 @@
+"""`memplan gpus`"""
+
+import json
+
+import typer
+
+from gpu_catalog import load_catalog
+from memplan.cli.options import Json
+from memplan.probe.local_gpu import find_local_gpu
+from memplan.reports.gpus import gpus_to_dict, render_gpus
+
+
+def command(as_json: Json = False) -> None:
+    """List the known cards, and mark the one in this machine."""
+    catalog, local = load_catalog(), find_local_gpu()
+    local_card = local.card_in(catalog) if local else None
+    cards = [*catalog, *([local_card] if local_card and not catalog.get(local_card.id) else [])]
+    local_id = local_card.id if local_card else None
+    typer.echo(json.dumps(gpus_to_dict(cards, local_id), indent=2) if as_json else render_gpus(cards, local_id))

@@ -1,0 +1,99 @@
+"""The flags that several commands take."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from memplan.cli.flag_order import in_typed_order
+from memplan.errors import BadInputError
+from memplan.workload import MODES, OPTIMIZERS, PRECISIONS, Workload
+
+GPU_HELP = "A card, such as t4 or a100-80gb; `memplan gpus` lists them. The default is the local GPU."
+GPU_MEM_HELP = "16GB means every known card sold as 16 GB. 15GiB means exactly that capacity."
+Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the report.")]
+ProbeTimeout = Annotated[float, Option(metavar="SECONDS", help="The time limit of each probe.")]
+
+
+def workload_options(
+    context: typer.Context,
+    model: Annotated[
+        str,
+        Argument(
+            metavar="MODEL", help="A torchvision name, timm:NAME, hf:ID_OR_FOLDER, file.py:factory or module:factory."
+        ),
+    ],
+    precision: Annotated[
+        str, Option(metavar="NAME", help=f"{', '.join(PRECISIONS)}. `-true` casts the weights; the rest autocast.")
+    ] = "fp32",
+    fp16: Annotated[bool, Option("--fp16", help="Short for --precision fp16.")] = False,
+    bf16: Annotated[bool, Option("--bf16", help="Short for --precision bf16.")] = False,
+    optimizer: Annotated[str, Option(metavar="NAME", help=f"{', '.join(OPTIMIZERS)}. sgd has momentum.")] = "adamw",
+    mode: Annotated[str, Option(metavar="NAME", help=f"{' or '.join(MODES)}.")] = "train",
+    input_shape: Annotated[
+        str | None, Option(metavar="C,H,W", help="The shape of one sample. The default is the model's own.")
+    ] = None,
+    seq_len: Annotated[
+        int | None, Option(metavar="N", help="Tokens in one sample. The default is the model's whole context.")
+    ] = None,
+    channels_last: Annotated[bool, Option("--channels-last", help="Use the channels-last layout.")] = False,
+    checkpointing: Annotated[bool, Option("--checkpointing", help="Recompute activations in backward.")] = False,
+    cudnn_benchmark: Annotated[bool, Option("--cudnn-benchmark", help="Let cuDNN time its plans.")] = False,
+    accumulate: Annotated[int, Option(metavar="N", help="Batches for each optimizer step.")] = 1,
+    lora_rank: Annotated[int | None, Option(metavar="N", help="Train only LoRA adapters of this rank.")] = None,
+    alloc_conf: Annotated[
+        str | None, Option(metavar="OPTIONS", help="As PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True.")
+    ] = None,
+) -> Workload:
+    last_flag = in_typed_order(context, "--precision", "--fp16", "--bf16")[-1] if fp16 or bf16 else "--precision"
+    return Workload(
+        model,
+        precision=precision.lower() if last_flag == "--precision" else last_flag.removeprefix("--"),
+        optimizer=optimizer.lower(),
+        mode=mode.lower(),
+        input_shape=None if input_shape is None else _parse_shape(input_shape),
+        seq_len=seq_len,
+        channels_last=channels_last,
+        checkpointing=checkpointing,
+        cudnn_benchmark=cudnn_benchmark,
+        accumulate=accumulate,
+        lora_rank=lora_rank,
+        alloc_conf=alloc_conf,
+    )
+
+
+@dataclass(frozen=True)
+class Limits:
+    allocator_cap: str | None
+    reserve: str
+    margin: float | None
+
+
+def limit_options(
+    reserve: Annotated[str, Option(metavar="SIZE", help="Room to leave for a desktop or another process.")] = "0",
+    allocator_cap: Annotated[
+        str | None, Option(metavar="SIZE", help="Cap the allocator, as set_per_process_memory_fraction does.")
+    ] = None,
+    margin: Annotated[
+        str | None,
+        Option(metavar="SHARE", help="Memory to hold back for safety, such as 5% or 0.05. The default suits the card."),
+    ] = None,
+) -> Limits:
+    return Limits(allocator_cap, reserve, None if margin is None else _parse_share(margin))
+
+
+def _parse_shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[,xX]\s*|\s+", text.strip("()[] ,"))
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", size) for size in sizes):
+        raise BadInputError(f"--input-shape must list the sizes of one sample, such as 3,224,224, not {text!r}.")
+    return tuple(map(int, sizes))
+
+
+def _parse_share(text: str) -> float:
+    """`5%`, `5` and `0.05` are the same, since a share of 1 or more can only be meant as a percentage."""
+    match = re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*(%?)\s*", text)
+    if not match or float(match[1]) >= 100:
+        raise BadInputError(f"--margin must be a share under 100%, such as 5% or 0.05, not {text!r}.")
+    return float(match[1]) / (100 if match[2] or float(match[1]) >= 1 else 1)

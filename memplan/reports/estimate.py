@@ -1,0 +1,74 @@
+"""The report of `memplan estimate`."""
+
+from dataclasses import asdict
+
+from memplan.reports.probes import render_probes
+from memplan.reports.text import assumption_list, card_label, headline, paragraph, sections, size, table
+from memplan.results import Estimate, Verdict
+
+_PART_NAMES = {
+    "parameters_bytes": "Parameters",
+    "gradients_bytes": "Gradients",
+    "optimizer_state_bytes": "Optimizer state",
+    "activations_bytes": "Activations",
+    "workspace_bytes": "Workspace",
+    "fragmentation_bytes": "Fragmentation",
+    "cuda_context_bytes": "CUDA context",
+}
+_VERDICT_WORDS = {
+    Verdict.FITS: "FITS",
+    Verdict.TIGHT: "TIGHT",
+    Verdict.OOM: "DOES NOT FIT",
+    Verdict.UNKNOWN: "COULD NOT TELL",
+}
+
+
+def render_estimate(found: Estimate, layer_depth: int) -> str:
+    return sections(
+        headline(found, f"batch {found.batch_size:,}"),
+        paragraph(" ".join(filter(None, _verdict_sentences(found)))),
+        _breakdown(found),
+        _layers(found, layer_depth),
+        render_probes(found),
+        assumption_list([found]),
+    )
+
+
+def _verdict_sentences(found: Estimate) -> list[str]:
+    if found.verdict is None:
+        return [f"It needs {size(found.needed_bytes)}.", "For a verdict, name a card with --gpu or --gpu-mem."]
+    ruling = _VERDICT_WORDS[found.verdict] + (f" on {card_label(found)}" if found.gpu else "")
+    sentences = [ruling + (", as a probe confirms." if found.confirmed and not found.imitated else "."), found.reason]
+    if found.headroom_bytes is not None:
+        is_short = found.headroom_bytes < 0
+        sentences.append(
+            f"It {'is predicted to need' if found.probes else 'needs'} {size(found.needed_bytes)} of "
+            f"{size(found.available_bytes)}: {size(abs(found.headroom_bytes))} {'too much' if is_short else 'of headroom'}."
+        )
+    if found.verdict is Verdict.TIGHT:
+        sentences.append(
+            f"With the safety margin of {found.margin:.1%} held back it can fail, so only a probe can tell."
+        )
+    return sentences
+
+
+def _breakdown(found: Estimate) -> str:
+    if found.breakdown is None or not found.total_bytes:
+        return ""
+    parts = [(_PART_NAMES[name], size_bytes) for name, size_bytes in asdict(found.breakdown).items()]
+    rows = [
+        (name, size(part), f"{part / found.total_bytes:.0%}") for name, part in [*parts, ("Total", found.total_bytes)]
+    ]
+    peaks = f"PyTorch would report {size(found.peak_allocated_bytes)} allocated, {size(found.peak_reserved_bytes)} reserved."
+    if found.needed_bytes and found.total_bytes > 1.01 * found.needed_bytes:
+        peaks += " The total exceeds the need because spare memory is used for caching and faster kernels."
+    return sections(table(rows, ["At the peak", "Memory", "Share"], "lrr"), paragraph(peaks))
+
+
+def _layers(found: Estimate, depth: int) -> str:
+    rows = [
+        (layer.name or "(whole model)", layer.type, f"{layer.parameters:,}", size(layer.activation_bytes))
+        for layer in found.layers
+        if layer.name.count(".") < depth and (layer.parameters or layer.activation_bytes)
+    ]
+    return table(rows, ["Module", "Type", "Parameters", "Activations"], "llrr") if rows else ""

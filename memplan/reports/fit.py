@@ -1,0 +1,49 @@
+"""The report of `memplan fit`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from memplan.reports.probes import render_probes
+from memplan.reports.text import assumption_list, card_label, headline, paragraph, sections, size, table
+from memplan.results import Fit, Verdict
+
+
+def fits_to_dict(fits: Sequence[Fit]) -> dict[str, Any]:
+    """`results` has every row. The other keys are those of the worst row, so one card reads like several."""
+    return {**_worst(fits).to_dict(), "results": [found.to_dict() for found in fits]}
+
+
+def render_fits(fits: Sequence[Fit]) -> str:
+    headers = ["GPU", "Available", "Limit", "Recommended", "Margin", "Basis"]
+    return sections(
+        headline(fits[0]),
+        table(map(_row, fits), headers, "lrrrrl"),
+        "\n".join(paragraph(line) for line in _conclusions(fits)),
+        *map(render_probes, fits),
+        assumption_list(fits),
+    )
+
+
+def _worst(fits: Sequence[Fit]) -> Fit:
+    return min(fits, key=lambda found: (found.verdict is not Verdict.OOM, found.fits, found.batch_size))
+
+
+def _row(found: Fit) -> list[str]:
+    has_no_answer = found.verdict is Verdict.UNKNOWN and not found.max_batch_size
+    counts = ["?" if has_no_answer else f"{count:,}" for count in (found.max_batch_size, found.batch_size)]
+    basis = "imitated" if found.imitated else "confirmed" if found.confirmed else "predicted"
+    return [card_label(found), size(found.available_bytes), *counts, f"{found.margin:.1%}", basis]
+
+
+def _conclusions(fits: Sequence[Fit]) -> list[str]:
+    lines = []
+    if _worst(fits).fits:
+        lines.append(f"Use batch size {_worst(fits).batch_size}{' to fit on all of them' if len(fits) > 1 else ''}.")
+    for found in fits:
+        prefix = f"{card_label(found)}: " if len(fits) > 1 else ""
+        if found.reason:
+            lines.append(prefix + ("Could not tell. " if found.verdict is Verdict.UNKNOWN else "") + found.reason)
+        if found.measured_max_batch_size is not None:
+            predicted = found.predicted_max_batch_size or "none"
+            lines.append(f"{prefix}Predicted limit: {predicted}. Measured limit: {found.measured_max_batch_size}.")
+    return lines

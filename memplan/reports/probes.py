@@ -1,0 +1,30 @@
+"""What real steps measured."""
+
+from memplan.reports.text import card_label, paragraph, size, table
+from memplan.results import Estimate, Fit, Probe
+
+
+def render_probes(answer: Estimate | Fit) -> str:
+    """The probes in the order in which they ran, then the prediction for the answer's own batch."""
+    if not answer.probes:
+        return ""
+    rows = [_row(probe) for probe in answer.probes]
+    if answer.peak_allocated_bytes is not None and answer.batch_size:
+        peaks = size(answer.peak_allocated_bytes), size(answer.peak_reserved_bytes)
+        rows.append([str(answer.batch_size), "(predicted)", "", *peaks, "", ""])
+    where = f" on {answer.confirmed_on}" if answer.confirmed_on else ""
+    title = f"Probes{where}" + (f", capped to stand in for {card_label(answer)}" if answer.imitated else "")
+    headers = ["Batch", "Outcome", "Steps", "Allocated", "Reserved", "Step", "Samples/s"]
+    return f"{paragraph(title)}\n{table(rows, headers, 'rlrrrrr')}"
+
+
+def _row(probe: Probe) -> list[str]:
+    return [
+        str(probe.batch_size),
+        probe.outcome.replace("_", " "),
+        str(probe.steps),
+        size(probe.peak_allocated_bytes),
+        size(probe.peak_reserved_bytes),
+        "-" if probe.step_seconds is None else f"{1000 * probe.step_seconds:,.0f} ms",
+        "-" if probe.samples_per_second is None else f"{probe.samples_per_second:,.1f}",
+    ]

@@ -1,0 +1,63 @@
+"""The pieces that every terminal report is made of."""
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
+
+from gpu_catalog import format_bytes
+from memplan.results import Answer
+
+WIDTH = 80
+
+
+def printable(text: str) -> str:
+    """Names come from users' files, and must not be able to steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def paragraph(text: str, bullet: str = "") -> str:
+    indents = {"initial_indent": bullet, "subsequent_indent": " " * len(bullet)}
+    return textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False, **indents).fill(printable(text))  # type: ignore[arg-type]
+
+
+def table(rows: Iterable[Sequence[object]], headers: Sequence[str], alignment: str) -> str:
+    """`alignment` has an `l` or an `r` for each column."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    columns = ["left" if side == "l" else "right" for side in alignment]
+    return tabulate(cells, headers, disable_numparse=True, colalign=columns, preserve_whitespace=True)
+
+
+def size(size_bytes: int | None) -> str:
+    return "-" if size_bytes is None else format_bytes(size_bytes)
+
+
+def sections(*parts: str) -> str:
+    return "\n\n".join(part for part in parts if part)
+
+
+def headline(answer: Answer, *extras: str) -> str:
+    workload = answer.workload
+    details = [
+        workload.mode,
+        workload.precision,
+        workload.is_training and workload.optimizer,
+        answer.sample,
+        workload.channels_last and "channels-last",
+        workload.checkpointing and workload.is_training and "checkpointing",
+        workload.cudnn_benchmark and "cuDNN benchmark",
+        workload.accumulate > 1 and f"accumulate {workload.accumulate}",
+        workload.lora_rank and f"LoRA rank {workload.lora_rank}",
+        workload.alloc_conf,
+        *extras,
+    ]
+    return paragraph(f"{workload.name}: {', '.join(str(detail) for detail in details if detail)}")
+
+
+def card_label(answer: Answer) -> str:
+    return f"{answer.gpu_mem} ({answer.gpu})" if answer.gpu_mem else str(answer.gpu)
+
+
+def assumption_list(answers: Iterable[Answer]) -> str:
+    notes = dict.fromkeys(note for answer in answers for note in answer.assumptions)
+    return "\n".join(["Assumptions", *(paragraph(note, "- ") for note in notes)]) if notes else ""
