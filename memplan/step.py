@@ -33,7 +33,7 @@ class Loop:
             torch.backends.cudnn.benchmark = True
         job.model.to(self._device, WEIGHT_DTYPES.get(workload.precision))
         if workload.channels_last:
-            job.model.to(memory_format=job.channels_last)  # type: ignore[call-overload]
+            job.model.to(memory_format=job.channels_last)
         job.model.train(workload.is_training)
         self.optimizer = self._make_optimizer() if workload.is_training else None
         self._scaler = torch.amp.GradScaler("cuda", init_scale=1.0, enabled=workload.precision == "fp16")

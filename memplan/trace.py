@@ -41,7 +41,7 @@ class SizeLimit(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
-    """Allocations are numbered in order of birth. An event is `n` when number `n` is made, and `~n` when it is freed."""
+    """Allocations are numbered from 0. An event is `n` when number `n` is made, and `~n` when it is freed."""
 
     batch_size: int
     sizes: list[int | Workspace]

@@ -35,7 +35,7 @@ def command(
     probe_timeout: ProbeTimeout = DEFAULT_TIMEOUT_S,
     as_json: Json = False,
 ) -> None:
-    """Find the largest batch size that fits, and one that is safe for a long run."""
+    """Find the largest batch that fits, and a safe one to use."""
     rows = [
         resolve_hardware(workload, name, size, **vars(limits))
         for name, size in _cards_as_typed(context, gpu or [], gpu_mem or []) or [(None, None)]

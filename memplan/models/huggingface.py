@@ -124,7 +124,6 @@ def _context_length(model: Any) -> int:
     length = next((n for n in lengths if isinstance(n, int) and n > 0), SEQ_LEN_WITHOUT_CONTEXT_LIMIT)
     # RoBERTa and its kin number positions from just past the padding index.
     for table in model.modules():
-        if isinstance(table, nn.Embedding) and table is not model.get_input_embeddings():
-            if table.num_embeddings == length and table.padding_idx is not None:
-                return length - table.padding_idx - 1
+        if isinstance(table, nn.Embedding) and table.num_embeddings == length and table.padding_idx is not None:
+            return length - table.padding_idx - 1
     return length

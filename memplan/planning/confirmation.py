@@ -43,7 +43,7 @@ class _Session:
         if self.imitated:
             notes.append(
                 f"{self.prober.gpu.name}, capped at {format_bytes(self.target.cap_bytes)}, stood in for "
-                f"{self.target.card.name}. Their kernels may differ, so the more cautious of prediction and probe counts."
+                f"{self.target.card.name}. Their kernels may differ, so the lower of prediction and probe counts."
             )
         return replace(
             answer,

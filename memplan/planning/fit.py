@@ -71,8 +71,10 @@ class _Search:
 
     def predict(self, multiple_of: int) -> tuple[Target, Fit]:
         limit, target = self._largest_on_all(judging.is_within_limit, LARGEST_COUNT, 1)
-        recommended, _ = self._largest_on_all(judging.is_safe, limit, multiple_of)
+        recommended, wariest = self._largest_on_all(judging.is_safe, limit, multiple_of)
         notes = list(self._hardware.notes)
+        if recommended and wariest is not target:
+            notes.append(f"{wariest.card.id}, with its margin of {wariest.margin:.1%}, decides the recommendation.")
         if not recommended and multiple_of > 1:
             recommended, _ = self._largest_on_all(judging.is_safe, limit, 1)
             notes += [f"No multiple of {multiple_of} is safe, so the recommendation is not one."] * bool(recommended)

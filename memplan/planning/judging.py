@@ -93,10 +93,9 @@ def assumptions(trace: Trace, target: Target, workload: Workload) -> tuple[str, 
             f"with a cautious {format_bytes(card.overhead_bytes)} for the CUDA context."
         )
     elif {card.capacity_evidence, card.overhead_evidence} != {Evidence.MEASURED}:
-        notes.append(
-            f"For {card.id}, the capacity ({format_bytes(card.capacity_bytes)}) is {card.capacity_evidence} "
-            f"and the CUDA context ({format_bytes(card.overhead_bytes)}) is {card.overhead_evidence}. {card.note}".strip()
-        )
+        capacity = f"{format_bytes(card.capacity_bytes)} ({card.capacity_evidence})"
+        context = f"{format_bytes(card.overhead_bytes)} ({card.overhead_evidence})"
+        notes.append(f"{card.id} has {capacity}, of which the CUDA context takes {context}. {card.note}".strip())
     if card.architecture.is_amd:
         notes.append("No AMD card was measured: its kernels are taken to need what NVIDIA's do.")
     if workload.cudnn_benchmark:

@@ -40,11 +40,9 @@ def _verdict_sentences(found: Estimate) -> list[str]:
     ruling = _VERDICT_WORDS[found.verdict] + (f" on {card_label(found)}" if found.gpu else "")
     sentences = [ruling + (", as a probe confirms." if found.confirmed and not found.imitated else "."), found.reason]
     if found.headroom_bytes is not None:
-        is_short = found.headroom_bytes < 0
-        sentences.append(
-            f"It {'is predicted to need' if found.probes else 'needs'} {size(found.needed_bytes)} of "
-            f"{size(found.available_bytes)}: {size(abs(found.headroom_bytes))} {'too much' if is_short else 'of headroom'}."
-        )
+        verb = "is predicted to need" if found.probes else "needs"
+        rest = f"{size(abs(found.headroom_bytes))} {'too much' if found.headroom_bytes < 0 else 'of headroom'}"
+        sentences.append(f"It {verb} {size(found.needed_bytes)} of {size(found.available_bytes)}: {rest}.")
     if found.verdict is Verdict.TIGHT:
         sentences.append(
             f"With the safety margin of {found.margin:.1%} held back it can fail, so only a probe can tell."
@@ -59,7 +57,8 @@ def _breakdown(found: Estimate) -> str:
     rows = [
         (name, size(part), f"{part / found.total_bytes:.0%}") for name, part in [*parts, ("Total", found.total_bytes)]
     ]
-    peaks = f"PyTorch would report {size(found.peak_allocated_bytes)} allocated, {size(found.peak_reserved_bytes)} reserved."
+    allocated, reserved = size(found.peak_allocated_bytes), size(found.peak_reserved_bytes)
+    peaks = f"PyTorch would report {allocated} allocated and {reserved} reserved."
     if found.needed_bytes and found.total_bytes > 1.01 * found.needed_bytes:
         peaks += " The total exceeds the need because spare memory is used for caching and faster kernels."
     return sections(table(rows, ["At the peak", "Memory", "Share"], "lrr"), paragraph(peaks))

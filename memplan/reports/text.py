@@ -25,7 +25,7 @@ def table(rows: Iterable[Sequence[object]], headers: Sequence[str], alignment: s
     """`alignment` has an `l` or an `r` for each column."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     columns = ["left" if side == "l" else "right" for side in alignment]
-    return tabulate(cells, headers, disable_numparse=True, colalign=columns, preserve_whitespace=True)
+    return tabulate(cells, headers, disable_numparse=True, colalign=columns)
 
 
 def size(size_bytes: int | None) -> str:
@@ -55,7 +55,9 @@ def headline(answer: Answer, *extras: str) -> str:
 
 
 def card_label(answer: Answer) -> str:
-    return f"{answer.gpu_mem} ({answer.gpu})" if answer.gpu_mem else str(answer.gpu)
+    if not answer.gpu_mem:
+        return str(answer.gpu)
+    return f"{answer.gpu_mem}{'GB' if answer.gpu_mem[-1].isdigit() else ''} ({answer.gpu})"
 
 
 def assumption_list(answers: Iterable[Answer]) -> str:

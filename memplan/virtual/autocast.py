@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 
 from memplan.virtual.state import is_virtual, tensors_in
 
-_KEY = torch._C.DispatchKey.AutocastPrivateUse1
+_KEY = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 _KEY_SET = torch._C.DispatchKeySet(_KEY)
 
 _LOWER_PRECISION = """

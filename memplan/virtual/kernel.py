@@ -118,7 +118,8 @@ class Kernel:
         given = tensors_in([*self.args, *self.kwargs.values()])
         storages = {tensor.untyped_storage()._cdata for tensor in given}
         places: dict[int, Fresh | Given] = {id(tensor): Given(index) for index, tensor in enumerate(given)}
-        actions, numbers = [], count()
+        actions: list[tuple[Action, Any]] = []
+        numbers = count()
         for action, subject in self._actions:
             if action is not Action.OUTPUT:
                 actions.append((action, subject))

@@ -88,8 +88,10 @@ def _selected(mask: torch.Tensor) -> int:
 def _index(source: torch.Tensor, indices: list[torch.Tensor | None]) -> torch.Tensor:
     positions: list[torch.Tensor | None] = []
     for index in indices:
-        is_mask = index is not None and index.dtype in _MASK_DTYPES
-        positions += [empty(_selected(index), dtype=torch.long)] * index.dim() if is_mask else [index]
+        if index is not None and index.dtype in _MASK_DTYPES:
+            positions += [empty(_selected(index), dtype=torch.long)] * index.dim()
+        else:
+            positions.append(index)
     return aten.index.Tensor(source, positions)
 
 

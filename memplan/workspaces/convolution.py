@@ -44,9 +44,12 @@ class ConvolutionWorkspace(NamedTuple):
     def _transposing(self) -> int:
         """Tensor cores want channels last, so every operand is copied into that layout."""
         copies = self._input_bytes() + self._output_bytes() + self._weight_bytes()
-        # In single precision, a narrow layer that widens writes its output directly.
-        if self.direction == "forward" and not self._is_half and self.in_channels <= min(64, self.out_channels // 2):
-            return copies - self._output_bytes()
+        if self.direction == "forward" and not self._is_half and self.groups == 1:
+            if self.in_channels <= 16:
+                return 0
+            # With few products for each output, the plan that writes its output directly wins.
+            if self.in_channels * self.taps <= 576 and self.out_channels >= 96:
+                return copies - self._output_bytes()
         return copies + self._partial_sums_bytes()
 
     def _pointwise(self) -> int:
@@ -85,7 +88,7 @@ class ConvolutionWorkspace(NamedTuple):
             return padded + output_copy + self._partial_sums_bytes() if is_large or is_weight else 0
         if is_weight:
             return self._input_bytes() + self._output_bytes() + self._partial_sums_bytes() if is_large else 0
-        padded = self._input_bytes(channels=self.in_channels if self.taps < 256 else None)
+        padded = self._input_bytes(channels=self.in_channels if self.taps <= 49 else None)
         return padded + output_copy if is_large or self.channels_last else 0
 
     def _partial_sums_bytes(self) -> int:

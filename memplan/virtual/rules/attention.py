@@ -14,7 +14,7 @@ _FLOAT_BYTES = 4
 
 def _in_order_of(like: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A dense tensor whose dimensions lie in memory in the same order as those of `like`."""
-    order = sorted(range(like.dim()), key=lambda dim: -like.stride(dim))
+    order = sorted(range(like.dim()), key=lambda dim: -like.stride()[dim])
     return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
 
 

@@ -1,0 +1,80 @@
+"""Record the cases on a real GPU, for the tests and for `compare`.
+
+python -m benchmarks.record [--output FILE]
+"""
+
+import argparse
+import gc
+import gzip
+import json
+import multiprocessing
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import cases
+from benchmarks.history import RECORDINGS, Event, comparable
+
+_ALLOCATING_HELPERS = re.compile(r"empty|empty_strided|empty_like|resize_")
+# The size of these workspaces is cuDNN's choice, and is tested apart.
+_CUDNN_CALLERS = re.compile(r".*(cudnn_convolution(_transpose)?|convolution_backward|batch_norm(_backward)?)")
+
+
+def record(name: str) -> tuple[str, list[Event]]:
+    """A dispatch mode would change what autograd does, so the profiler names the operators."""
+    program = cases.prepare(name)
+    gc.collect(1)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.memory._record_memory_history(context=None, clear_history=True)
+    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as profile:
+        program()
+    roots = profile.kineto_results.experimental_event_tree()
+    operators = [operator for _, operator in sorted(found for root in roots for found in _allocations(root, []))]
+    history = torch.cuda.memory._snapshot()["device_traces"][0]
+    torch.cuda.memory._record_memory_history(None)
+    return name, comparable(_events(history, operators))
+
+
+def _allocations(event: Any, path: list[str]) -> Iterator[tuple[int, str]]:
+    if event.name != "[memory]":
+        name = event.name.rpartition("::")[2].rpartition(": ")[2]
+        for child in event.children:
+            yield from _allocations(child, path if _ALLOCATING_HELPERS.fullmatch(name) else [*path, name])
+    elif event.extra_fields.device.type == "cuda" and event.extra_fields.alloc_size > 0:
+        yield event.start_time_ns, " > ".join(path[-3:])
+
+
+def _events(history: list[dict[str, Any]], operators: list[str]) -> list[Event]:
+    names = iter(operators)
+    events: list[Event] = []
+    born_at: dict[int, int] = {}
+    for entry in history:
+        if entry["action"] == "alloc":
+            born_at[entry["addr"]] = len(events)
+            events.append((entry["size"], next(names)))
+        elif entry["action"] == "free_completed" and entry["addr"] in born_at:
+            index = born_at.pop(entry["addr"])
+            is_brief = all(abs(size) < 4096 for size, _ in events[index + 1 : index + 4]) and len(events) <= index + 3
+            if is_brief and _CUDNN_CALLERS.fullmatch(events[index][1]):
+                events[index] = 0, ""
+            else:
+                events.append((-entry["size"], ""))
+    return events
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=RECORDINGS)
+    output = parser.parse_args().output
+    with multiprocessing.get_context("spawn").Pool(min(6, os.cpu_count() or 1)) as pool:
+        recorded = dict(pool.imap(record, reversed(cases.NAMES), chunksize=4))
+    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    output.write_bytes(gzip.compress(json.dumps({**machine, "cases": recorded}).encode(), mtime=0))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Models for the tests. Each is loaded as `tests/factories.py:name`."""
+
+import os
+import signal
+import time
+
+import torch
+from torch import nn
+
+import memplan
+
+
+def task(model, loss, width=1024):
+    return memplan.Task(model, lambda batch_size, device: torch.randn(batch_size, width, device=device), loss)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(1024, 4096), nn.ReLU(), nn.Linear(4096, 10))
+
+
+def mlp_task():
+    return task(mlp(), lambda model, batch: model(batch).square().mean())
+
+
+def token_model():
+    return nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 100))
+
+
+def raises():
+    raise KeyError("no such backbone")
+
+
+def chatty():
+    print("building...")
+    return mlp()
+
+
+def fails_only_on_a_real_gpu():
+    def loss(model, batch):
+        if type(torch.cuda.current_stream()) is torch.cuda.Stream:
+            raise RuntimeError("mat1 and mat2 disagree")
+        return model(batch).sum()
+
+    return task(mlp(), loss)
+
+
+def dies():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hangs():
+    with open(os.environ["PID_FILE"], "w") as file:  # noqa: PTH123
+        file.write(str(os.getpid()))
+    time.sleep(600)
