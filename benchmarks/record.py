@@ -59,7 +59,8 @@ def _events(history: list[dict[str, Any]], operators: list[str]) -> list[Event]:
         elif entry["action"] == "free_completed" and entry["addr"] in born_at:
             index = born_at.pop(entry["addr"])
             is_brief = all(abs(size) < 4096 for size, _ in events[index + 1 : index + 4]) and len(events) <= index + 3
-            if is_brief and _CUDNN_CALLERS.fullmatch(events[index][1]):
+            follows_output = events[index - 1][1] == events[index][1] or events[index - 1][1].endswith("clone")
+            if is_brief and follows_output and _CUDNN_CALLERS.fullmatch(events[index][1]):
                 events[index] = 0, ""
             else:
                 events.append((-entry["size"], ""))

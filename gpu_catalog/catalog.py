@@ -55,13 +55,14 @@ def user_catalog_path() -> Path:
 def load_catalog() -> Catalog:
     path = user_catalog_path()
     # A file that was asked for by name must exist: without it, a card of the same id could be judged in its place.
-    own_cards = read_cards(path) if os.environ.get("GPU_CATALOG_FILE") or path.exists() else []
-    return Catalog([*_built_in_cards(), *own_cards])
+    if not (os.environ.get("GPU_CATALOG_FILE") or path.exists()):
+        return _built_in_catalog()
+    return Catalog([*_built_in_catalog(), *read_cards(path, _built_in_catalog().get)])
 
 
 @cache
-def _built_in_cards() -> list[Card]:
-    return read_cards(Path(__file__).with_name("cards.toml"))
+def _built_in_catalog() -> Catalog:
+    return Catalog(read_cards(Path(__file__).with_name("cards.toml")))
 
 
 def generic_card(capacity_bytes: int) -> Card:

@@ -5,6 +5,7 @@ import difflib
 import re
 import tomllib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,20 @@ from gpu_catalog.sizes import MIB, parse_bytes
 FORMAT_VERSION = 1
 LARGEST_FILE_BYTES = MIB
 CAUTIOUS_OVERHEAD_BYTES = 800 * MIB
+_FIELD_NAMES = {"capacity": "capacity_bytes", "overhead": "overhead_bytes"}
 _PRECISIONS = ("fp32", "fp16", "bf16")
 
 
-def read_cards(path: Path) -> list[Card]:
+def read_cards(path: Path, known: Callable[[str], Card | None] = lambda card_id: None) -> list[Card]:
+    """A table with the id of a `known` card corrects it, and needs only the keys that change."""
     tables = _read_toml(path)
     if tables.pop("format", FORMAT_VERSION) != FORMAT_VERSION:
         raise CatalogError(f"{path}: this release reads only format = {FORMAT_VERSION}.")
     cards = []
     for card_id, table in tables.items():
         try:
-            cards.append(_card(card_id, table))
+            earlier = known(card_id)
+            cards.append(_card(card_id, table, earlier if earlier and earlier.id == card_id.lower() else None))
         except ValueError as error:
             raise CatalogError(f"{path}, card {card_id!r}: {str(error).rstrip('.')}.") from None
     return cards
@@ -54,7 +58,7 @@ def _decode(data: bytes) -> str:
         return data.decode("cp1252")
 
 
-def _card(card_id: str, table: Any) -> Card:
+def _card(card_id: str, table: Any, known: Card | None) -> Card:
     if not isinstance(table, dict):
         raise ValueError("each card is a table that starts with its id in brackets, such as [my-card]")
     for key in table.keys() - _READERS.keys():
@@ -62,21 +66,32 @@ def _card(card_id: str, table: Any) -> Card:
         raise ValueError(
             f"unknown key {key!r}; " + (f"did you mean {near[0]}" if near else f"use {', '.join(_READERS)}")
         )
-    if missing := [key for key in ("architecture", "capacity") if key not in table]:
-        raise ValueError(f"{' and '.join(missing)} must be given")
-    fields = {"name": card_id, "overhead": CAUTIOUS_OVERHEAD_BYTES}
+    fields: dict[str, Any] = {}
     for key, value in table.items():
         try:
-            fields[key] = _READERS[key](value)
+            fields[_FIELD_NAMES.get(key) or key] = _READERS[key](value)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
-    return _with_room(card_id, **fields)
-
-
-def _with_room(card_id: str, capacity: Any, overhead: Any, **fields: Any) -> Card:
-    if overhead >= capacity:
+    card = _corrected(known, fields) if known else _new_card(card_id, fields)
+    if card.overhead_bytes >= card.capacity_bytes:
         raise ValueError("the capacity must be larger than the overhead")
-    return Card(id=card_id, capacity_bytes=capacity, overhead_bytes=overhead, **fields)
+    return card
+
+
+def _new_card(card_id: str, fields: dict[str, Any]) -> Card:
+    if missing := [key for key in ("architecture", "capacity") if _FIELD_NAMES.get(key, key) not in fields]:
+        raise ValueError(f"{' and '.join(missing)} must be given")
+    return Card(id=card_id, **{"name": card_id, "overhead_bytes": CAUTIOUS_OVERHEAD_BYTES, **fields})
+
+
+def _corrected(card: Card, fields: dict[str, Any]) -> Card:
+    """What was true of the old figures does not carry over to the new ones."""
+    outdated: dict[str, Any] = {
+        f"{key}_evidence": Evidence.ASSUMED for key, name in _FIELD_NAMES.items() if name in fields
+    }
+    if "architecture" in fields:
+        outdated["precisions"] = ()
+    return replace(card, **{**outdated, **fields})
 
 
 def _text(value: Any) -> str:

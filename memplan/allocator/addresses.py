@@ -36,7 +36,7 @@ class DriverAddresses:
     _REGION_MULTIPLE = 32 * MIB
 
     def __init__(self) -> None:
-        self._unmapped = [(0, 2**58)]
+        self._unmapped = [(0, 2**88)]
         self._gaps: list[tuple[int, int, int]] = []
         """Free `(size, address, region)` within regions, sorted."""
         self._region_sizes: dict[int, int] = {}

@@ -5,7 +5,7 @@ from memplan.allocator.caching import BLOCK_MULTIPLE, SMALL_SEGMENT_BYTES, Cachi
 from memplan.allocator.pool import Pool, address_of, size_of
 from memplan.allocator.settings import LARGE_SEGMENT_BYTES, UNLIMITED, AllocatorSettings
 
-_RANGE_BYTES = LARGE_SEGMENT_BYTES << 37
+_RANGE_BYTES = LARGE_SEGMENT_BYTES << 62
 
 
 class ExpandableAllocator(CachingAllocator):

@@ -5,7 +5,7 @@ from bisect import bisect_left, insort
 # A block is one integer, `size << ADDRESS_BITS | address`. It sorts by size and then address, as PyTorch's blocks do,
 # and a replay that handles a million of them runs several times faster than with objects.
 Block = int
-ADDRESS_BITS = 64
+ADDRESS_BITS = 90
 ADDRESS_MASK = (1 << ADDRESS_BITS) - 1
 
 

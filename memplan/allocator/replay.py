@@ -1,6 +1,6 @@
 """Runs a trace through the allocator, under one card's cap, for as many steps as a real run would be given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from gpu_catalog import Architecture
@@ -8,9 +8,11 @@ from memplan.allocator import AddressSpace, AllocatorSettings, DriverAddresses, 
 from memplan.allocator.pool import Block
 from memplan.trace import Role, Trace
 from memplan.workspaces import ConvolutionWorkspace, Workspace
+from memplan.workspaces.convolution import RIVAL_GUESSES
 
 SURVIVAL_STEPS = 30
 """A batch fits if it survives this many steps. Fragmentation drifts, so the first few are not enough."""
+_RIVAL_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -25,22 +27,25 @@ class Outcome:
 class Replay:
     """One trace, with its workspaces sized for one architecture."""
 
-    def __init__(self, trace: Trace, architecture: Architecture, settings: AllocatorSettings) -> None:
-        self.trace, self._settings = trace, settings
-        workspace_bytes = {
-            size: size.size_bytes(architecture) for size in set(trace.sizes) if not isinstance(size, int)
-        }
-        self._sizes = [block_size(size if isinstance(size, int) else workspace_bytes[size]) for size in trace.sizes]
+    def __init__(
+        self, trace: Trace, architecture: Architecture, settings: AllocatorSettings, rival: int | None = None
+    ) -> None:
+        self.trace, self._architecture, self._settings = trace, architecture, settings
+        self._steps = SURVIVAL_STEPS if rival is None else _RIVAL_STEPS
+        block_sizes = {size: block_size(_bytes_of(size, architecture, rival)) for size in set(trace.sizes)}
+        self._sizes = [block_sizes[size] for size in trace.sizes]
+        self._convolutions = {n: size for n, size in enumerate(trace.sizes) if isinstance(size, ConvolutionWorkspace)}
         # Nobody has measured whether AMD's library also falls back on leaner plans.
-        self._optional = {
-            number: size
-            for number, size in enumerate(trace.sizes)
-            if isinstance(size, ConvolutionWorkspace) and not architecture.is_amd
-        }
+        self._optional = {} if architecture.is_amd else self._convolutions
         self._outcomes: dict[tuple[int, object], Outcome] = {}
         self._warm_up, self._steady_step = self._without_empty(trace.warm_up), self._without_empty(trace.steady_step)
         self.least_bytes = self._highest_point(set(self._optional.values()))[0]
         """What the tensors alone need, with no optional workspace and no fragmentation."""
+
+    def rivals(self) -> Iterator["Replay"]:
+        """The same trace, had cuDNN picked other plans than its usual ones."""
+        for rival in range(RIVAL_GUESSES if self._convolutions else 0):
+            yield Replay(self.trace, self._architecture, self._settings, rival)
 
     def survives(self, cap_bytes: int, addresses: Callable[[], AddressSpace] = DriverAddresses) -> bool:
         return self.least_bytes <= cap_bytes and self.run(cap_bytes, addresses).survived
@@ -79,7 +84,7 @@ class Replay:
                     sizes[number] = 0
 
         survived, states = play(self._warm_up), set()
-        for _ in range(SURVIVAL_STEPS - 1):
+        for _ in range(self._steps - 1):
             survived = survived and play(self._steady_step)
             for new, old in self.trace.handovers:
                 held[old] = held[new]
@@ -115,3 +120,11 @@ class Replay:
 
     def _without_empty(self, events: list[int]) -> list[int]:
         return [event for event in events if self._sizes[event if event >= 0 else ~event]]
+
+
+def _bytes_of(size: int | Workspace, architecture: Architecture, rival: int | None) -> int:
+    if isinstance(size, int):
+        return size
+    if rival is not None and isinstance(size, ConvolutionWorkspace):
+        return size.plausible_bytes(architecture)[rival]
+    return size.size_bytes(architecture)

@@ -7,7 +7,7 @@ from memplan.errors import BadInputError, did_you_mean
 
 MIB = 2**20
 LARGE_SEGMENT_BYTES = 20 * MIB
-UNLIMITED = 2**63
+UNLIMITED = 2**84
 
 _MODELLED = ("expandable_segments", "max_split_size_mb", "max_non_split_rounding_mb", "backend")
 _HOST_ONLY = (

@@ -113,7 +113,7 @@ def _search(predicted: Fit, multiple_of: int, session: _Session) -> Fit:
         guess = _GUESS_WITHOUT_A_PREDICTION
     # Past a predicted size limit, kernels fail in ways that cannot be told from bugs.
     ceiling = guess if predicted.fits and predicted.reason else LARGEST_COUNT
-    measured = largest_passing(session.passes, guess, ceiling, first_step=max(1, round(guess / 128)))
+    measured = largest_passing(session.passes, guess, ceiling, first_step=max(1, round(guess / 256)))
     has_doubt = predicted.verdict is Verdict.UNKNOWN and (predicted.predicted_max_batch_size or session.imitated)
     if has_doubt and measured:
         return session.confirmed(predicted, measured_max_batch_size=measured)

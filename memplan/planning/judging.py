@@ -22,13 +22,17 @@ def is_within_limit(replay: Replay, target: Target) -> bool:
 
 
 def is_safe(replay: Replay, target: Target) -> bool:
-    """Whether the job also survives with the margin held back, in the block order of old and of new torch releases."""
+    """Whether the job also survives with the margin held back, however the things that are not known turn out.
+
+    Those are the order of free blocks, which depends on the release of torch, and the plans that cuDNN picks.
+    """
     if target.safe_cap_bytes == target.cap_bytes:
         return is_within_limit(replay, target)
     return (
         replay.survives(target.safe_cap_bytes)
         and replay.survives(target.safe_cap_bytes, OldestFirst)
         and is_within_limit(replay, target)
+        and all(rival.survives(target.safe_cap_bytes) for rival in replay.rivals())
     )
 
 

@@ -19,5 +19,5 @@ def largest_passing(passes: Callable[[int], bool], guess: int, ceiling: int, fir
             candidate = (passed + failed) // 2
         else:
             candidate = min(passed + step, ceiling) if passed else max(failed - step, 1)
-            step *= 2
+            step *= 3
     return passed

@@ -16,6 +16,7 @@ from memplan.results import Probe, ProbeOutcome
 from memplan.workload import Workload
 
 DEFAULT_TIMEOUT_S = 600.0
+ENTRY_POINT = "memplan.probe.measure:measure"
 OnProgress = Callable[[str], None]
 """Receives a line that says what is being done."""
 
@@ -29,7 +30,6 @@ class Prober:
     """The caller asked for a probe, so an answer without one is not good enough."""
     timeout_s: float = DEFAULT_TIMEOUT_S
     on_progress: OnProgress | None = None
-    entry_point: str = "memplan.probe.measure:measure"
 
     @classmethod
     def if_wanted(
@@ -78,7 +78,7 @@ class Prober:
         self._say(f"Probing batch {batch_size} on {self.gpu.name}: starting")
         try:
             with Child(self._environment()) as child:
-                return child.call(self.entry_point, request, timeout_s=self.timeout_s, on_progress=show)
+                return child.call(ENTRY_POINT, request, timeout_s=self.timeout_s, on_progress=show)
         except ChildDiedError as error:
             outcome, detail = ProbeOutcome.KILLED, str(error)
         except TimeoutError:

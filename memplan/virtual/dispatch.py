@@ -79,7 +79,9 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
         if operator.changes_geometry or operator.has_out:
             return _run_resizing(operator, args, kwargs)
         return _run_planned(operator, args, kwargs, tensors)
-    except NotImplementedError:
+    except RuntimeError as error:
+        if operator.overload.namespace == "aten" and not isinstance(error, NotImplementedError):
+            raise
         raise CouldNotTellError(
             f"{operator.name} has no meta kernel, so memplan cannot tell what it allocates."
         ) from None
@@ -165,7 +167,8 @@ def _follow_contents(operator: Operator, args: Any, kwargs: Any, tensors: list[t
     if operator.overload in _KEEP_CONTENTS:
         return
     written = operator.written(args, kwargs) if operator.writes else []
-    if all(values.is_known(tensor) and (is_really_meta(tensor) or not host.is_hollow(tensor)) for tensor in tensors):
+    # Random numbers stand for data, and one draw says nothing about the next.
+    if not operator.is_random and all(map(values.is_known, tensors)):
         values.derive(operator.overload, args, kwargs, [] if written else tensors_in([result]), written)
     else:
         values.forget(written)

@@ -29,6 +29,7 @@ class Operator:
             for index, argument in enumerate(schema.arguments)
             if argument.alias_info and argument.alias_info.is_write
         ]
+        self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.writes = bool(self._written)
         self.has_out = any(argument.is_out for argument in schema.arguments)
         self.changes_geometry = torch.Tag.inplace_view in overload.tags or overload.overloadpacket is aten.set_

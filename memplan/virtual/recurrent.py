@@ -21,10 +21,11 @@ class _Cell:
     """Memory in units of one layer's output, from sweeps on an H100. The reserve is exact, the workspace a fit."""
 
     reserve_units: int
-    workspace_units: int
+    training_workspace_units: int
+    inference_workspace_units: int
 
 
-_LSTM, _GRU, _PLAIN = _Cell(5, 6), _Cell(6, 5), _Cell(1, 14)
+_LSTM, _GRU, _PLAIN = _Cell(5, 6, 6), _Cell(6, 5, 5), _Cell(1, 14, 6)
 _WORKSPACE_BYTES_PER_LAYER = 12 * MIB
 
 
@@ -39,7 +40,7 @@ class _CudnnLayers(torch.autograd.Function):
         # With projections the cell is wider than the output.
         unit_bytes = output.nbytes * hidden[-1].shape[-1] // hidden[0].shape[-1]
         ctx.workspace_bytes = (
-            cell.workspace_units * unit_bytes
+            (cell.training_workspace_units if keeps else cell.inference_workspace_units) * unit_bytes
             + sum(weight.nbytes for weight in weights)
             + layers * directions * _WORKSPACE_BYTES_PER_LAYER
         )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from memplan.virtual.host import is_hollow
 from memplan.virtual.state import allocation_of, is_really_meta, map_leaves, tensors_in
 
 LARGEST_KNOWN_BYTES = 256 * 2**20
@@ -58,7 +59,7 @@ def _recipe(tensor: torch.Tensor) -> Recipe | None:
 def is_known(tensor: torch.Tensor) -> bool:
     if is_really_meta(tensor):
         return _recipe(tensor) is not None
-    return not tensor.requires_grad and tensor.nbytes <= _LARGEST_COPIED_BYTES
+    return not tensor.requires_grad and tensor.nbytes <= _LARGEST_COPIED_BYTES and not is_hollow(tensor)
 
 
 def contents(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -1,7 +1,7 @@
 """The workspace of the plan that cuDNN tries first for a convolution.
 
 cuDNN's choice is a closed heuristic, so these rules give the usual size for each class of shape in a sweep on an
-H100. A miss costs little near the limit, because a plan whose workspace cannot be had gives way to one that needs none.
+H100. A plan whose workspace cannot be had gives way to one that needs none.
 """
 
 import math
@@ -12,6 +12,7 @@ from gpu_catalog import Architecture
 MIB = 2**20
 _TENSOR_CORE_ALIGNMENT_BYTES = 16
 _FEWEST_ORDINARY_CHANNELS = 8
+RIVAL_GUESSES = 7
 
 
 class ConvolutionWorkspace(NamedTuple):
@@ -40,6 +41,19 @@ class ConvolutionWorkspace(NamedTuple):
         if self.taps == 1 and self.stride == 1 and self.groups == 1 and self.rank < 3:
             return self._pointwise()
         return self._transposing()
+
+    def plausible_bytes(self, architecture: Architecture) -> tuple[int, ...]:
+        """`RIVAL_GUESSES` other sizes that cuDNN could plausibly ask for. A safe batch survives them all.
+
+        The size matters even though the workspace is optional: its segment is cached, and a smaller tensor that
+        later lands in it pins all of it. First layers have the largest workspaces and the least regular ones.
+        """
+        usual, output_bytes = self.size_bytes(architecture), self._output_bytes()
+        if self.groups == 1 and self.in_channels < _FEWEST_ORDINARY_CHANNELS and (usual or self.taps >= 49):
+            narrow, wide = self._input_bytes(channels=4), self._input_bytes(channels=8)
+            return 0, narrow, narrow + output_bytes, *(wide + copies * output_bytes for copies in range(4))
+        may_transpose = self.taps == 1 and self.in_pixels < 2000 and not self.channels_last
+        return 0, min(usual, self._input_bytes()), usual, self._transposing() if may_transpose else usual, *[usual] * 3
 
     def _transposing(self) -> int:
         """Tensor cores want channels last, so every operand is copied into that layout."""
@@ -75,6 +89,9 @@ class ConvolutionWorkspace(NamedTuple):
     def _depthwise(self) -> int:
         if self.direction == "weight" and self.channels_last and self.taps >= 49:
             return (2 if self._is_half else 4) * (self._input_bytes() + self._output_bytes())
+        is_large_image = self.stride == 1 and self.in_pixels > 10_000
+        if self.direction == "weight" and self._is_half and not self.channels_last and is_large_image:
+            return self._transposing()
         return 0
 
     def _first_layer(self) -> int:

@@ -45,7 +45,7 @@ def _on_a_dense_copy(kernel: Kernel, input: Tensor, *_: Any) -> None:
 @rule(aten.adaptive_max_pool2d_backward.default)
 def _adaptive_max_pool_backward(kernel: Kernel, gradient: Tensor, input: Tensor, indices: Tensor) -> None:
     kernel.outputs()
-    kernel.contiguous(gradient, input, indices, kernel.result)
+    kernel.contiguous(gradient, indices, kernel.result)
 
 
 @rule(aten.reflection_pad2d.default)

@@ -1,0 +1,184 @@
+"""What a program sees on the virtual GPU, and what memplan says when it cannot follow one."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import memplan
+from gpu_catalog import MIB
+from memplan import BadInputError, Workload
+
+ROW_BYTES = 1024 * 4
+
+
+def run(loss, gpu="a100-40gb", batch_size=256, model=lambda: nn.Linear(1024, 1024), **fields):
+    """Estimate a task. An assertion that fails inside `loss` comes back as bad input, and so fails the test."""
+
+    def factory():
+        return memplan.Task(model(), lambda n, device: torch.randn(n, 1024, device=device), loss)
+
+    return memplan.estimate(Workload(factory, **fields), batch_size, gpu)
+
+
+def plain(model, x):
+    return model(x).sum()
+
+
+def holding(extra):
+    """The bytes that `extra(x)` adds to the peak while its result is alive."""
+
+    def loss(model, x, extra=extra):
+        kept = extra(x), torch.empty(256 * MIB, dtype=torch.uint8, device="cuda")
+        return model(x).sum() + 0 * len(kept)
+
+    bare = run(lambda model, x: loss(model, x, lambda x: None))
+    return run(loss).peak_allocated_bytes - bare.peak_allocated_bytes
+
+
+def test_tensors_answer_as_cuda_tensors():
+    def loss(model, x):
+        assert x.is_cuda and not x.is_meta and x.device == model.weight.device == torch.device("cuda:0")
+        assert x.type() == "torch.cuda.FloatTensor" and x.cuda() is x and x.to("cuda") is x
+        assert copy.deepcopy(x).is_cuda and x.new_tensor([1]).is_cuda and not x.cpu().is_cuda
+        assert torch.cuda.get_device_capability() == (8, 0) and "A100" in torch.cuda.get_device_name()
+        assert x.data_ptr() != model.weight.data_ptr()
+        return plain(model, x)
+
+    assert run(loss).fits
+
+
+def test_values_that_follow_from_constants_are_right():
+    def loss(model, x):
+        positions = torch.arange(6, device="cuda").view(2, 3).T * 2
+        positions[0] += torch.tensor([100, 200], device=x.device)
+        assert positions.tolist() == [[100, 206], [2, 8], [4, 10]]
+        assert positions[positions > 9].shape == (3,) and positions.max().item() == 206
+        return plain(model, x)
+
+    found = run(loss)
+    assert found.fits and not any("data" in note for note in found.assumptions)
+
+
+def test_autocast_follows_cudas_policy():
+    def loss(model, x):
+        y = model(x)
+        assert (y.dtype, y.softmax(1).dtype, y.exp().dtype, y.relu().dtype) == (
+            torch.half,
+            torch.float,
+            torch.float,
+            torch.half,
+        )
+        with torch.autocast("cuda", enabled=False):
+            assert model(x).dtype == torch.float
+        return y.sum()
+
+    assert run(loss, precision="fp16").fits
+
+
+@pytest.mark.parametrize(
+    ("extra", "size_bytes"),
+    [
+        (lambda x: torch.zeros(MIB, device="cuda"), 4 * MIB),
+        (lambda x: torch.zeros(MIB).to(x.device), 4 * MIB),
+        (lambda x: torch.zeros(MIB).type_as(x), 4 * MIB),
+        (lambda x: x.new_empty(0).resize_(MIB), 4 * MIB),
+        (lambda x: torch.add(x, 1, out=x.new_empty(0)), 256 * ROW_BYTES),
+        (lambda x: torch.zeros(MIB), 0),
+        (lambda x: torch.zeros(MIB, device="meta") + 1, 0),
+        (lambda x: x.to("meta").exp(), 0),
+        (lambda x: x.view(-1)[5:], 0),
+    ],
+    ids=["factory", "moved", "type_as", "resized", "out", "host", "meta", "moved to meta", "view"],
+)
+def test_only_what_is_on_the_gpu_counts(extra, size_bytes):
+    assert holding(extra) == size_bytes
+
+
+def test_a_model_built_on_the_gpu_is_the_same_as_one_moved_there():
+    def on_gpu():
+        with torch.device("cuda"):
+            return nn.Linear(1024, 1024)
+
+    assert run(plain, model=on_gpu).peak_allocated_bytes == run(plain).peak_allocated_bytes
+
+
+def test_inference_mode_needs_what_no_grad_does():
+    def model():
+        return nn.Sequential(nn.Unflatten(1, (16, 64)), nn.TransformerEncoderLayer(64, 4), nn.Dropout())
+
+    def loss(model, x):
+        with torch.inference_mode():
+            return model(x).sum()
+
+    with_mode, without = (run(f, model=model, mode="infer").peak_allocated_bytes for f in (loss, plain))
+    assert with_mode == without
+
+
+def test_reading_the_loss_for_a_log_changes_nothing():
+    def loss(model, x):
+        y = model(x)
+        print(f"{y.sum():.3f}", y.sum().item(), (y.argmax(1) == 0).sum().item())
+        return y.sum()
+
+    assert run(loss).fits
+
+
+def test_of_two_branches_on_the_data_the_larger_counts():
+    def loss(model, x):
+        y = model(x)
+        return y.repeat(100, 1).exp().sum() if (y > 0).any() else y.sum()
+
+    found = run(loss)
+    assert found.fits and found.peak_allocated_bytes > 100 * 256 * ROW_BYTES
+    assert any("branches on its data" in note for note in found.assumptions)
+
+
+def test_a_guard_against_bad_data_is_passed():
+    def loss(model, x):
+        assert torch.isfinite(x).all()
+        return plain(model, x)
+
+    assert run(loss).fits
+
+
+def test_a_mask_from_the_data_is_taken_at_its_largest():
+    assert holding(lambda x: x[x > 0]) == 256 * ROW_BYTES
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (lambda model, x: model(x).repeat(1 + int((x > 0).sum()), 1).sum(), "depends on numbers in its data"),
+        (lambda model, x: model(x).sum() + x.long().unique().sum(), "unique"),
+        (lambda model, x: model(x).sum() + x.to_sparse().sum(), "sparse"),
+        (lambda model, x: vars(model).setdefault("kept", []).append(x) or model(x).sum(), "grows by 1.0 MiB"),
+        (lambda model, x: torch.cuda.CUDAGraph().capture_begin(), "virtual GPU lacks"),
+    ],
+    ids=["size from data", "unique", "sparse", "leak", "driver"],
+)
+def test_what_cannot_be_followed_never_fits(loss, reason):
+    found = run(loss)
+    assert found.verdict == "unknown" and reason in found.reason
+
+
+def test_an_operator_with_no_meta_kernel_is_named_even_if_the_model_catches_the_error():
+    def loss(model, x):
+        @torch.library.custom_op("tests::opaque", mutates_args=())
+        def opaque(x: torch.Tensor) -> torch.Tensor:
+            return x.clone()
+
+        try:
+            opaque(x)
+        except Exception:
+            print("falling back")
+        return plain(model, x)
+
+    found = run(loss)
+    assert found.verdict == "unknown" and "tests.opaque" in found.reason
+
+
+def test_what_cuda_would_refuse_is_bad_input():
+    with pytest.raises(BadInputError, match="same dtype"):
+        run(lambda model, x: model(x.half()).sum())
