@@ -84,6 +84,13 @@ def _run_segments(segments: list[nn.Sequential], value: Any) -> Any:
 
 
 def _run_checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # Densely connected models go on appending to a list that they have passed in.
-    frozen = [list(arg) if isinstance(arg, list) else arg for arg in args]
-    return checkpoint(partial(forward, **kwargs), *frozen, use_reentrant=False)
+    def run(*args: Any) -> Any:
+        return forward(*map(_unshared, args), **{name: _unshared(value) for name, value in frozen_kwargs.items()})
+
+    frozen_kwargs = {name: _unshared(value) for name, value in kwargs.items()}
+    return checkpoint(run, *map(_unshared, args), use_reentrant=False)
+
+
+def _unshared(value: Any) -> Any:
+    """Models append to lists that they pass on or are given, but a recomputation must see the list as it was."""
+    return list(value) if isinstance(value, list) else value

@@ -136,7 +136,8 @@ def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[str]
         return [generic_card(parse_bytes(size))], []
     cards = [card for card in catalog.sold_as(gigabytes) if workload.number_format in card.precisions]
     if cards:
-        return cards, [f"The answer holds on every catalogued {gigabytes:g} GB card: {', '.join(c.id for c in cards)}."]
+        ids = ", ".join(card.id for card in cards)
+        return cards, [f"The answer holds on every catalogued {gigabytes:g} GB card ({ids}). --gpu sizes for just one."]
     note = (
         f"No catalogued card of {gigabytes:g} GB runs {workload.number_format}, "
         f"so PyTorch is taken to see {_CAUTIOUS_USABLE_SHARE:.0%} of that size."

@@ -4,6 +4,8 @@ A large tensor that is empty, constant or random is *hollow*: it has an address 
 operating system never backs it with memory. Whatever is computed from a hollow tensor is hollow too.
 """
 
+import mmap
+import sys
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ aten = torch.ops.aten
 _SMALLEST_RANDOM_ELEMENTS = 2**12
 # Constants may be tables that steer the model, so only those too large for that are skipped.
 _SMALLEST_CONSTANT_ELEMENTS = 2**20
+# Linux refuses a single range larger than the host's memory, unless it is told not to reserve any for it.
+_SMALLEST_UNRESERVED_BYTES, _MAP_NORESERVE = 2**28, 0x4000
 _RANDOM_SOURCES = {aten.empty, aten.empty_like, aten.empty_strided, aten.rand, aten.randn, aten.normal}
 _CONSTANT_SOURCES = {aten.zeros, aten.ones, aten.full, aten.zeros_like, aten.ones_like}
 
@@ -62,6 +66,10 @@ def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _unwritten(like: torch.Tensor) -> torch.Tensor:
+    size_bytes = like.untyped_storage().nbytes()
+    if size_bytes >= _SMALLEST_UNRESERVED_BYTES and sys.platform == "linux":
+        pages = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        return _mark_hollow(torch.frombuffer(pages, dtype=like.dtype).as_strided(like.shape, like.stride()))
     tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
     return _mark_hollow(tensor) if tensor.numel() >= _SMALLEST_RANDOM_ELEMENTS else tensor.zero_()
 

@@ -62,7 +62,7 @@ class ConvolutionWorkspace(NamedTuple):
             if self.in_channels <= 16:
                 return 0
             # With few products for each output, the plan that writes its output directly wins.
-            if self.in_channels * self.taps <= 576 and self.out_channels >= 96:
+            if self.in_channels * self.taps <= (288 if self.taps == 1 else 576) and self.out_channels >= 96:
                 return copies - self._output_bytes()
         return copies + self._partial_sums_bytes()
 
@@ -74,7 +74,7 @@ class ConvolutionWorkspace(NamedTuple):
             if is_small or (self._is_half and is_odd and self.in_pixels < 2000 and width >= 300):
                 return self._transposing()
             return self.batch * self._weight_bytes()  # one gradient for each sample, summed afterwards
-        if self.in_pixels < 300 and width >= ((400 if self._is_half else 800) if is_odd else 900):
+        if self.in_pixels < 300 and width >= ((400 if is_odd else 700) if self._is_half else 850):
             return self._transposing()
         return 0
 
@@ -89,8 +89,8 @@ class ConvolutionWorkspace(NamedTuple):
     def _depthwise(self) -> int:
         if self.direction == "weight" and self.channels_last and self.taps >= 49:
             return (2 if self._is_half else 4) * (self._input_bytes() + self._output_bytes())
-        is_large_image = self.stride == 1 and self.in_pixels > 10_000
-        if self.direction == "weight" and self._is_half and not self.channels_last and is_large_image:
+        is_early_layer = self.stride == 1 and self.taps == 9 and self.in_pixels >= 784 and self.in_channels <= 192
+        if self.direction == "weight" and self._is_half and not self.channels_last and is_early_layer and self.batch > 64:
             return self._transposing()
         return 0
 
