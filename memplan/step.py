@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from memplan.data_parallel import DataParallelLoss
 from memplan.errors import BadInputError
 from memplan.models.job import WEIGHT_DTYPES, Job
 from memplan.workload import Workload
@@ -36,6 +37,7 @@ class Loop:
             job.model.to(memory_format=job.channels_last)
         job.model.train(workload.is_training)
         self.optimizer = self._make_optimizer() if workload.is_training else None
+        self._loss = DataParallelLoss(job) if workload.strategy and workload.is_training else job.loss
         self._scaler = torch.amp.GradScaler("cuda", init_scale=1.0, enabled=workload.precision == "fp16")
 
     def step(self) -> None:
@@ -45,7 +47,7 @@ class Loop:
             return
         self.optimizer.zero_grad()
         for _ in range(self._workload.accumulate):
-            self._scaler.scale(self._forward(self._job.loss)).backward()
+            self._scaler.scale(self._forward(self._loss)).backward()
         # Not scaler.step: random weights can overflow, and a skipped step would hide the optimizer's memory.
         self._scaler.unscale_(self.optimizer)
         self.optimizer.step()

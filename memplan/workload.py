@@ -11,9 +11,11 @@ from memplan.errors import BadInputError
 PRECISIONS = ("fp32", "fp16", "bf16", "fp16-true", "bf16-true")
 OPTIMIZERS = ("adamw", "adam", "adamw-fused", "sgd", "sgd-plain", "rmsprop")
 MODES = ("train", "infer")
+STRATEGIES = ("ddp",)
 
 # CUDA kernels count samples and dimensions in 32-bit integers.
 LARGEST_COUNT = 2**31 - 1
+_MOST_GPUS = 2**17
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Workload:
     accumulate: int = 1
     lora_rank: int | None = None
     alloc_conf: str | None = None
+    strategy: str | None = None
+    gpus: int = 1
+    """How many ranks there are. A batch size is always that of one of them."""
 
     def __post_init__(self) -> None:
         self._check_model()
@@ -61,6 +66,13 @@ class Workload:
             if self.seq_len is not None:
                 raise BadInputError("Give --input-shape (numbers) or --seq-len (tokens), not both.")
         AllocatorSettings.parse(self.alloc_conf)
+        object.__setattr__(self, "gpus", checked_count("--gpus", self.gpus))
+        if self.gpus > _MOST_GPUS:
+            raise BadInputError(f"--gpus can be at most {_MOST_GPUS:,}.")
+        if self.strategy is not None:
+            _check_choice("strategy", self.strategy, STRATEGIES)
+        elif self.gpus > 1:
+            raise BadInputError("--gpus needs --strategy ddp. To choose the card, use --gpu.")
 
     def _check_model(self) -> None:
         if hasattr(self.model, "named_parameters") or isinstance(self.model, Task):

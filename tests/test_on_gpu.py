@@ -51,6 +51,12 @@ def test_one_batch_measures_what_was_predicted(alloc_conf):
     assert found.probes[0].peak_reserved_bytes == pytest.approx(found.peak_reserved_bytes, rel=0.05)
 
 
+def test_one_rank_of_ddp_measures_what_was_predicted():
+    found = memplan.estimate(Workload("resnet50", optimizer="sgd", strategy="ddp", gpus=8), batch_size=16, probe=True)
+    assert found.fits and found.confirmed
+    assert found.probes[0].peak_allocated_bytes == pytest.approx(found.peak_allocated_bytes, rel=0.02)
+
+
 def test_a_batch_past_the_cap_is_an_oom():
     found = memplan.estimate(SMALL, batch_size=1024, allocator_cap="1GiB", probe=True)
     assert (found.verdict, found.confirmed, found.probes[0].outcome) == ("oom", True, "oom")

@@ -44,6 +44,19 @@ def test_limits_measured_on_an_h100(precision, measured):
     assert not found.confirmed
 
 
+def test_ddp_as_measured_on_an_h100():
+    workload = Workload("resnet101", optimizer="sgd", strategy="ddp")
+    found = memplan.estimate(workload, 64, "h100")
+    assert found.peak_allocated_bytes == pytest.approx(9_025_551_872, rel=0.01)
+    assert found.total_bytes == pytest.approx(10_284_433_408 + 1_390_411_776, rel=0.02)
+    assert memplan.fit(workload, "h100", allocator_cap=15 * GIB).max_batch_size == pytest.approx(117, abs=1)
+
+
+def test_more_ranks_need_more_only_outside_the_allocator():
+    one, many = (memplan.estimate(Workload(LLAMA, strategy="ddp", gpus=n, accumulate=2), 2, "l4") for n in (1, 64))
+    assert one.fits and many.peak_allocated_bytes == one.peak_allocated_bytes and many.total_bytes > one.total_bytes
+
+
 def test_the_breakdown_adds_up_and_holds_what_it_says():
     found = memplan.estimate(Workload("tests/factories.py:mlp_task"), 1, "t4")
     parameters_bytes = 4 * (1024 * 4096 + 4096 + 4096 * 10 + 10)

@@ -46,6 +46,8 @@ def workload_options(
     alloc_conf: Annotated[
         str | None, Option(metavar="OPTIONS", help="As PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True.")
     ] = None,
+    strategy: Annotated[str | None, Option(metavar="NAME", help="ddp, for DistributedDataParallel.")] = None,
+    gpus: Annotated[int, Option(metavar="N", help="How many GPUs the strategy spans. Batch sizes are per GPU.")] = 1,
 ) -> Workload:
     last_flag = in_typed_order(context, "--precision", "--fp16", "--bf16")[-1] if fp16 or bf16 else "--precision"
     return Workload(
@@ -61,6 +63,8 @@ def workload_options(
         accumulate=accumulate,
         lora_rank=lora_rank,
         alloc_conf=alloc_conf,
+        strategy=strategy and strategy.lower(),
+        gpus=gpus,
     )
 
 

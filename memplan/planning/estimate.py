@@ -8,14 +8,14 @@ from memplan.allocator.replay import Replay
 from memplan.errors import CouldNotTellError
 from memplan.planning.confirmation import confirm_estimate
 from memplan.planning.judging import assumptions, card_fields, judge, least_cap_bytes, reason_for_doubt, replay_on
-from memplan.planning.targets import Hardware, Size, Target, resolve_hardware
+from memplan.planning.targets import Hardware, Size, Target, communication_bytes, resolve_hardware
 from memplan.planning.traces import Traces
 from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
 from memplan.results import Breakdown, Estimate, Verdict
 from memplan.workload import Workload, checked_count
 
 _WORST_FIRST = (Verdict.OOM, Verdict.UNKNOWN, Verdict.TIGHT, Verdict.FITS)
-_ANY_CARD = Target(replace(generic_card(UNLIMITED), name="generic card"))
+_ENDLESS_CARD = replace(generic_card(UNLIMITED), name="generic card")
 
 
 def estimate(
@@ -41,26 +41,34 @@ def estimate(
     batch_size = checked_count("--batch-size", batch_size)
     hardware = resolve_hardware(workload, gpu, gpu_mem, allocator_cap, reserve, margin)
     prober = Prober.if_wanted(probe, workload, probe_timeout, on_progress)
-    traces = Traces(workload, with_layers=layers)
+    return estimate_on(hardware, Traces(workload, with_layers=layers), batch_size, prober)
+
+
+def estimate_on(hardware: Hardware | None, traces: Traces, batch_size: int, prober: Prober | None) -> Estimate:
+    """`estimate`, for callers that ask several questions and share the traces between them."""
+    workload = traces.workload
+    target = (
+        hardware.targets[0] if hardware else Target(_ENDLESS_CARD, communication_bytes=communication_bytes(workload))
+    )
     try:
-        target, predicted = _predict(traces, batch_size, hardware)
+        if hardware:
+            target, predicted = _judged(traces, batch_size, hardware)
+        else:
+            replay = replay_on(target, traces.traced(target.card, batch_size), workload)
+            doubt = reason_for_doubt(replay.trace, workload)
+            predicted = _figures(replay, target, workload, Verdict.UNKNOWN if doubt else None, doubt)
     except CouldNotTellError as error:
-        target, card = (
-            (hardware.targets[0], card_fields(hardware, hardware.targets[0])) if hardware else (_ANY_CARD, {})
-        )
+        card = card_fields(hardware, target) if hardware else {}
         predicted = Estimate(
             workload=workload, batch_size=batch_size, verdict=Verdict.UNKNOWN, reason=str(error), **card
         )
     return confirm_estimate(predicted, target, prober) if prober else predicted
 
 
-def _predict(traces: Traces, batch_size: int, hardware: Hardware | None) -> tuple[Target, Estimate]:
-    workload, targets = traces.workload, hardware.targets if hardware else (_ANY_CARD,)
+def _judged(traces: Traces, batch_size: int, hardware: Hardware) -> tuple[Target, Estimate]:
+    """The estimate for the card on which the job does worst."""
+    workload, targets = traces.workload, hardware.targets
     replays = {target: replay_on(target, traces.traced(target.card, batch_size), workload) for target in targets}
-    if hardware is None:
-        replay = replays[_ANY_CARD]
-        doubt = reason_for_doubt(replay.trace, workload)
-        return _ANY_CARD, _figures(replay, _ANY_CARD, workload, Verdict.UNKNOWN if doubt else None, doubt)
     rulings = {target: judge(replay, target, workload) for target, replay in replays.items()}
     target = min(targets, key=lambda t: (_WORST_FIRST.index(rulings[t][0]), t.cap_bytes - replays[t].least_bytes))
     found = _figures(replays[target], target, workload, *rulings[target])
@@ -74,7 +82,7 @@ def _predict(traces: Traces, batch_size: int, hardware: Hardware | None) -> tupl
 
 
 def _figures(replay: Replay, target: Target, workload: Workload, verdict: Verdict | None, reason: str) -> Estimate:
-    needed_cap_bytes, context_bytes = least_cap_bytes(replay, target), target.card.overhead_bytes
+    needed_cap_bytes, context_bytes = least_cap_bytes(replay, target), target.overhead_bytes
     outcome = replay.run(needed_cap_bytes if verdict is Verdict.OOM else target.cap_bytes)
     if not outcome.survived:
         outcome = replay.run(UNLIMITED)

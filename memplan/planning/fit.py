@@ -102,7 +102,7 @@ class _Search:
     def _with_shortfall(self, found: Fit, target: Target) -> Fit:
         smallest = self._smallest_batch
         replay = self._replay(target, smallest)
-        needed_bytes = judging.least_cap_bytes(replay, target) + target.card.overhead_bytes
+        needed_bytes = judging.least_cap_bytes(replay, target) + target.overhead_bytes
         figures = f"it needs {format_bytes(needed_bytes)} of the {format_bytes(target.available_bytes)} available"
         if found.max_batch_size:
             verdict, reason = Verdict.TIGHT, f"Even batch {smallest} is inside the safety margin: {figures}."

@@ -102,8 +102,11 @@ def assumptions(trace: Trace, target: Target, workload: Workload) -> tuple[str, 
         notes.append(f"{card.id} has {capacity}, of which the CUDA context takes {context}. {card.note}".strip())
     if card.architecture.is_amd:
         notes.append("No AMD card was measured: its kernels are taken to need what NVIDIA's do.")
+    if workload.strategy:
+        evidence = "assumed: only one rank alone was measured" if workload.gpus > 1 else "measured on one H100"
+        notes.append(f"The CUDA context includes {format_bytes(target.communication_bytes)} for NCCL ({evidence}).")
     if workload.cudnn_benchmark:
         notes.append("cuDNN's benchmark briefly borrows whatever memory is free; the peaks leave that out.")
     run = f"{SURVIVAL_STEPS} training steps" if workload.is_training else "inference under no_grad"
     alone = "" if target.reserve_bytes else ", with no other process on the card"
-    return (*notes, f"The job is {run} in one process{alone}.")
+    return (*notes, f"The job is {run}{alone}.")

@@ -26,6 +26,8 @@ MEASURED_MARGIN = 0.03
 _MARGIN_FOR_OTHER_KERNELS = 0.04
 _MARGIN_FOR_ROCM = 0.08
 _OVERHEAD_DOUBT_BYTES = 128 * MIB
+# Outside the allocator: measured on an H100 with one rank, and the most that public logs of several ranks show.
+NCCL_ALONE_BYTES, _NCCL_WITH_PEERS_BYTES = 564 * MIB, 1115 * MIB
 # The T4 offers 14.56 GiB of its 16 GB, the least of any catalogued card.
 _CAUTIOUS_USABLE_SHARE = 0.91
 
@@ -36,11 +38,17 @@ class Target:
     reserve_bytes: int = 0
     allocator_cap_bytes: int | None = None
     chosen_margin: float | None = None
+    communication_bytes: int = 0
+
+    @property
+    def overhead_bytes(self) -> int:
+        """All that the process holds outside the allocator."""
+        return self.card.overhead_bytes + self.communication_bytes
 
     @property
     def cap_bytes(self) -> int:
         """The most that the allocator can reserve."""
-        return self._cap_given(self.card.overhead_bytes)
+        return self._cap_given(self.overhead_bytes)
 
     @property
     def safe_cap_bytes(self) -> int:
@@ -48,7 +56,7 @@ class Target:
         if self.chosen_margin is not None:
             return int(self.cap_bytes * (1 - self.chosen_margin))
         doubt_bytes = 0 if self.card.overhead_evidence is Evidence.MEASURED else _OVERHEAD_DOUBT_BYTES
-        return int(self._cap_given(self.card.overhead_bytes + doubt_bytes) * (1 - self._default_margin))
+        return int(self._cap_given(self.overhead_bytes + doubt_bytes) * (1 - self._default_margin))
 
     @property
     def margin(self) -> float:
@@ -56,7 +64,7 @@ class Target:
 
     @property
     def available_bytes(self) -> int:
-        return min(self.cap_bytes + self.card.overhead_bytes, self.card.capacity_bytes - self.reserve_bytes)
+        return min(self.cap_bytes + self.overhead_bytes, self.card.capacity_bytes - self.reserve_bytes)
 
     @property
     def _default_margin(self) -> float:
@@ -97,11 +105,18 @@ def resolve_hardware(
     reserve_bytes = _bytes("--reserve", reserve)
     cards, notes = _cards_of_size(str(gpu_mem), workload) if gpu_mem is not None else (_named_or_local(gpu), [])
     if not cards and cap_bytes is not None:
-        cards = [replace(generic_card(cap_bytes + reserve_bytes + GIB), name="generic card")]
+        cards = [replace(generic_card(cap_bytes + reserve_bytes + 2 * GIB), name="generic card")]
     for card in cards:
         _check_usable(card, workload, reserve_bytes)
-    targets = sorted((Target(card, reserve_bytes, cap_bytes, margin) for card in cards), key=lambda t: t.cap_bytes)
+    targets = [Target(card, reserve_bytes, cap_bytes, margin, communication_bytes(workload)) for card in cards]
+    targets.sort(key=lambda target: target.cap_bytes)
     return Hardware(tuple(targets), None if gpu_mem is None else str(gpu_mem), tuple(notes)) if targets else None
+
+
+def communication_bytes(workload: Workload) -> int:
+    if not workload.strategy:
+        return 0
+    return _NCCL_WITH_PEERS_BYTES if workload.gpus > 1 else NCCL_ALONE_BYTES
 
 
 def _bytes(flag: str, size: Size) -> int:

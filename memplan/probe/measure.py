@@ -52,6 +52,8 @@ class _Run:
     def execute(self) -> None:
         request = self._request
         self._cap_allocator()
+        if request.workload.strategy:
+            torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
         loop = Loop(build_job(request.workload), request.workload, request.batch_size)
         for number in range(request.steps):
             report_progress(number)

@@ -9,7 +9,7 @@ from gpu_catalog import Card, format_bytes, load_catalog
 from memplan.allocator.replay import SURVIVAL_STEPS
 from memplan.child import Child, ChildDiedError
 from memplan.errors import BadInputError
-from memplan.planning.targets import Target
+from memplan.planning.targets import NCCL_ALONE_BYTES, Target
 from memplan.probe.local_gpu import LocalGpu, find_local_gpu
 from memplan.probe.request import ProbeRequest
 from memplan.results import Probe, ProbeOutcome
@@ -43,6 +43,11 @@ class Prober:
             raise BadInputError("--probe needs a GPU, and this machine has none. Leave it out to get a prediction.")
         return cls(workload, gpu, gpu.card_in(load_catalog()), bool(probe), timeout_s, on_progress) if gpu else None
 
+    @property
+    def _local_target(self) -> Target:
+        """A probe runs one rank alone, however many the job has."""
+        return Target(self.card, communication_bytes=NCCL_ALONE_BYTES if self.workload.strategy else 0)
+
     def imitates(self, target: Target) -> bool:
         return target.card.id == "generic" or not self.gpu.is_a(target.card)
 
@@ -50,7 +55,7 @@ class Prober:
         """Why the local GPU cannot stand in for the target, if it cannot."""
         if self.workload.number_format not in self.card.precisions:
             return f"the local {self.gpu.name} does not support {self.workload.number_format}"
-        if self.imitates(target) and needed_cap_bytes > Target(self.card).cap_bytes:
+        if self.imitates(target) and needed_cap_bytes > self._local_target.cap_bytes:
             return (
                 f"{target.card.name} is bigger than the local {self.gpu.name} ({format_bytes(self.gpu.capacity_bytes)})"
             )
@@ -58,14 +63,15 @@ class Prober:
 
     def run(self, target: Target, batch_size: int) -> Probe:
         # On the target card itself, the real context takes its own share, which beats the catalog's figure.
-        is_itself = not self.imitates(target) and target.card.capacity_bytes >= self.gpu.capacity_bytes * 0.995
+        is_same_size = target.card.capacity_bytes >= self.gpu.capacity_bytes * 0.995
+        is_itself = not self.imitates(target) and is_same_size and self.workload.gpus == 1
         request = ProbeRequest(
             workload=self.workload,
             batch_size=batch_size,
             steps=SURVIVAL_STEPS,
             cap_bytes=target.allocator_cap_bytes if is_itself else target.cap_bytes,
             reserve_bytes=target.reserve_bytes if is_itself else 0,
-            context_bytes=self.card.overhead_bytes,
+            context_bytes=self._local_target.overhead_bytes,
             capacity_bytes=self.gpu.capacity_bytes,
         )
         steps_done = 0

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 
 from memplan.reports.probes import render_probes
-from memplan.reports.text import assumption_list, card_label, headline, paragraph, sections, size, table
+from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
 from memplan.results import Estimate, Verdict
 
 _PART_NAMES = {
@@ -25,7 +25,7 @@ _VERDICT_WORDS = {
 
 def render_estimate(found: Estimate, layer_depth: int) -> str:
     return sections(
-        headline(found, f"batch {found.batch_size:,}"),
+        headline(found, f"batch {batch_text(found.workload, found.batch_size)}"),
         paragraph(" ".join(filter(None, _verdict_sentences(found)))),
         _breakdown(found),
         _layers(found, layer_depth),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from memplan.reports.probes import render_probes
-from memplan.reports.text import assumption_list, card_label, headline, paragraph, sections, size, table
+from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
 from memplan.results import Fit, Verdict
 
 
@@ -38,7 +38,8 @@ def _row(found: Fit) -> list[str]:
 def _conclusions(fits: Sequence[Fit]) -> list[str]:
     lines = []
     if _worst(fits).fits:
-        lines.append(f"Use batch size {_worst(fits).batch_size}{' to fit on all of them' if len(fits) > 1 else ''}.")
+        batch = batch_text(fits[0].workload, _worst(fits).batch_size)
+        lines.append(f"Use batch size {batch}{' to fit on all of them' if len(fits) > 1 else ''}.")
     for found in fits:
         prefix = f"{card_label(found)}: " if len(fits) > 1 else ""
         if found.reason:

@@ -7,6 +7,7 @@ from tabulate import tabulate
 
 from gpu_catalog import format_bytes
 from memplan.results import Answer
+from memplan.workload import Workload
 
 WIDTH = 80
 
@@ -37,21 +38,30 @@ def sections(*parts: str) -> str:
 
 
 def headline(answer: Answer, *extras: str) -> str:
-    workload = answer.workload
+    return paragraph(describe_workload(answer.workload, answer.sample, *extras))
+
+
+def batch_text(workload: Workload, batch_size: int) -> str:
+    in_all = f" per GPU ({batch_size * workload.gpus:,} in all)" if workload.gpus > 1 else ""
+    return f"{batch_size}{in_all}"
+
+
+def describe_workload(workload: Workload, sample: str, *extras: str) -> str:
     details = [
         workload.mode,
         workload.precision,
         workload.is_training and workload.optimizer,
-        answer.sample,
+        sample,
         workload.channels_last and "channels-last",
         workload.checkpointing and workload.is_training and "checkpointing",
         workload.cudnn_benchmark and "cuDNN benchmark",
         workload.accumulate > 1 and f"accumulate {workload.accumulate}",
         workload.lora_rank and f"LoRA rank {workload.lora_rank}",
         workload.alloc_conf,
+        workload.strategy and workload.strategy + (f" on {workload.gpus} GPUs" if workload.gpus > 1 else ""),
         *extras,
     ]
-    return paragraph(f"{workload.name}: {', '.join(str(detail) for detail in details if detail)}")
+    return f"{workload.name}: {', '.join(str(detail) for detail in details if detail)}"
 
 
 def card_label(answer: Answer) -> str:

@@ -10,6 +10,7 @@ from memplan.errors import CouldNotTellError
 from memplan.trace import Role
 from memplan.virtual import host, readback, values
 from memplan.virtual.composites import CUDA_COMPOSITES, run_composite
+from memplan.virtual.distributed import run_collective
 from memplan.virtual.kernel import Action, Fresh, Given, Kernel, Plan
 from memplan.virtual.operators import Operator, describe
 from memplan.virtual.rules.checks import CHECKS
@@ -69,6 +70,8 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
         if process.gpu.is_weightless and not any(map(is_really_meta, tensors)) and device != META:
             return host.run_weightless(operator, args, kwargs, tensors)
         return operator.overload(*args, **kwargs)
+    if operator.overload.namespace == "c10d":
+        return run_collective(operator.overload, args, kwargs)
     if _may_read_contents(operator.overload) and readback.reads_contents(operator.overload, args, kwargs):
         return readback.read_back(operator.overload, args, kwargs)
     if device is not None:

@@ -13,6 +13,7 @@ from memplan.errors import BadInputError, CouldNotTellError
 from memplan.models import Job, build_job
 from memplan.step import Loop
 from memplan.trace import Role, Trace
+from memplan.virtual.distributed import fake_process_group
 from memplan.virtual.gpu import VirtualGpu
 from memplan.virtual.isolation import isolated
 from memplan.virtual.layers import LayerTracker
@@ -56,7 +57,7 @@ def _reconcile(low: Trace | Exception, high: Trace | Exception, invented: set[st
 def _attempt(gpu: VirtualGpu, workload: Workload, batch_size: int, with_layers: bool) -> Trace | Exception:
     activity = f"Building {workload.name}"
     try:
-        with isolated(), gpu.running():
+        with isolated(), fake_process_group(workload.gpus) if workload.strategy else nullcontext(), gpu.running():
             with gpu.weightless():
                 job = build_job(workload)
             activity = f"Running {workload.name} at batch {batch_size} on {job.sample}"

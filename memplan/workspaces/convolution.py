@@ -90,7 +90,13 @@ class ConvolutionWorkspace(NamedTuple):
         if self.direction == "weight" and self.channels_last and self.taps >= 49:
             return (2 if self._is_half else 4) * (self._input_bytes() + self._output_bytes())
         is_early_layer = self.stride == 1 and self.taps == 9 and self.in_pixels >= 784 and self.in_channels <= 192
-        if self.direction == "weight" and self._is_half and not self.channels_last and is_early_layer and self.batch > 64:
+        if (
+            self.direction == "weight"
+            and self._is_half
+            and not self.channels_last
+            and is_early_layer
+            and self.batch > 64
+        ):
             return self._transposing()
         return 0
 
