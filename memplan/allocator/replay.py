@@ -8,11 +8,13 @@ from memplan.allocator import AddressSpace, AllocatorSettings, DriverAddresses, 
 from memplan.allocator.pool import Block
 from memplan.trace import Role, Trace
 from memplan.workspaces import ConvolutionWorkspace, Workspace
-from memplan.workspaces.convolution import RIVAL_GUESSES
 
 SURVIVAL_STEPS = 30
 """A batch fits if it survives this many steps. Fragmentation drifts, so the first few are not enough."""
-_RIVAL_STEPS = 4
+_RIVAL_STEPS = 3
+# Where one convolution is this share of all that is alive, as in inference, one workspace can decide the outcome.
+_FRAGILE_SHARE = 0.25
+_RIVALS, _RIVALS_IF_FRAGILE = 6, 40
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Replay:
 
     def rivals(self) -> Iterator["Replay"]:
         """The same trace, had cuDNN picked other plans than its usual ones."""
-        for rival in range(RIVAL_GUESSES if self._convolutions else 0):
+        largest_bytes = max((shape.operand_bytes for shape in self._convolutions.values()), default=0)
+        is_fragile = largest_bytes > _FRAGILE_SHARE * self.least_bytes
+        for rival in range(_RIVALS_IF_FRAGILE if is_fragile else _RIVALS if largest_bytes else 0):
             yield Replay(self.trace, self._architecture, self._settings, rival)
 
     def survives(self, cap_bytes: int, addresses: Callable[[], AddressSpace] = DriverAddresses) -> bool:
@@ -126,5 +130,5 @@ def _bytes_of(size: int | Workspace, architecture: Architecture, rival: int | No
     if isinstance(size, int):
         return size
     if rival is not None and isinstance(size, ConvolutionWorkspace):
-        return size.plausible_bytes(architecture)[rival]
+        return size.rival_bytes(architecture, rival)
     return size.size_bytes(architecture)

@@ -5,6 +5,7 @@ H100. A plan whose workspace cannot be had gives way to one that needs none.
 """
 
 import math
+import random
 from typing import NamedTuple
 
 from gpu_catalog import Architecture
@@ -12,7 +13,6 @@ from gpu_catalog import Architecture
 MIB = 2**20
 _TENSOR_CORE_ALIGNMENT_BYTES = 16
 _FEWEST_ORDINARY_CHANNELS = 8
-RIVAL_GUESSES = 7
 
 
 class ConvolutionWorkspace(NamedTuple):
@@ -42,28 +42,32 @@ class ConvolutionWorkspace(NamedTuple):
             return self._pointwise()
         return self._transposing()
 
-    def plausible_bytes(self, architecture: Architecture) -> tuple[int, ...]:
-        """`RIVAL_GUESSES` other sizes that cuDNN could plausibly ask for. A safe batch survives them all.
+    @property
+    def operand_bytes(self) -> int:
+        return self._input_bytes() + self._output_bytes()
+
+    def rival_bytes(self, architecture: Architecture, rival: int) -> int:
+        """The size in one of many worlds in which cuDNN chooses otherwise. The same for every batch size and run.
 
         The size matters even though the workspace is optional: its segment is cached, and a smaller tensor that
-        later lands in it pins all of it. First layers have the largest workspaces and the least regular ones.
+        later lands in it pins all of it. The odds are those of a miss in the sweep, rounded up.
         """
-        usual, output_bytes = self.size_bytes(architecture), self._output_bytes()
-        if self.groups == 1 and self.in_channels < _FEWEST_ORDINARY_CHANNELS and (usual or self.taps >= 49):
-            narrow, wide = self._input_bytes(channels=4), self._input_bytes(channels=8)
-            return 0, narrow, narrow + output_bytes, *(wide + copies * output_bytes for copies in range(4))
-        may_transpose = self.taps == 1 and self.in_pixels < 2000 and not self.channels_last
-        return 0, min(usual, self._input_bytes()), usual, self._transposing() if may_transpose else usual, *[usual] * 3
+        usual, chance = self.size_bytes(architecture), random.Random(f"{rival} {self._replace(batch=0)}")
+        if self.groups == 1 and self.in_channels < _FEWEST_ORDINARY_CHANNELS and (usual or self.taps >= 16):
+            padded = chance.choice([0, *(self._input_bytes(channels) for channels in (self.in_channels, 4, 8))])
+            return padded + chance.choice([0, 0, 1, 1, 2]) * self._output_bytes() if chance.random() < 0.8 else usual
+        is_regular = self.channels_last or self.taps == 1 or self.groups == self.in_channels
+        if chance.random() < (0.1 if is_regular else 0.35):
+            return chance.choice([0, self._input_bytes(), self.operand_bytes + self._weight_bytes()])
+        return usual
 
     def _transposing(self) -> int:
         """Tensor cores want channels last, so every operand is copied into that layout."""
-        copies = self._input_bytes() + self._output_bytes() + self._weight_bytes()
-        if self.direction == "forward" and not self._is_half and self.groups == 1:
-            if self.in_channels <= 16:
-                return 0
-            # With few products for each output, the plan that writes its output directly wins.
-            if self.in_channels * self.taps <= (288 if self.taps == 1 else 576) and self.out_channels >= 96:
-                return copies - self._output_bytes()
+        copies = self.operand_bytes + self._weight_bytes()
+        # With few products for each output, the plan that writes its output directly wins.
+        is_shallow = self.in_channels * self.taps <= (288 if self.taps == 1 else 576) and self.out_channels >= 96
+        if self.direction == "forward" and not self._is_half and self.groups == 1 and is_shallow:
+            return copies - self._output_bytes()
         return copies + self._partial_sums_bytes()
 
     def _pointwise(self) -> int:
@@ -88,7 +92,7 @@ class ConvolutionWorkspace(NamedTuple):
 
     def _depthwise(self) -> int:
         if self.direction == "weight" and self.channels_last and self.taps >= 49:
-            return (2 if self._is_half else 4) * (self._input_bytes() + self._output_bytes())
+            return (2 if self._is_half else 4) * self.operand_bytes
         is_early_layer = self.stride == 1 and self.taps == 9 and self.in_pixels >= 784 and self.in_channels <= 192
         if (
             self.direction == "weight"
@@ -105,12 +109,12 @@ class ConvolutionWorkspace(NamedTuple):
         is_large, is_weight = self.taps >= 49, self.direction == "weight"
         output_copy = 0 if self.channels_last else self._output_bytes()
         if self.direction == "data":
-            return self._input_bytes() + self._output_bytes()
+            return self.operand_bytes
         if self._is_half:
-            padded = self._input_bytes(channels=4 if self.taps == 49 and not self.channels_last else 8)
+            padded = self._input_bytes(channels=4 if self.taps == 49 else 8)
             return padded + output_copy + self._partial_sums_bytes() if is_large or is_weight else 0
         if is_weight:
-            return self._input_bytes() + self._output_bytes() + self._partial_sums_bytes() if is_large else 0
+            return self.operand_bytes + self._partial_sums_bytes() if is_large else 0
         padded = self._input_bytes(channels=self.in_channels if self.taps <= 49 else None)
         return padded + output_copy if is_large or self.channels_last else 0
 
