@@ -1,9 +1,10 @@
 """The record of what a workload allocates and frees, in order. It holds nothing of any one card's allocator."""
 
 from dataclasses import dataclass, field
-from enum import StrEnum
+from enum import Flag, StrEnum, auto
 from typing import NamedTuple
 
+from memplan.allocator.pool import Lane
 from memplan.workspaces import Workspace
 
 NOTHING = -1
@@ -28,6 +29,44 @@ class Portability(StrEnum):
     ANY_CARD = "any card"
     SAME_ATTENTION = "cards with the same attention kernels"
     SAME_CARD = "this card only"
+
+
+class Detail(Flag):
+    """What a trace records beyond sizes, at some cost in time."""
+
+    NONE = 0
+    ORIGINS = auto()
+    LAYERS = auto()
+
+
+class Phase(StrEnum):
+    SETUP = "setup"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+
+
+@dataclass(frozen=True)
+class CodeLine:
+    file: str
+    line: int
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Origin(NamedTuple):
+    """Where one allocation came from."""
+
+    operator: str
+    phase: Phase
+    module: str | None
+    """The innermost module whose forward, or its backward, was running. The outermost one has an empty name."""
+    tensor: str
+    """Such as `float32[64, 3, 224, 224]`. Empty for a kernel's scratch memory."""
+    lines: tuple[CodeLine, ...]
+    """The stack of the user's own code, outermost first."""
 
 
 class SizeLimit(NamedTuple):
@@ -59,6 +98,14 @@ class Trace:
     doubts: tuple[str, ...] = ()
     """Reasons why the real job could need more than this. With any of them, the verdict is never `fits`."""
     layers: tuple["LayerUsage", ...] = ()
+    origins: tuple[Origin, ...] = ()
+    """One for each allocation, if they were asked for."""
+    ending: list[int] = field(default_factory=list)
+    """What a script does after the steady step, such as validation."""
+    lanes: dict[int, Lane] = field(default_factory=dict)
+    """For the allocations that are not on the default stream, or belong to a CUDA graph."""
+    cache_flushes: frozenset[int] = frozenset()
+    """Empty allocations that stand for a call of `torch.cuda.empty_cache`."""
 
     @property
     def broken_limit(self) -> SizeLimit | None:

@@ -10,10 +10,17 @@ _RANGE_BYTES = LARGE_SEGMENT_BYTES << 62
 
 class ExpandableAllocator(CachingAllocator):
     def __init__(self, settings: AllocatorSettings, addresses: AddressSpace, cap_bytes: int = UNLIMITED) -> None:
+        self._page_bytes: dict[Pool, int] = {}
+        self._unmapped: dict[Pool, list[tuple[int, int]]] = {}
         super().__init__(settings, addresses, cap_bytes)
         self._max_split, self._smallest_large_remainder = UNLIMITED, BLOCK_MULTIPLE
-        self._page_bytes = {self.small: SMALL_SEGMENT_BYTES, self.large: LARGE_SEGMENT_BYTES}
-        self._unmapped = {self.small: [(0, _RANGE_BYTES)], self.large: [(2 * _RANGE_BYTES, 3 * _RANGE_BYTES)]}
+
+    def _new_pools(self, *, is_private: bool) -> tuple[Pool, Pool]:
+        pools = super()._new_pools(is_private=is_private)
+        for pool, page_bytes in zip(pools, (SMALL_SEGMENT_BYTES, LARGE_SEGMENT_BYTES), strict=True):
+            start = 2 * len(self._unmapped) * _RANGE_BYTES
+            self._page_bytes[pool], self._unmapped[pool] = page_bytes, [(start, start + _RANGE_BYTES)]
+        return pools
 
     def _take_cached(self, pool: Pool, size: int) -> tuple[int, int] | None:
         index = pool.best_fit(size)
@@ -43,7 +50,7 @@ class ExpandableAllocator(CachingAllocator):
             index = next(i for i, hole in enumerate(unmapped) if hole[0] == first)
             unmapped[index : index + 1] = [(end, unmapped[index][1])] if end < unmapped[index][1] else []
             pool.add(first, end - first)
-            self._count_reserved(end - first)
+            self._count_reserved(first, end - first)
         return start, pool.take_at(start)
 
     def _find_room(self, pool: Pool, size: int) -> tuple[int, list[tuple[int, int]]]:
@@ -73,4 +80,4 @@ class ExpandableAllocator(CachingAllocator):
             if start < stop:
                 pool.add(start, stop - start)
         add_range(self._unmapped[pool], first, last)
-        self._count_reserved(first - last)
+        self._count_reserved(first, first - last)

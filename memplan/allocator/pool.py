@@ -1,11 +1,12 @@
 """The free blocks of one pool, ordered for best fit."""
 
 from bisect import bisect_left, insort
+from typing import NamedTuple
 
 # A block is one integer, `size << ADDRESS_BITS | address`. It sorts by size and then address, as PyTorch's blocks do,
 # and a replay that handles a million of them runs several times faster than with objects.
 Block = int
-ADDRESS_BITS = 90
+ADDRESS_BITS = 100
 ADDRESS_MASK = (1 << ADDRESS_BITS) - 1
 
 
@@ -17,8 +18,17 @@ def address_of(block: Block) -> int:
     return block & ADDRESS_MASK
 
 
+class Lane(NamedTuple):
+    """A block is only ever reused on the stream that it was made for, and within the same CUDA graph's pool."""
+
+    stream: int
+    graph: int = 0
+
+
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, *, is_private: bool = False) -> None:
+        self.is_private = is_private
+        """A CUDA graph's pool, which never gives anything back."""
         self.blocks: list[Block] = []
         self.size_at: dict[int, int] = {}
         self.start_before: dict[int, int] = {}

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from gpu_catalog import Architecture
 from memplan.allocator import AddressSpace, AllocatorSettings, DriverAddresses, block_size, make_allocator
-from memplan.allocator.pool import Block
+from memplan.allocator.history import Moment, history_of
+from memplan.allocator.player import Player
 from memplan.trace import Role, Trace
 from memplan.workspaces import ConvolutionWorkspace, Workspace
 
@@ -19,11 +20,16 @@ _RIVALS, _RIVALS_IF_FRAGILE = 6, 40
 
 @dataclass(frozen=True)
 class Outcome:
-    survived: bool
     peak_allocated_bytes: int
     peak_reserved_bytes: int
     abandoned: frozenset[Workspace]
     """Convolution workspaces that could not be had, and for which cuDNN fell back on a plan that needs none."""
+    failed: int | None
+    """The allocation that ran out of memory."""
+
+    @property
+    def survived(self) -> bool:
+        return self.failed is None
 
 
 class Replay:
@@ -40,7 +46,9 @@ class Replay:
         # Nobody has measured whether AMD's library also falls back on leaner plans.
         self._optional = {} if architecture.is_amd else self._convolutions
         self._outcomes: dict[tuple[int, object], Outcome] = {}
-        self._warm_up, self._steady_step = self._without_empty(trace.warm_up), self._without_empty(trace.steady_step)
+        parts = trace.warm_up, trace.steady_step, trace.ending
+        self._warm_up, self._steady_step, self._ending = map(self._without_empty, parts)
+        self._events = self._warm_up + self._steady_step + self._ending
         self.least_bytes = self._highest_point(set(self._optional.values()))[0]
         """What the tensors alone need, with no optional workspace and no fragmentation."""
 
@@ -59,46 +67,35 @@ class Replay:
             self._outcomes[cap_bytes, addresses] = self._run(cap_bytes, addresses)
         return self._outcomes[cap_bytes, addresses]
 
+    def history(self, cap_bytes: int) -> list[Moment]:
+        """What the allocator does in the warm-up, one steady step and the ending, up to a failure if there is one."""
+        return history_of(self._player(cap_bytes, DriverAddresses), self._events)
+
     def _run(self, cap_bytes: int, addresses: Callable[[], AddressSpace]) -> Outcome:
-        allocator = make_allocator(self._settings, addresses(), cap_bytes)
-        allocate, free, sizes, optional = allocator.allocate, allocator.free, list(self._sizes), self._optional
-        held: list[Block | None] = [None] * (len(sizes) + 1)  # the last stays empty, for NOTHING
-        abandoned: set[Workspace] = set()
-
-        def play(events: list[int]) -> bool:
-            for event in events:
-                if event < 0:
-                    if block := held[~event]:
-                        free(block)
-                elif sizes[event]:
-                    held[event] = allocate(sizes[event])
-                    if held[event] is None:
-                        if event not in optional:
-                            return False
-                        abandon(optional[event])
-                else:
-                    held[event] = None
-            return True
-
-        def abandon(workspace: Workspace) -> None:
-            """cuDNN remembers the plan that worked, and uses it for every convolution of that shape."""
-            abandoned.add(workspace)
-            for number, other in optional.items():
-                if other == workspace:
-                    sizes[number] = 0
-
-        survived, states = play(self._warm_up), set()
+        player = self._player(cap_bytes, addresses)
+        allocator, survived, states = player.allocator, player.play(self._warm_up), set()
         for _ in range(self._steps - 1):
-            survived = survived and play(self._steady_step)
-            for new, old in self.trace.handovers:
-                held[old] = held[new]
+            survived = survived and player.play(self._steady_step)
+            player.hand_over(self.trace.handovers)
             # A state that was seen before will only repeat the steps since. Small blocks are left out of it:
             # they go on shuffling for long, within segments that they already have.
-            state = (allocator.reserved_bytes, allocator.allocated_bytes, len(abandoned), *allocator.large.blocks)
+            totals = allocator.reserved_bytes, allocator.allocated_bytes, len(player.abandoned)
+            state = (*totals, *allocator.free_large_blocks())
             if not survived or state in states:
                 break
             states.add(state)
-        return Outcome(survived, allocator.peak_allocated_bytes, allocator.peak_reserved_bytes, frozenset(abandoned))
+        if survived:
+            player.play(self._ending)
+        peaks = allocator.peak_allocated_bytes, allocator.peak_reserved_bytes
+        return Outcome(*peaks, frozenset(player.abandoned), player.failed)
+
+    def _player(self, cap_bytes: int, addresses: Callable[[], AddressSpace]) -> Player:
+        return Player(make_allocator(self._settings, addresses(), cap_bytes), self.trace, self._sizes, self._optional)
+
+    def last_before_peak(self, outcome: Outcome) -> int | None:
+        """The allocation that brings memory to its highest point."""
+        _, events = self._highest_point(outcome.abandoned)
+        return next((event for event in reversed(events) if event >= 0 and self._sizes[event]), None)
 
     def bytes_by_role(self, outcome: Outcome) -> dict[Role, int]:
         """What is alive at the moment when most is."""
@@ -112,9 +109,7 @@ class Replay:
     def _highest_point(self, left_out: set[Workspace] | frozenset[Workspace]) -> tuple[int, list[int]]:
         """The most bytes alive at once, and the events that lead there."""
         skipped = {number for number, workspace in self._optional.items() if workspace in left_out}
-        events = [
-            event for event in self._warm_up + self._steady_step if event not in skipped and ~event not in skipped
-        ]
+        events = [event for event in self._events if event not in skipped and ~event not in skipped]
         sizes, alive, highest, position = self._sizes, 0, 0, 0
         for index, event in enumerate(events):
             alive += sizes[event] if event >= 0 else -sizes[~event]
@@ -123,7 +118,8 @@ class Replay:
         return highest, events[:position]
 
     def _without_empty(self, events: list[int]) -> list[int]:
-        return [event for event in events if self._sizes[event if event >= 0 else ~event]]
+        sizes, flushes = self._sizes, self.trace.cache_flushes
+        return [event for event in events if sizes[event if event >= 0 else ~event] or event in flushes]
 
 
 def _bytes_of(size: int | Workspace, architecture: Architecture, rival: int | None) -> int:

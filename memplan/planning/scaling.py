@@ -11,6 +11,7 @@ def have_same_shape(first: Trace, second: Trace) -> bool:
     return (
         first.warm_up == second.warm_up
         and first.steady_step == second.steady_step
+        and first.ending == second.ending
         and len(first.size_limits) == len(second.size_limits)
         and list(map(type, first.sizes)) == list(map(type, second.sizes))
     )

@@ -6,7 +6,7 @@ from gpu_catalog import Card
 from memplan.attention_kernels import AttentionKernels
 from memplan.planning.scaling import extrapolate, have_same_shape, scale_in_proportion
 from memplan.planning.worker import request_trace
-from memplan.trace import Portability, Trace
+from memplan.trace import Detail, Portability, Trace
 from memplan.workload import Workload
 
 # Batch 1 makes some copies needless, and batch norm can refuse it, so it tells little about other sizes.
@@ -14,8 +14,10 @@ _FIRST_BATCH_SIZES = (2, 4)
 
 
 class Traces:
-    def __init__(self, workload: Workload, *, with_layers: bool = False) -> None:
-        self.workload, self._with_layers = workload, with_layers
+    def __init__(self, workload: Workload, *, with_layers: bool = False, detailed: bool = False) -> None:
+        """`detailed` also records where each allocation came from."""
+        self.workload = workload
+        self._detail = (Detail.LAYERS if with_layers else Detail.NONE) | (Detail.ORIGINS if detailed else Detail.NONE)
         self._traced: list[tuple[Hashable, Trace]] = []
         self._linear_up_to: dict[Hashable, int] = {}
 
@@ -23,7 +25,7 @@ class Traces:
         """Run the workload at this very size, unless that was done."""
         known = self._known(card)
         if batch_size not in known:
-            trace = known[batch_size] = request_trace(self.workload, batch_size, card, with_layers=self._with_layers)
+            trace = known[batch_size] = request_trace(self.workload, batch_size, card, self._detail)
             self._traced.append((_scope(trace, card), trace))
         return known[batch_size]
 

@@ -7,7 +7,7 @@ import threading
 from gpu_catalog import Card
 from memplan.child import Child, ChildDiedError
 from memplan.errors import CouldNotTellError
-from memplan.trace import Trace
+from memplan.trace import Detail, Trace
 from memplan.workload import Workload
 
 TIME_LIMIT_S = 600
@@ -24,13 +24,13 @@ _lock = threading.Lock()
 _workers: dict[int, Child] = {}
 
 
-def request_trace(workload: Workload, batch_size: int, card: Card, *, with_layers: bool = False) -> Trace:
+def request_trace(workload: Workload, batch_size: int, card: Card, detail: Detail = Detail.NONE) -> Trace:
     with _lock:
         worker = _workers.get(os.getpid())
         if worker is None or not worker.is_alive:
             worker = _workers[os.getpid()] = Child(_ENVIRONMENT)
         try:
-            arguments = workload, batch_size, card, with_layers
+            arguments = workload, batch_size, card, detail
             return worker.call("memplan.virtual.tracer:trace_workload", *arguments, timeout_s=TIME_LIMIT_S)
         except ChildDiedError as error:
             raise CouldNotTellError(f"The process that traced {workload.name} {error}") from None

@@ -1,17 +1,15 @@
 """Keeps one workload's side effects from the next, since a worker serves many."""
 
 import random
-import site
 import sys
-import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
-_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-_OWN_PACKAGES = ("memplan", "gpu_catalog")
+from memplan.virtual.user_code import forget_sources, is_user_file
+
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
 
 
@@ -33,12 +31,9 @@ def _forget_user_modules(names: set[str]) -> None:
     for name in names:
         file = vars(sys.modules[name]).get("__file__") if hasattr(sys.modules[name], "__dict__") else None
         is_source = isinstance(file, str) and Path(file).is_absolute() and file.endswith(".py")
-        if (
-            is_source
-            and not str(file).startswith(_INSTALLED)
-            and not name.startswith((*_OWN_PACKAGES, "_remote_module"))
-        ):
+        if is_source and is_user_file(file) and not name.startswith("_remote_module"):
             del sys.modules[name]
+    forget_sources()
 
 
 def _restore_torch_defaults() -> None:

@@ -1,11 +1,12 @@
 """The log of allocations and frees."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 import torch
 
-from memplan.trace import Role
+from memplan.allocator.pool import Lane
+from memplan.trace import Origin, Role
 from memplan.virtual.state import allocation_of
 from memplan.workspaces import Workspace
 
@@ -38,10 +39,20 @@ class Recorder:
         self.events: list[int] = []
         self.role = Role.ACTIVATIONS
         """What new tensors count as, until they are labelled."""
+        self.lane: Lane | None = None
+        """Where new allocations go, unless that is the default stream."""
+        self.lanes: dict[int, Lane] = {}
+        self.cache_flushes: set[int] = set()
+        self.describe: Callable[[str, torch.Tensor | None], Origin] | None = None
+        self.origins: list[Origin] = []
         self._overwritable: tuple[int, Allocation] | None = None
 
-    def allocate(self, size: int | Workspace, role: Role, operator: str) -> int:
+    def allocate(self, size: int | Workspace, role: Role, operator: str, tensor: torch.Tensor | None = None) -> int:
         number = len(self.sizes)
+        if self.describe:
+            self.origins.append(self.describe(operator, tensor))
+        if self.lane:
+            self.lanes[number] = self.lane
         self.sizes.append(size)
         self.roles.append(role)
         self.operators.append(operator)
@@ -57,17 +68,24 @@ class Recorder:
             self.sizes[number] = 0
         self.events.append(~number)
 
+    def empty_cache(self) -> None:
+        self.cache_flushes.add(self.allocate(0, Role.WORKSPACE, "empty_cache"))
+
     def track(self, tensor: torch.Tensor, operator: str, node: int | None = None) -> Allocation:
         """Put a meta tensor's storage on the virtual GPU."""
         storage = tensor.untyped_storage()
-        allocation = Allocation(self, self.allocate(storage.nbytes(), self.role, operator), node)
+        allocation = Allocation(self, self.allocate(storage.nbytes(), self.role, operator, tensor), node)
         storage.allocation = allocation  # type: ignore[attr-defined]
         return allocation
 
     def overwrite_if_freed_next(self, operand: Allocation, result: Allocation) -> None:
         """Count `result` as an in-place update of `operand`, should that be the next thing to die."""
-        if self.sizes[operand.number] == self.sizes[result.number]:
+        if self.kind(operand.number) == self.kind(result.number):
             self._overwritable = operand.number, result
+
+    def kind(self, number: int) -> tuple[int | Workspace, Lane | None]:
+        """Equal for two allocations if one can take the other's place."""
+        return self.sizes[number], self.lanes.get(number)
 
     def label(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
         for tensor in tensors:

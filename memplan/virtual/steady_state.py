@@ -13,18 +13,18 @@ class StepMatch:
     growth_bytes: int
 
 
-def match_steps(recorder: Recorder, step_start: int) -> StepMatch:
-    """Pair what the last step left behind, such as gradients, with what it freed of the steps before."""
-    events = recorder.events[step_start:]
+def match_steps(recorder: Recorder, step_start: int, step_end: int | None = None) -> StepMatch:
+    """Pair what a step left behind, such as gradients, with what it freed of the steps before."""
+    events = recorder.events[step_start:step_end]
     born, died = {event for event in events if event >= 0}, {~event for event in events if event < 0}
     inherited: dict[object, deque[int]] = defaultdict(deque)
     for number in sorted(died - born):
-        inherited[recorder.sizes[number]].append(number)
+        inherited[recorder.kind(number)].append(number)
     handovers, growth_bytes = [], 0
     for number in sorted(born - died):
-        size = recorder.sizes[number]
-        if inherited[size]:
-            handovers.append((number, inherited[size].popleft()))
+        size, _ = kind = recorder.kind(number)
+        if inherited[kind]:
+            handovers.append((number, inherited[kind].popleft()))
         else:
             growth_bytes += size if isinstance(size, int) else 1
     # An older allocation with no successor is gone after this step, and a repeat must not free it again.

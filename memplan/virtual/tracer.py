@@ -12,11 +12,12 @@ from memplan.child.blame import describe_exception
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.models import Job, build_job
 from memplan.step import Loop
-from memplan.trace import Role, Trace
+from memplan.trace import Detail, Role, Trace
 from memplan.virtual.distributed import fake_process_group
 from memplan.virtual.gpu import VirtualGpu
 from memplan.virtual.isolation import isolated
-from memplan.virtual.layers import LayerTracker
+from memplan.virtual.layers import layer_usage
+from memplan.virtual.origins import OriginTracker
 from memplan.virtual.state import tensors_in
 from memplan.virtual.steady_state import match_steps
 from memplan.workload import Workload
@@ -27,12 +28,12 @@ _HARMLESS_GROWTH_BYTES = 64
 _REAL_GPU_MODULES = ("/torch/cuda/", "/torch/accelerator/", "/torch/backends/cud", "/triton/", "/bitsandbytes/")
 
 
-def trace_workload(workload: Workload, batch_size: int, card: Card, with_layers: bool) -> Trace:
+def trace_workload(workload: Workload, batch_size: int, card: Card, detail: Detail) -> Trace:
     low_gpu = VirtualGpu(card)
-    low = _attempt(low_gpu, workload, batch_size, with_layers)
+    low = _attempt(low_gpu, workload, batch_size, detail)
     if low_gpu.inventor.invented:
         high_gpu = VirtualGpu(card, invent_high=True)
-        high = _attempt(high_gpu, workload, batch_size, with_layers)
+        high = _attempt(high_gpu, workload, batch_size, detail)
         return _reconcile(low, high, low_gpu.inventor.invented | high_gpu.inventor.invented)
     if isinstance(low, Exception):
         raise low
@@ -54,14 +55,14 @@ def _reconcile(low: Trace | Exception, high: Trace | Exception, invented: set[st
     return replace(largest, doubts=(*largest.doubts, "The model's memory depends on numbers in its data."))
 
 
-def _attempt(gpu: VirtualGpu, workload: Workload, batch_size: int, with_layers: bool) -> Trace | Exception:
+def _attempt(gpu: VirtualGpu, workload: Workload, batch_size: int, detail: Detail) -> Trace | Exception:
     activity = f"Building {workload.name}"
     try:
         with isolated(), fake_process_group(workload.gpus) if workload.strategy else nullcontext(), gpu.running():
             with gpu.weightless():
                 job = build_job(workload)
             activity = f"Running {workload.name} at batch {batch_size} on {job.sample}"
-            return _record(gpu, job, workload, batch_size, with_layers)
+            return _record(gpu, job, workload, batch_size, detail)
     except (BadInputError, CouldNotTellError) as error:
         return error
     except (Exception, SystemExit) as error:  # the model's own code may raise anything
@@ -81,14 +82,14 @@ def _is_our_shortcoming(error: BaseException) -> bool:
     return "/memplan/virtual/" in files[-1] and not is_deliberate
 
 
-def _record(gpu: VirtualGpu, job: Job, workload: Workload, batch_size: int, with_layers: bool) -> Trace:
-    recorder, loop = gpu.recorder, Loop(job, workload, batch_size)
-    if loop.optimizer is not None:
-        loop.optimizer.register_step_pre_hook(lambda *_: setattr(recorder, "role", Role.WORKSPACE))
-        loop.optimizer.register_step_post_hook(lambda *_: setattr(recorder, "role", Role.ACTIVATIONS))
-    layers = LayerTracker(job.model, recorder) if with_layers else None
-    step_starts = []
-    with layers.watching() if layers else nullcontext():
+def _record(gpu: VirtualGpu, job: Job, workload: Workload, batch_size: int, detail: Detail) -> Trace:
+    recorder, origins, step_starts = gpu.recorder, OriginTracker(gpu.recorder), []
+    with origins.watching() if detail else nullcontext():
+        origins.name_modules(job.model)
+        loop = Loop(job, workload, batch_size)
+        if loop.optimizer is not None:
+            loop.optimizer.register_step_pre_hook(lambda *_: setattr(recorder, "role", Role.WORKSPACE))
+            loop.optimizer.register_step_post_hook(lambda *_: setattr(recorder, "role", Role.ACTIVATIONS))
         for number in range(_MOST_STEPS):
             step_starts.append(len(recorder.events))
             loop.step()
@@ -112,7 +113,10 @@ def _record(gpu: VirtualGpu, job: Job, workload: Workload, batch_size: int, with
         sample=job.sample,
         notes=(*job.notes, *gpu.notes),
         doubts=tuple(doubts),
-        layers=layers.usage() if layers else (),
+        layers=layer_usage(job.model, recorder) if Detail.LAYERS in detail else (),
+        origins=tuple(recorder.origins) if Detail.ORIGINS in detail else (),
+        lanes=dict(recorder.lanes),
+        cache_flushes=frozenset(recorder.cache_flushes),
     )
 
 

@@ -1,0 +1,62 @@
+"""Tells the user's own code from libraries and from memplan."""
+
+import linecache
+import os
+import site
+import sys
+import sysconfig
+from functools import cache
+from pathlib import Path
+from types import FrameType
+
+from memplan.trace import CodeLine
+
+_PACKAGES = Path(__file__).parents[2]
+_NOT_THE_USERS = tuple(
+    f"{folder}{os.sep}"
+    for folder in (
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("scripts"),
+        _PACKAGES / "memplan",
+        _PACKAGES / "gpu_catalog",
+    )
+)
+
+
+@cache
+def is_user_file(file: str) -> bool:
+    return not file.startswith(("<", *_NOT_THE_USERS)) and f"-packages{os.sep}" not in file
+
+
+def user_lines() -> tuple[CodeLine, ...]:
+    """The user's frames among those that are running, outermost first."""
+    places = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if is_user_file(frame.f_code.co_filename):
+            places.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return _lines(tuple(places))
+
+
+def here() -> str:
+    """The innermost line of the user's code, for a message."""
+    lines = user_lines()
+    return str(lines[-1]) if lines else "a library"
+
+
+def forget_sources() -> None:
+    _lines.cache_clear()
+    linecache.clearcache()
+
+
+@cache
+def _lines(places: tuple[tuple[str, int], ...]) -> tuple[CodeLine, ...]:
+    return tuple(CodeLine(_short(file), line, linecache.getline(file, line).strip()) for file, line in places[::-1])
+
+
+def _short(file: str) -> str:
+    path = Path(file)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
