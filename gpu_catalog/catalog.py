@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
-import platformdirs
-
 from gpu_catalog.architecture import Architecture
 from gpu_catalog.card import Card, CatalogError
 from gpu_catalog.reader import CAUTIOUS_OVERHEAD_BYTES, read_cards
@@ -48,6 +46,8 @@ def _key(name: str) -> str:
 
 def user_catalog_path() -> Path:
     """The file in which users add cards, or correct the built-in ones."""
+    import platformdirs  # not at the top: this package is also loaded in interpreters that lack it
+
     chosen = os.environ.get("GPU_CATALOG_FILE")
     return Path(chosen).expanduser() if chosen else platformdirs.user_config_path("gpu_catalog") / "cards.toml"
 

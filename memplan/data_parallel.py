@@ -1,5 +1,6 @@
 """One rank of DistributedDataParallel. The caller has set up the process group, fake or real."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,32 +8,31 @@ from torch import nn
 from torch.distributed import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
-from memplan.models import Job
+
+def through_ddp(model: nn.Module, loss: Callable[[nn.Module, Any], Any]) -> Callable[[nn.Module, Any], Any]:
+    parallel = DistributedDataParallel(_Loss(model, loss))
+    FirstBuckets(parallel)
+    return lambda _, batch: parallel(batch)
 
 
-class DataParallelLoss:
-    """Computes a job's loss through DDP, in the worse of the two ways in which its memory can go.
+class FirstBuckets:
+    """Makes DDP go the worse of the two ways in which its memory can go.
 
     DDP rebuilds its buckets in the second step. NCCL holds the old ones until its watchdog next looks, which can be
     after that step's peak, so here they are always held that long.
     """
 
-    def __init__(self, job: Job) -> None:
-        self._parallel = DistributedDataParallel(_Loss(job))
-        self._parallel.register_comm_hook(None, self._reduce)
-        self._calls = 0
-        self._first_buckets: list[torch.Tensor] = []
-
-    def __call__(self, model: nn.Module, batch: Any) -> torch.Tensor:
-        self._calls += 1
-        if self._calls > 2:
-            self._first_buckets.clear()
-        return self._parallel(batch)
+    def __init__(self, parallel: DistributedDataParallel) -> None:
+        self._reductions = 0
+        self._buckets: list[torch.Tensor] = []
+        parallel.register_comm_hook(None, self._reduce)
+        parallel.register_forward_pre_hook(lambda *_: self._buckets.clear() if self._reductions > 1 else None)
 
     def _reduce(self, state: object, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         """An all-reduce works in place, so leaving it out changes nothing for memory."""
-        if self._calls == 1:
-            self._first_buckets.append(bucket.buffer())
+        if not self._reductions:
+            self._buckets.append(bucket.buffer())
+        self._reductions += bucket.is_last()
         reduced: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         reduced.set_result(bucket.buffer())
         return reduced
@@ -41,9 +41,9 @@ class DataParallelLoss:
 class _Loss(nn.Module):
     """Lets the loss see the model itself, with its attributes, and not DDP's wrapper."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, model: nn.Module, loss: Callable[[nn.Module, Any], Any]) -> None:
         super().__init__()
-        self.model, self._loss = job.model, job.loss
+        self.model, self._loss = model, loss
 
     def forward(self, batch: Any) -> torch.Tensor:
         return self._loss(self.model, batch)

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+ADVICE_ON_KERNELS = "Switch to PyTorch's own operators for the check, or measure it on a real GPU with --probe."
+
 
 class BadInputError(ValueError):
     """The question is wrong, and the message says how to mend it. Commands exit with 2."""

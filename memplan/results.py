@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field, fields, is_dataclass
 from enum import StrEnum
 from typing import Any
 
-from memplan.trace import LayerUsage
+from memplan.trace import CodeLine, LayerUsage, Reach
 from memplan.workload import Workload
 
 SCHEMA = 1
@@ -100,6 +100,7 @@ class Estimate(Answer):
     """The figures are predictions, and None if memplan could not tell. A probe's own are in `probes`."""
 
     batch_size: int
+    """None for a program that has no `{batch}`."""
     peak_allocated_bytes: int | None = None
     peak_reserved_bytes: int | None = None
     total_bytes: int | None = None
@@ -107,6 +108,14 @@ class Estimate(Answer):
     """`available_bytes - needed_bytes`: negative when the job does not fit."""
     breakdown: Breakdown | None = None
     layers: tuple[LayerUsage, ...] = field(default=(), repr=False)
+    reach: Reach | None = None
+    """For a program, as are the fields that follow."""
+    peak_at: tuple[CodeLine, ...] = ()
+    """The user's lines that are running at the peak, outermost first."""
+    oom_at: tuple[CodeLine, ...] = ()
+    growth_bytes_per_step: int | None = None
+    oom_step: int | None = None
+    """The step at which that growth would fill the card."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +132,8 @@ class Fit(Answer):
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, Workload) and value.command:
+        return {"model": value.name, **{name: getattr(value.command, name) for name in ("steps", "fake_data", "gpus")}}
     if isinstance(value, Workload):
         return {field.name: _plain(getattr(value, field.name)) for field in fields(value) if field.name != "model"} | {
             "model": value.name

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from memplan.data_parallel import DataParallelLoss
+from memplan.data_parallel import through_ddp
 from memplan.errors import BadInputError
 from memplan.models.job import WEIGHT_DTYPES, Job
 from memplan.workload import Workload
@@ -37,7 +37,7 @@ class Loop:
             job.model.to(memory_format=job.channels_last)
         job.model.train(workload.is_training)
         self.optimizer = self._make_optimizer() if workload.is_training else None
-        self._loss = DataParallelLoss(job) if workload.strategy and workload.is_training else job.loss
+        self._loss = through_ddp(job.model, job.loss) if workload.strategy and workload.is_training else job.loss
         self._scaler = torch.amp.GradScaler("cuda", init_scale=1.0, enabled=workload.precision == "fp16")
 
     def step(self) -> None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Flag, StrEnum, auto
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from memplan.allocator.pool import Lane
@@ -24,10 +25,11 @@ class Role(StrEnum):
 
 
 class Portability(StrEnum):
-    """Which other cards a trace is also true for."""
+    """Which other cards a trace is also true for, from the most to the fewest."""
 
     ANY_CARD = "any card"
     SAME_ATTENTION = "cards with the same attention kernels"
+    SAME_ARCHITECTURE = "cards of the same architecture"
     SAME_CARD = "this card only"
 
 
@@ -78,6 +80,42 @@ class SizeLimit(NamedTuple):
     used: int
 
 
+class Usage(NamedTuple):
+    """What a program asks of CUDA besides its tensors."""
+
+    alloc_conf: str | None = None
+    memory_fraction: float | None = None
+    ranks: int = 0
+    """The size of its NCCL world, if it has one."""
+    graphs: bool = False
+    compiled: bool = False
+    bf16: bool = False
+
+
+class Growth(NamedTuple):
+    """Memory that each turn of a loop leaves behind."""
+
+    bytes_per_step: int
+    steps_seen: int
+    steps_planned: int | None
+    """None if the script was stopped before its end, which is then not known."""
+    highest_bytes: int
+    """The most that was alive in the last step seen."""
+    source: str
+    """The line that makes most of what is kept."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How much of a user's program ran."""
+
+    optimizer_steps: int
+    evaluation_batches: int
+    shortened: bool
+    stopped_at: str | None
+    """None if it ran to its end."""
+
+
 @dataclass(frozen=True)
 class Trace:
     """Allocations are numbered from 0. An event is `n` when number `n` is made, and `~n` when it is freed."""
@@ -106,6 +144,15 @@ class Trace:
     """For the allocations that are not on the default stream, or belong to a CUDA graph."""
     cache_flushes: frozenset[int] = frozenset()
     """Empty allocations that stand for a call of `torch.cuda.empty_cache`."""
+    usage: Usage = field(default_factory=Usage)
+    growths: tuple[Growth, ...] = ()
+    reach: Reach | None = None
+
+    def highest_tensor_bytes(self) -> int:
+        """A rough peak that needs no card."""
+        sizes = [size if isinstance(size, int) else 0 for size in self.sizes]
+        events = chain(self.warm_up, self.steady_step, self.ending)
+        return max(accumulate(sizes[event] if event >= 0 else -sizes[~event] for event in events), default=0)
 
     @property
     def broken_limit(self) -> SizeLimit | None:

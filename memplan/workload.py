@@ -1,11 +1,12 @@
 """What the user wants to run, as plain data."""
 
 from collections.abc import Callable, Collection
-from dataclasses import KW_ONLY, dataclass
-from numbers import Integral
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
 from memplan.allocator.settings import AllocatorSettings
+from memplan.command import Command
+from memplan.counts import LARGEST_COUNT, checked_count  # noqa: F401
 from memplan.errors import BadInputError
 
 PRECISIONS = ("fp32", "fp16", "bf16", "fp16-true", "bf16-true")
@@ -13,8 +14,6 @@ OPTIMIZERS = ("adamw", "adam", "adamw-fused", "sgd", "sgd-plain", "rmsprop")
 MODES = ("train", "infer")
 STRATEGIES = ("ddp",)
 
-# CUDA kernels count samples and dimensions in 32-bit integers.
-LARGEST_COUNT = 2**31 - 1
 _MOST_GPUS = 2**17
 
 
@@ -34,7 +33,7 @@ class Task:
 class Workload:
     """A model and the way it is run: everything that decides its memory but the batch size and the card."""
 
-    model: str | Callable[[], Any]
+    model: str | Callable[[], Any] | Command
     _: KW_ONLY
     precision: str = "fp32"
     optimizer: str = "adamw"
@@ -75,15 +74,23 @@ class Workload:
             raise BadInputError("--gpus needs --strategy ddp. To choose the card, use --gpu.")
 
     def _check_model(self) -> None:
+        if self.command:
+            if changed := [field.name for field in fields(self)[1:] if getattr(self, field.name) != field.default]:
+                raise BadInputError(f"A program decides its own {changed[0]}: set that in the program itself.")
+            return
         if hasattr(self.model, "named_parameters") or isinstance(self.model, Task):
             raise BadInputError("Pass a function that builds the model, such as `lambda: Net()`, not the model itself.")
         if not callable(self.model) and not (isinstance(self.model, str) and self.model.strip()):
             raise BadInputError(f"The model must be a name or a function that builds it, not {self.model!r}.")
 
     @property
+    def command(self) -> Command | None:
+        return self.model if isinstance(self.model, Command) else None
+
+    @property
     def name(self) -> str:
-        if isinstance(self.model, str):
-            return self.model
+        if isinstance(self.model, str | Command):
+            return str(self.model)
         return getattr(self.model, "__name__", type(self.model).__name__)
 
     @property
@@ -94,12 +101,6 @@ class Workload:
     def number_format(self) -> str:
         """`fp32`, `fp16` or `bf16`: what the card must support, whether by autocast or by cast weights."""
         return self.precision.removesuffix("-true")
-
-
-def checked_count(flag: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not 1 <= int(value) <= LARGEST_COUNT:
-        raise BadInputError(f"{flag} must be a whole number from 1 to {LARGEST_COUNT:,}, not {value!r}.")
-    return int(value)
 
 
 def _checked_shape(shape: object) -> tuple[int, ...]:

@@ -14,19 +14,35 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
-import cloudpickle
-
 from memplan.errors import BadInputError
 
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _OUTPUT_TAIL_BYTES = 600
+VIRTUAL_GPU_VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "USE_HUB_KERNELS": "NO",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+
+
+def describe_exit(exit_code: int) -> str:
+    how = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with code {exit_code}"
+    return how + (", as happens when the host runs out of memory" if exit_code == -9 else "")
+
+
+def pickled(value: object) -> bytes:
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:  # pickling runs the user's own code
+        raise BadInputError(f"The function cannot be sent to a child process: {error}") from None
 
 
 class ChildDiedError(Exception):
     def __init__(self, exit_code: int, last_output: str) -> None:
-        how = f"was killed by {signal.Signals(-exit_code).name}" if exit_code < 0 else f"exited with code {exit_code}"
-        hint = ", as happens when the host runs out of memory" if exit_code == -9 else ""
-        super().__init__(how + hint + (f". Its last output: {last_output}" if last_output else ""))
+        super().__init__(describe_exit(exit_code) + (f". Its last output: {last_output}" if last_output else ""))
 
 
 class Child:
@@ -62,10 +78,7 @@ class Child:
 
         TimeoutError, ChildDiedError and an interrupt all leave the child closed.
         """
-        try:
-            payload = cloudpickle.dumps(args)
-        except Exception as error:  # pickling runs the user's own code
-            raise BadInputError(f"The factory cannot be sent to a child process: {error}") from None
+        payload = pickled(args)
         try:
             self._send((function, payload, str(Path.cwd()), sys.path))
             kind, value = self._await_reply(time.monotonic() + timeout_s, on_progress)

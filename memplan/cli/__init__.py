@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from gpu_catalog import CatalogError
-from memplan.cli import estimate, fit, gpus
+from memplan.cli import estimate, fit, gpus, run
 from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
 from memplan.cli.flag_order import OrderedCommand
 from memplan.errors import BadInputError
@@ -22,6 +22,7 @@ app = typer.Typer(
 )
 app.command("fit", cls=OrderedCommand)(fit.command)
 app.command("estimate", cls=OrderedCommand)(estimate.command)
+app.command("run", cls=OrderedCommand, context_settings={"allow_interspersed_args": False})(run.command)
 app.command("gpus")(gpus.command)
 
 
@@ -49,6 +50,8 @@ def main() -> None:
     try:
         app(prog_name="memplan")
     except (BadInputError, CatalogError) as error:
+        for line in "\n".join(getattr(error, "__notes__", ())).splitlines():  # a script's traceback
+            typer.echo(printable(line), err=True)
         typer.echo(f"Error: {printable(str(error))}", err=True)
         sys.exit(BAD_INPUT)
     except Exception:  # Python's own exit code for a crash is 1, which here would mean "does not fit"

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from memplan.cli.flag_order import in_typed_order
+from memplan.command import DEFAULT_TIMEOUT_S
 from memplan.errors import BadInputError
 from memplan.workload import MODES, OPTIMIZERS, PRECISIONS, Workload
 
@@ -86,6 +87,28 @@ def limit_options(
     ] = None,
 ) -> Limits:
     return Limits(allocator_cap, reserve, None if margin is None else _parse_share(margin))
+
+
+@dataclass(frozen=True)
+class ProgramOptions:
+    steps: int | None
+    fake_data: bool
+    timeout: float
+
+
+def program_options(
+    steps: Annotated[
+        int | None,
+        Option(metavar="N", help="Run just this many optimizer steps of a script. By default, until steady."),
+    ] = None,
+    fake_data: Annotated[
+        bool, Option("--fake-data", help="Stand in for a script's missing ImageFolder or torchvision data set.")
+    ] = False,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="The time limit of each run of a script.")
+    ] = DEFAULT_TIMEOUT_S,
+) -> ProgramOptions:
+    return ProgramOptions(steps, fake_data, timeout)
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:

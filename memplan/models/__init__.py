@@ -26,7 +26,7 @@ def build_job(workload: Workload) -> Job:
 def _base_job(workload: Workload) -> Job:
     if callable(workload.model):
         return factory_job(workload.model, workload)
-    name = workload.model.strip()
+    name = workload.name.strip()
     if name.startswith("timm:"):
         return timm_job(name.removeprefix("timm:"), workload)
     if name.startswith("hf:"):

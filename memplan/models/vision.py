@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
+from memplan.models.detection import detection_job
 from memplan.models.extras import import_extra
 from memplan.models.job import Job, dense_job
 from memplan.workload import Workload
@@ -18,16 +19,20 @@ def torchvision_job(spelling: str, workload: Workload) -> Job:
     from torchvision import models
 
     name = _torchvision_name(spelling, models)
-    # Segmentation models would otherwise download a pretrained backbone.
-    options = {"weights_backbone": None} if name in models.list_models(models.segmentation) else {}
+    # These would otherwise download a pretrained backbone.
+    is_detector = name in models.list_models(models.detection)
+    options = {"weights_backbone": None} if is_detector or name in models.list_models(models.segmentation) else {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about how weights are initialised, which is of no matter here
         model = models.get_model(name, weights=None, **options)
+    if is_detector:
+        return detection_job(model, workload)
     return dense_job(model, workload.input_shape or _torchvision_shape(name, model, models), workload)
 
 
 def _torchvision_name(spelling: str, models: Any) -> str:
-    supported = [name for family in (models, models.segmentation, models.video) for name in models.list_models(family)]
+    families = models, models.segmentation, models.detection, models.video
+    supported = [name for family in families for name in models.list_models(family)]
     name = {_letters_and_digits(name): name for name in models.list_models()}.get(_letters_and_digits(spelling))
     if name is None:
         raise BadInputError(
@@ -36,7 +41,7 @@ def _torchvision_name(spelling: str, models: Any) -> str:
         )
     if name not in supported:
         raise BadInputError(
-            f"{name} is not one of torchvision's classification, segmentation or video models. "
+            f"{name} is not one of torchvision's classification, segmentation, detection or video models. "
             "Describe it with a factory that returns memplan.Task(model, make_batch, loss)."
         )
     return name

@@ -110,14 +110,16 @@ def _is_hopeless(predicted: Fit) -> bool:
 def _search(predicted: Fit, multiple_of: int, session: _Session) -> Fit:
     guess = predicted.predicted_max_batch_size
     if not guess and predicted.verdict is Verdict.UNKNOWN:
-        guess = _GUESS_WITHOUT_A_PREDICTION
+        guess = _measured_guess(session)
     # Past a predicted size limit, kernels fail in ways that cannot be told from bugs.
     ceiling = guess if predicted.fits and predicted.reason else LARGEST_COUNT
     measured = largest_passing(session.passes, guess, ceiling, first_step=max(1, round(guess / 256)))
-    has_doubt = predicted.verdict is Verdict.UNKNOWN and (predicted.predicted_max_batch_size or session.imitated)
+    command = predicted.workload.command
+    is_imitated = session.imitated and not (command and command.black_box)  # which has no prediction to be lower
+    has_doubt = predicted.verdict is Verdict.UNKNOWN and (predicted.predicted_max_batch_size or is_imitated)
     if has_doubt and measured:
         return session.confirmed(predicted, measured_max_batch_size=measured)
-    limit = min(measured, predicted.max_batch_size) if session.imitated else measured
+    limit = min(measured, predicted.max_batch_size) if is_imitated else measured
     recommended = _rounded(_safe_share_of(limit, predicted), multiple_of)
     # Fitting is not monotonic, so the recommendation has to prove itself.
     while recommended and not session.passes(recommended):
@@ -132,6 +134,17 @@ def _search(predicted: Fit, multiple_of: int, session: _Session) -> Fit:
         return session.confirmed(predicted, verdict=Verdict.TIGHT, reason="No batch leaves the safety margin.", **sizes)
     reason = predicted.reason if predicted.verdict is Verdict.OOM else "Not even batch 1 ran on the GPU."
     return session.confirmed(predicted, verdict=Verdict.OOM, reason=reason, **sizes)
+
+
+def _measured_guess(session: _Session) -> int:
+    """Where the line through two probes meets the cap. The second grows until memory clearly grows with it."""
+    small = large = _GUESS_WITHOUT_A_PREDICTION
+    while session.passes(large) and large < LARGEST_COUNT // 8:
+        low_bytes, high_bytes = (session.probes[size].peak_reserved_bytes or 0 for size in (small, large))
+        if high_bytes - low_bytes > session.target.cap_bytes // 20:
+            return large + (session.target.cap_bytes - high_bytes) * (large - small) // (high_bytes - low_bytes)
+        large *= 8
+    return large
 
 
 def _safe_share_of(limit: int, predicted: Fit) -> int:

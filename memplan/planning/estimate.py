@@ -7,7 +7,16 @@ from memplan.allocator import UNLIMITED
 from memplan.allocator.replay import Replay
 from memplan.errors import CouldNotTellError
 from memplan.planning.confirmation import confirm_estimate
-from memplan.planning.judging import assumptions, card_fields, judge, least_cap_bytes, reason_for_doubt, replay_on
+from memplan.planning.judging import (
+    adapted,
+    assumptions,
+    card_fields,
+    judge,
+    leak_in,
+    least_cap_bytes,
+    reason_for_doubt,
+    replay_on,
+)
 from memplan.planning.targets import Hardware, Size, Target, communication_bytes, resolve_hardware
 from memplan.planning.traces import Traces
 from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
@@ -52,9 +61,10 @@ def estimate_on(hardware: Hardware | None, traces: Traces, batch_size: int, prob
     )
     try:
         if hardware:
-            target, predicted = _judged(traces, batch_size, hardware)
+            target, predicted = _judged(traces, batch_size, adapted(hardware, traces, batch_size))
         else:
             replay = replay_on(target, traces.traced(target.card, batch_size), workload)
+            target = target.running(replay.trace.usage)
             doubt = reason_for_doubt(replay.trace, workload)
             predicted = _figures(replay, target, workload, Verdict.UNKNOWN if doubt else None, doubt)
     except CouldNotTellError as error:
@@ -88,7 +98,7 @@ def _figures(replay: Replay, target: Target, workload: Workload, verdict: Verdic
         outcome = replay.run(UNLIMITED)
     by_role = replay.bytes_by_role(outcome)
     reserved_bytes = max(outcome.peak_reserved_bytes, needed_cap_bytes if verdict is Verdict.OOM else 0)
-    return Estimate(
+    found = Estimate(
         workload=workload,
         batch_size=replay.trace.batch_size,
         sample=replay.trace.sample,
@@ -106,3 +116,23 @@ def _figures(replay: Replay, target: Target, workload: Workload, verdict: Verdic
         layers=replay.trace.layers,
         assumptions=assumptions(replay.trace, target, workload),
     )
+    return _located(found, replay, target, replay.last_before_peak(outcome)) if workload.command else found
+
+
+def _located(found: Estimate, replay: Replay, target: Target, peak: int | None) -> Estimate:
+    """Adds the lines of the user's program."""
+    origins, failed, leak = replay.trace.origins, replay.run(target.cap_bytes).failed, leak_in(replay, target)
+    found = replace(
+        found,
+        reach=replay.trace.reach,
+        peak_at=() if peak is None else origins[peak].lines,
+        oom_at=() if failed is None else origins[failed].lines,
+    )
+    if leak is None:
+        return found
+    if target.card is _ENDLESS_CARD:
+        return replace(
+            found, growth_bytes_per_step=leak.bytes_per_step, reason=leak.sentence.partition(", and")[0] + "."
+        )
+    notes = found.assumptions if leak.sentence == found.reason else (leak.sentence, *found.assumptions)
+    return replace(found, growth_bytes_per_step=leak.bytes_per_step, oom_step=leak.oom_step, assumptions=notes)

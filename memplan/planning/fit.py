@@ -6,12 +6,13 @@ from functools import cache
 
 from gpu_catalog import Card, format_bytes
 from memplan.allocator.replay import Replay
+from memplan.command import PLACEHOLDER
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.planning import judging
 from memplan.planning.confirmation import confirm_fit
 from memplan.planning.search import largest_passing
 from memplan.planning.targets import Hardware, Size, Target, resolve_hardware
-from memplan.planning.traces import Traces
+from memplan.planning.traces import FIRST_BATCH_SIZES, Traces
 from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
 from memplan.results import Fit, Verdict
 from memplan.workload import LARGEST_COUNT, Workload, checked_count
@@ -48,6 +49,7 @@ def fit_on(hardware: Hardware | None, traces: Traces, multiple_of: int, prober: 
     if hardware is None:
         raise BadInputError("This machine has no GPU to size the job for. Name one with --gpu or --gpu-mem.")
     multiple_of = checked_count("--multiple-of", multiple_of)
+    _check_program(traces.workload, prober)
     search = _Search(traces, hardware)
     try:
         target, found = search.predict(multiple_of)
@@ -63,6 +65,13 @@ def fit_on(hardware: Hardware | None, traces: Traces, multiple_of: int, prober: 
     return confirmed
 
 
+def _check_program(workload: Workload, prober: Prober | None) -> None:
+    if workload.command and not workload.command.takes_batch:
+        raise BadInputError(f"Put {PLACEHOLDER} where the batch size goes, as in: python train.py -b {PLACEHOLDER}")
+    if workload.command and workload.command.black_box and prober is None:
+        raise BadInputError("--black-box runs the program for real, so it needs --probe.")
+
+
 class _Search:
     def __init__(self, traces: Traces, hardware: Hardware) -> None:
         self._traces, self._hardware, self._workload = traces, hardware, traces.workload
@@ -70,6 +79,7 @@ class _Search:
         self._replay = cache(self._new_replay)
 
     def predict(self, multiple_of: int) -> tuple[Target, Fit]:
+        self._hardware = judging.adapted(self._hardware, self._traces, FIRST_BATCH_SIZES[0])
         limit, target = self._largest_on_all(judging.is_within_limit, LARGEST_COUNT, 1)
         recommended, wariest = self._largest_on_all(judging.is_safe, limit, multiple_of)
         notes = list(self._hardware.notes)
@@ -90,7 +100,7 @@ class _Search:
             assumptions=(*notes, *judging.assumptions(trace, target, self._workload)),
             **judging.card_fields(self._hardware, target),
         )
-        if limit and (doubt := judging.reason_for_doubt(trace, self._workload)):
+        if limit and (doubt := judging.reason_for_doubt(trace, self._workload, target)):
             return target, replace(found, verdict=Verdict.UNKNOWN, reason=doubt, max_batch_size=0, batch_size=0)
         return target, self.with_peaks(found, target) if recommended else self._with_shortfall(found, target)
 
@@ -104,7 +114,9 @@ class _Search:
         replay = self._replay(target, smallest)
         needed_bytes = judging.least_cap_bytes(replay, target) + target.overhead_bytes
         figures = f"it needs {format_bytes(needed_bytes)} of the {format_bytes(target.available_bytes)} available"
-        if found.max_batch_size:
+        if (leak := judging.leak_in(replay, target)) and leak.verdict is not Verdict.FITS:
+            verdict, reason = leak.verdict, leak.sentence
+        elif found.max_batch_size:
             verdict, reason = Verdict.TIGHT, f"Even batch {smallest} is inside the safety margin: {figures}."
         elif replay.survives(target.cap_bytes):
             verdict, reason = Verdict.UNKNOWN, judging.size_limit_reason(replay.trace)

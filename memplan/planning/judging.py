@@ -1,11 +1,14 @@
 """What a replay means for one card: the verdict, the need, and what they rest on."""
 
+from dataclasses import replace
 from typing import Any
 
 from gpu_catalog import MIB, Evidence, format_bytes
 from memplan.allocator import UNLIMITED, AllocatorSettings, OldestFirst
 from memplan.allocator.replay import SURVIVAL_STEPS, Replay
+from memplan.planning.leaks import Leak, worst_leak
 from memplan.planning.targets import Hardware, Target
+from memplan.planning.traces import Traces
 from memplan.results import Verdict
 from memplan.trace import Trace
 from memplan.workload import Workload
@@ -13,12 +16,36 @@ from memplan.workload import Workload
 _NEED_PRECISION = 0.004
 
 
+def adapted(hardware: Hardware, traces: Traces, batch_size: int) -> Hardware:
+    """Only a trace shows what a program asks of its card. One that uses bf16 is not meant for cards without it."""
+    usages = {target: traces.traced(target.card, batch_size).usage for target in hardware.targets}
+    targets = [target.running(usage) for target, usage in usages.items()]
+    able = [target for target in targets if not _lacks_bf16(target)] or targets
+    left_out = ", ".join(target.card.id for target in targets if target not in able)
+    notes = (*hardware.notes, f"The program uses bf16, which leaves out {left_out}.") if left_out else hardware.notes
+    return replace(hardware, targets=tuple(able), notes=notes)
+
+
+def _lacks_bf16(target: Target) -> bool:
+    return target.usage.bf16 and "bf16" not in target.card.precisions
+
+
+def _settings(trace: Trace, workload: Workload) -> AllocatorSettings:
+    return AllocatorSettings.parse(trace.usage.alloc_conf or workload.alloc_conf)
+
+
+def leak_in(replay: Replay, target: Target) -> Leak | None:
+    return worst_leak(replay.trace, target, replay.least_bytes)
+
+
 def replay_on(target: Target, trace: Trace, workload: Workload) -> Replay:
-    return Replay(trace, target.card.architecture, AllocatorSettings.parse(workload.alloc_conf))
+    return Replay(trace, target.card.architecture, _settings(trace, workload))
 
 
 def is_within_limit(replay: Replay, target: Target) -> bool:
-    return replay.trace.broken_limit is None and replay.survives(target.cap_bytes)
+    leak = leak_in(replay, target)
+    fills_the_card = leak is not None and leak.verdict is Verdict.OOM
+    return replay.trace.broken_limit is None and not fills_the_card and replay.survives(target.cap_bytes)
 
 
 def is_safe(replay: Replay, target: Target) -> bool:
@@ -26,6 +53,8 @@ def is_safe(replay: Replay, target: Target) -> bool:
 
     Those are the order of free blocks, which depends on the release of torch, and the plans that cuDNN picks.
     """
+    if (leak := leak_in(replay, target)) and leak.verdict is not Verdict.FITS:
+        return False
     if target.safe_cap_bytes == target.cap_bytes:
         return is_within_limit(replay, target)
     return (
@@ -40,9 +69,11 @@ def judge(replay: Replay, target: Target, workload: Workload) -> tuple[Verdict, 
     """The verdict, and its reason where the figures do not speak for themselves."""
     if not replay.survives(target.cap_bytes):
         return Verdict.OOM, ""
+    if (leak := leak_in(replay, target)) and leak.verdict is not Verdict.FITS:
+        return leak.verdict, leak.sentence
     if replay.trace.broken_limit:
         return Verdict.UNKNOWN, size_limit_reason(replay.trace)
-    if reason := reason_for_doubt(replay.trace, workload):
+    if reason := reason_for_doubt(replay.trace, workload, target):
         return Verdict.UNKNOWN, reason
     return Verdict.FITS if is_safe(replay, target) else Verdict.TIGHT, ""
 
@@ -57,10 +88,13 @@ def size_limit_reason(trace: Trace) -> str:
     )
 
 
-def reason_for_doubt(trace: Trace, workload: Workload) -> str:
-    unmodelled = AllocatorSettings.parse(workload.alloc_conf).unmodelled
-    about_settings = [f"The allocator model does not follow {', '.join(unmodelled)}."] if unmodelled else []
-    return " ".join([*dict.fromkeys(trace.doubts), *about_settings])
+def reason_for_doubt(trace: Trace, workload: Workload, target: Target | None = None) -> str:
+    doubts = list(dict.fromkeys(trace.doubts))
+    if unmodelled := _settings(trace, workload).unmodelled:
+        doubts.append(f"The allocator model does not follow {', '.join(unmodelled)}.")
+    if target and _lacks_bf16(target):
+        doubts.append(f"The program uses bf16, which {target.card.name} lacks: it fails there, or is emulated.")
+    return " ".join(doubts)
 
 
 def least_cap_bytes(replay: Replay, target: Target | None = None) -> int:
@@ -102,11 +136,15 @@ def assumptions(trace: Trace, target: Target, workload: Workload) -> tuple[str, 
         notes.append(f"{card.id} has {capacity}, of which the CUDA context takes {context}. {card.note}".strip())
     if card.architecture.is_amd:
         notes.append("No AMD card was measured: its kernels are taken to need what NVIDIA's do.")
-    if workload.strategy:
-        evidence = "assumed: only one rank alone was measured" if workload.gpus > 1 else "measured on one H100"
+    if trace.usage.ranks:
+        evidence = "assumed: only one rank alone was measured" if trace.usage.ranks > 1 else "measured on one H100"
         notes.append(f"The CUDA context includes {format_bytes(target.communication_bytes)} for NCCL ({evidence}).")
+    if trace.usage.alloc_conf:
+        notes.append(f"The allocator runs with the program's own settings: {trace.usage.alloc_conf}.")
     if workload.cudnn_benchmark:
         notes.append("cuDNN's benchmark briefly borrows whatever memory is free; the peaks leave that out.")
     run = f"{SURVIVAL_STEPS} training steps" if workload.is_training else "inference under no_grad"
     alone = "" if target.reserve_bytes else ", with no other process on the card"
+    if workload.command:
+        run = f"the program as far as it ran, with its steady step taken {SURVIVAL_STEPS} times"
     return (*notes, f"The job is {run}{alone}.")

@@ -12,6 +12,7 @@ def have_same_shape(first: Trace, second: Trace) -> bool:
         first.warm_up == second.warm_up
         and first.steady_step == second.steady_step
         and first.ending == second.ending
+        and len(first.growths) == len(second.growths)
         and len(first.size_limits) == len(second.size_limits)
         and list(map(type, first.sizes)) == list(map(type, second.sizes))
     )
@@ -23,7 +24,7 @@ def extrapolate(first: Trace, second: Trace, batch_size: int) -> Trace:
     def along(start: Any, end: Any) -> Any:
         if start == end:
             return start
-        if isinstance(start, int):
+        if isinstance(start, int) and isinstance(end, int):
             return max(1, start + (end - start) * distance // span)
         return type(start)(*map(along, start, end)) if isinstance(start, tuple) else end
 
@@ -34,6 +35,7 @@ def extrapolate(first: Trace, second: Trace, batch_size: int) -> Trace:
         batch_size=batch_size,
         sizes=[scaled[pair] for pair in pairs],
         size_limits=list(map(along, first.size_limits, second.size_limits)),
+        growths=tuple(map(along, first.growths, second.growths)),
     )
 
 

@@ -1,7 +1,8 @@
 """The card, or cards, that a question is about, and how much of each the job may use."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
+from typing import Any
 
 from gpu_catalog import (
     GIB,
@@ -17,6 +18,7 @@ from gpu_catalog import (
 )
 from memplan.errors import BadInputError
 from memplan.probe.local_gpu import find_local_gpu
+from memplan.trace import Usage
 from memplan.workload import Workload
 
 Size = int | str
@@ -28,6 +30,8 @@ _MARGIN_FOR_ROCM = 0.08
 _OVERHEAD_DOUBT_BYTES = 128 * MIB
 # Outside the allocator: measured on an H100 with one rank, and the most that public logs of several ranks show.
 NCCL_ALONE_BYTES, _NCCL_WITH_PEERS_BYTES = 564 * MIB, 1115 * MIB
+# With a CUDA graph an H100 held 830 MiB, and without one 762 MiB at most.
+_GRAPH_BYTES = 68 * MIB
 # The T4 offers 14.56 GiB of its 16 GB, the least of any catalogued card.
 _CAUTIOUS_USABLE_SHARE = 0.91
 
@@ -39,11 +43,19 @@ class Target:
     allocator_cap_bytes: int | None = None
     chosen_margin: float | None = None
     communication_bytes: int = 0
+    usage: Usage = field(default_factory=Usage)
+
+    def running(self, usage: Usage) -> "Target":
+        """This target as a program that makes this use of CUDA finds it."""
+        fraction_bytes = usage.memory_fraction and int(usage.memory_fraction * self.card.capacity_bytes)
+        caps = [cap for cap in (self.allocator_cap_bytes, fraction_bytes) if cap is not None]
+        changes: dict[str, Any] = {"allocator_cap_bytes": min(caps, default=None), "usage": usage}
+        return replace(self, communication_bytes=_nccl_bytes(usage.ranks), **changes)
 
     @property
     def overhead_bytes(self) -> int:
         """All that the process holds outside the allocator."""
-        return self.card.overhead_bytes + self.communication_bytes
+        return self.card.overhead_bytes + self.communication_bytes + _GRAPH_BYTES * self.usage.graphs
 
     @property
     def cap_bytes(self) -> int:
@@ -114,9 +126,11 @@ def resolve_hardware(
 
 
 def communication_bytes(workload: Workload) -> int:
-    if not workload.strategy:
-        return 0
-    return _NCCL_WITH_PEERS_BYTES if workload.gpus > 1 else NCCL_ALONE_BYTES
+    return _nccl_bytes(workload.gpus if workload.strategy else 0)
+
+
+def _nccl_bytes(ranks: int) -> int:
+    return _NCCL_WITH_PEERS_BYTES if ranks > 1 else NCCL_ALONE_BYTES * ranks
 
 
 def _bytes(flag: str, size: Size) -> int:

@@ -10,7 +10,7 @@ from memplan.trace import Detail, Portability, Trace
 from memplan.workload import Workload
 
 # Batch 1 makes some copies needless, and batch norm can refuse it, so it tells little about other sizes.
-_FIRST_BATCH_SIZES = (2, 4)
+FIRST_BATCH_SIZES = (2, 4)
 
 
 class Traces:
@@ -25,18 +25,18 @@ class Traces:
         """Run the workload at this very size, unless that was done."""
         known = self._known(card)
         if batch_size not in known:
-            trace = known[batch_size] = request_trace(self.workload, batch_size, card, self._detail)
+            trace = known[batch_size] = self._new_trace(card, batch_size)
             self._traced.append((_scope(trace, card), trace))
         return known[batch_size]
 
     def guessed(self, card: Card, batch_size: int) -> Trace:
         """Extrapolate from the nearest traces. An answer that rests on this must pass `confirms_guess`."""
-        for size in _FIRST_BATCH_SIZES:
+        for size in FIRST_BATCH_SIZES:
             self.traced(card, size)
         nearest, *others = sorted(self._known(card).values(), key=lambda trace: abs(trace.batch_size - batch_size))
         if nearest.batch_size == batch_size:
             return nearest
-        if nearest.batch_size < _FIRST_BATCH_SIZES[0]:
+        if nearest.batch_size < FIRST_BATCH_SIZES[0]:
             nearest, *others = others
         other = next((trace for trace in others if have_same_shape(trace, nearest)), None)
         return extrapolate(other, nearest, batch_size) if other else scale_in_proportion(nearest, batch_size)
@@ -45,12 +45,19 @@ class Traces:
         """Check the guess for this size against a real trace. If it was wrong, later guesses are better for it."""
         guess = self.guessed(card, batch_size)
         scope = _scope(guess, card)
-        if _FIRST_BATCH_SIZES[0] <= batch_size <= self._linear_up_to.get(scope, 0) or batch_size in self._known(card):
+        if FIRST_BATCH_SIZES[0] <= batch_size <= self._linear_up_to.get(scope, 0) or batch_size in self._known(card):
             return True
-        trace, first, second = (self.traced(card, size) for size in (batch_size, *_FIRST_BATCH_SIZES))
+        trace, first, second = (self.traced(card, size) for size in (batch_size, *FIRST_BATCH_SIZES))
         if have_same_shape(first, second) and _agree(trace, extrapolate(first, second, batch_size)):
             self._linear_up_to[scope] = batch_size
         return _agree(trace, guess)
+
+    def _new_trace(self, card: Card, batch_size: int) -> Trace:
+        if self.workload.command is None:
+            return request_trace(self.workload, batch_size, card, self._detail)
+        from memplan.scripts.tracing import trace_command
+
+        return trace_command(self.workload.command, batch_size, card)
 
     def _known(self, card: Card) -> dict[int, Trace]:
         return {trace.batch_size: trace for scope, trace in self._traced if scope == _scope(trace, card)}
@@ -64,4 +71,6 @@ def _scope(trace: Trace, card: Card) -> Hashable:
     """Equal for two cards if the trace of one is true for the other."""
     if trace.portability is Portability.ANY_CARD:
         return None
-    return AttentionKernels.of(card.architecture) if trace.portability is Portability.SAME_ATTENTION else card
+    if trace.portability is Portability.SAME_ATTENTION:
+        return AttentionKernels.of(card.architecture)
+    return card.architecture if trace.portability is Portability.SAME_ARCHITECTURE else card

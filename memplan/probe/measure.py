@@ -22,9 +22,9 @@ _FOREIGN_BYTES = 512 * MIB
 
 
 def measure(request: ProbeRequest) -> Probe:
-    if problem := _unusable_because(request):
+    if problem := unusable_because(request):
         return Probe(batch_size=request.batch_size, outcome=ProbeOutcome.NO_GPU, detail=problem)
-    run = _Run(request)
+    run = Measurement(request)
     try:
         run.execute()
     except BadInputError:
@@ -34,7 +34,7 @@ def measure(request: ProbeRequest) -> Probe:
     return run.result(ProbeOutcome.FITS)
 
 
-def _unusable_because(request: ProbeRequest) -> str:
+def unusable_because(request: ProbeRequest) -> str:
     if not torch.cuda.is_available():
         return f"torch {torch.__version__} cannot use it"
     if abs(torch.cuda.get_device_properties(0).total_memory / request.capacity_bytes - 1) > 0.1:
@@ -42,16 +42,16 @@ def _unusable_because(request: ProbeRequest) -> str:
     return ""
 
 
-class _Run:
+class Measurement:
     def __init__(self, request: ProbeRequest) -> None:
         self._request = request
-        self._step_seconds: list[float] = []
+        self.step_seconds: list[float] = []
         self._free_at_start_bytes: int | None = None
         self._refusals_before_step = 0
 
     def execute(self) -> None:
         request = self._request
-        self._cap_allocator()
+        self.cap_allocator()
         if request.workload.strategy:
             torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
         loop = Loop(build_job(request.workload), request.workload, request.batch_size)
@@ -60,9 +60,9 @@ class _Run:
             self._refusals_before_step, started = _refusals(), time.perf_counter()
             loop.step()
             torch.cuda.synchronize()
-            self._step_seconds.append(time.perf_counter() - started)
+            self.step_seconds.append(time.perf_counter() - started)
 
-    def _cap_allocator(self) -> None:
+    def cap_allocator(self) -> None:
         """Always, because Windows and WSL would otherwise spill into host memory with no error."""
         request = self._request
         self._free_at_start_bytes, total_bytes = torch.cuda.mem_get_info()
@@ -73,14 +73,14 @@ class _Run:
 
     def result(self, outcome: ProbeOutcome, detail: str = "") -> Probe:
         request = self._request
-        probe = Probe(batch_size=request.batch_size, outcome=outcome, steps=len(self._step_seconds), detail=detail)
+        probe = Probe(batch_size=request.batch_size, outcome=outcome, steps=len(self.step_seconds), detail=detail)
         if self._free_at_start_bytes is None:
             return probe
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
         probe = replace(probe, peak_allocated_bytes=peaks[0], peak_reserved_bytes=peaks[1])
-        if outcome is not ProbeOutcome.FITS:
+        if outcome is not ProbeOutcome.FITS or not any(self.step_seconds):
             return probe
-        seconds = statistics.median(self._step_seconds[1:] or self._step_seconds)
+        seconds = statistics.median(self.step_seconds[1:] or self.step_seconds)
         samples = request.batch_size * (request.workload.accumulate if request.workload.is_training else 1)
         return replace(probe, step_seconds=seconds, samples_per_second=samples / seconds)
 

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from memplan.reports.probes import render_probes
+from memplan.reports.program import render_program
 from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
 from memplan.results import Estimate, Verdict
 
@@ -27,6 +28,7 @@ def render_estimate(found: Estimate, layer_depth: int) -> str:
     return sections(
         headline(found, f"batch {batch_text(found.workload, found.batch_size)}"),
         paragraph(" ".join(filter(None, _verdict_sentences(found)))),
+        render_program(found),
         _breakdown(found),
         _layers(found, layer_depth),
         render_probes(found),

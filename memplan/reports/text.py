@@ -47,6 +47,8 @@ def batch_text(workload: Workload, batch_size: int) -> str:
 
 
 def describe_workload(workload: Workload, sample: str, *extras: str) -> str:
+    if workload.command:
+        return ", ".join([workload.name, *(extras if workload.command.takes_batch else ())])
     details = [
         workload.mode,
         workload.precision,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from memplan.virtual import attention, encoder, recurrent
+from memplan.virtual import attention, encoder, recurrent, values
 from memplan.virtual.kernel import layout_of
 from memplan.virtual.operators import decompose
 from memplan.virtual.state import flag, is_virtual
@@ -121,6 +121,16 @@ def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None = None, eps
         with flag("in_composite"):
             return decompose(aten.rms_norm.default, input, shape, weight, epsilon)
     return _FusedRmsNorm.apply(input, len(shape), weight)
+
+
+@_composite(aten.isfinite.default)
+def _is_finite(input: Tensor) -> Tensor:
+    """Data is taken to be finite."""
+    result = decompose(aten.isfinite.default, input)
+    if not values.is_known(input):
+        with flag("in_kernel"):
+            values.fill(result, True)
+    return result
 
 
 @_composite(aten.one_hot.default)

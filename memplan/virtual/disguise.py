@@ -28,10 +28,10 @@ def install() -> None:
         "tolist": lambda self: _Base.tolist(self.detach().cpu() if _poses(self) else self),
         "data_ptr": _data_ptr,
         "pin_memory": lambda self, device=None: self,
+        "is_pinned": lambda self, device=None: not is_really_meta(self),
         "record_stream": lambda self, stream: None,
         "__repr__": _on_host(Tensor.__repr__),
         "__format__": _on_host(Tensor.__format__),
-        "__reduce_ex__": _on_host(Tensor.__reduce_ex__),
         "__deepcopy__": _deepcopy(Tensor.__deepcopy__),
     }
     for name, replacement in replacements.items():
@@ -40,6 +40,8 @@ def install() -> None:
         setattr(torch, name, _via_host(getattr(torch, name)))
     # Otherwise Module.to makes new Parameters, which unties shared weights.
     torch._has_compatible_shallow_copy_type = lambda *tensors: True
+    # Packing a recurrent layer's weights into one buffer needs cuDNN, and leaves their total size as it is.
+    torch.nn.RNNBase.flatten_parameters = lambda self: None  # type: ignore[method-assign]
     torch._C._group_tensors_by_device_and_dtype = _keyed_by_cuda(torch._C._group_tensors_by_device_and_dtype)
 
 

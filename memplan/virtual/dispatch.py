@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memplan.errors import CouldNotTellError
+from memplan.errors import ADVICE_ON_KERNELS, CouldNotTellError
 from memplan.trace import Role
-from memplan.virtual import host, readback, values
+from memplan.virtual import host, readback, selections, values
 from memplan.virtual.composites import CUDA_COMPOSITES, run_composite
 from memplan.virtual.distributed import run_collective
-from memplan.virtual.kernel import Action, Fresh, Given, Kernel, Plan
+from memplan.virtual.kernel import RULES, Action, Fresh, Given, Kernel, Plan
 from memplan.virtual.operators import Operator, describe
 from memplan.virtual.rules.checks import CHECKS
 from memplan.virtual.state import (
@@ -37,6 +37,10 @@ _IN_PLACE_WITHOUT_A_MODE = {
 }
 # They leave a gradient scaler's flag at "no overflow" and its scale as it is, so that every step is taken.
 _KEEP_CONTENTS = {aten._amp_foreach_non_finite_check_and_unscale_.default, aten._amp_update_scale_.default}
+# Data is taken to be finite, so that guards against NaN need no invented answer.
+_FINDS_BAD_NUMBERS = {aten.isnan.default, aten.isinf.default}
+_COSTLY = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
+_MOST_COSTLY_ELEMENTS, _FEWEST_TYPICAL_DRAWS = 2**12, 2**10
 _MOST_PLANS = 200_000
 
 _plans: dict[Any, Plan | None] = {}
@@ -66,8 +70,10 @@ class VirtualDispatch(TorchDispatchMode):
 def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
     tensors = tensors_in([*args, *kwargs.values()] if kwargs else args)
     device = kwargs.get("device")
+    if kwargs.get("pin_memory"):
+        kwargs = {**kwargs, "pin_memory": False}
     if not _involves_gpu(tensors, device, kwargs):
-        if process.gpu.is_weightless and not any(map(is_really_meta, tensors)) and device != META:
+        if not any(map(is_really_meta, tensors)) and device != META:
             return host.run_weightless(operator, args, kwargs, tensors)
         return operator.overload(*args, **kwargs)
     if operator.overload.namespace == "c10d":
@@ -86,7 +92,7 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
         if operator.overload.namespace == "aten" and not isinstance(error, NotImplementedError):
             raise
         raise CouldNotTellError(
-            f"{operator.name} has no meta kernel, so memplan cannot tell what it allocates."
+            f"{operator.name} has no meta kernel, so memplan cannot tell what it allocates. {ADVICE_ON_KERNELS}"
         ) from None
 
 
@@ -115,8 +121,11 @@ def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch
     overload = operator.overload
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
         raise CouldNotTellError(f"{operator.name} works on a sparse or nested tensor, whose size depends on the data.")
-    if overload.namespace != "aten":
-        process.gpu.note(f"{operator.name} is a custom operator: only the tensors that it returns are counted.")
+    if overload.namespace not in ("aten", "prims") and overload not in RULES:
+        process.gpu.doubts.append(
+            f"{operator.name} is a custom operator: memplan counts what it returns, but cannot see what else it "
+            f"allocates. {ADVICE_ON_KERNELS}"
+        )
     if overload in CHECKS:
         CHECKS[overload](*args)
     key = overload, _signature(args), tuple(kwargs), _signature(list(kwargs.values())), torch.get_default_dtype()
@@ -149,6 +158,8 @@ def _carry_out(plan: Plan, name: str) -> list[torch.Tensor]:
             if storage_bytes:
                 fresh[-1].untyped_storage().resize_(storage_bytes)
             recorder.track(fresh[-1], name, node)
+            if dtype is torch.bfloat16 and not gpu.usage.bf16:
+                gpu.uses(bf16=True)
         elif action is Action.SCRATCH:
             scratch.append(recorder.allocate(subject, Role.WORKSPACE, name))
         elif action is Action.RELEASE:
@@ -169,12 +180,25 @@ def _current_node() -> int | None:
 def _follow_contents(operator: Operator, args: Any, kwargs: Any, tensors: list[torch.Tensor], result: Any) -> None:
     if operator.overload in _KEEP_CONTENTS:
         return
+    if operator.overload in _FINDS_BAD_NUMBERS and not values.is_known(args[0]):
+        values.fill(result, False)
+        return
     written = operator.written(args, kwargs) if operator.writes else []
-    # Random numbers stand for data, and one draw says nothing about the next.
-    if not operator.is_random and all(map(values.is_known, tensors)):
+    selections.follow_marks(operator.overload, args, result, written)
+    if all(map(values.is_known, tensors)) and _is_worth_knowing(operator, result):
         values.derive(operator.overload, args, kwargs, [] if written else tensors_in([result]), written)
     else:
         values.forget(written)
+
+
+def _is_worth_knowing(operator: Operator, result: Any) -> bool:
+    if not (operator.is_random or operator.overload.overloadpacket in _COSTLY):
+        return True
+    elements = sum(tensor.numel() for tensor in tensors_in([result]))
+    if not operator.is_random:
+        return elements <= _MOST_COSTLY_ELEMENTS
+    # A few draws say nothing about the next ones, but a mask from many selects about as much every time.
+    return process.gpu.draws_are_data and elements >= _FEWEST_TYPICAL_DRAWS and not process.gpu.is_building()
 
 
 def _allow_overwrite(operand: torch.Tensor, result: torch.Tensor) -> None:
@@ -193,6 +217,7 @@ def _run_resizing(operator: Operator, args: Any, kwargs: Any) -> Any:
     recorder = process.gpu.recorder
     result = operator.overload(*args, **kwargs)
     written = operator.written(args, kwargs)
+    selections.follow_marks(operator.overload, args, result, written)
     if operator.has_out:
         values.forget(written)
     for tensor in filter(is_really_meta, [*written, *tensors_in([result])]):

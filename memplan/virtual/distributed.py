@@ -1,4 +1,4 @@
-"""Collectives on the virtual GPU: one rank of a world whose other ranks do not exist."""
+"""One rank of a world whose other ranks do not exist, and are taken to hold the same as this one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,16 +8,24 @@ import torch
 import torch.distributed as dist
 from torch._ops import OpOverload
 
-from memplan.virtual.state import map_leaves
+from memplan.virtual import values
+from memplan.virtual.state import is_virtual, map_leaves, tensors_in
+
+_init_process_group = dist.init_process_group
 
 
-@contextmanager
-def fake_process_group(world_size: int) -> Iterator[None]:
+def join_fake_world(world_size: int) -> None:
+    """It also works with real CUDA tensors, so a probe can run the same rank."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     # It compares shapes with those that the other ranks send, and they send nothing.
     torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *args, **kwargs: None
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    _init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+
+
+@contextmanager
+def fake_process_group(world_size: int) -> Iterator[None]:
+    join_fake_world(world_size)
     try:
         yield
     finally:
@@ -33,5 +41,17 @@ def run_collective(overload: OpOverload, args: Any, kwargs: Any) -> Any:
         originals[id(host_tensor)] = host_tensor, tensor
         return host_tensor
 
+    if "gather" in overload.name() or "scatter" in overload.name():
+        _fill_from_peers(tensors_in(args[:1]), tensors_in(args[1:2]), gathers="gather" in overload.name())
     result = overload(*map_leaves(torch.Tensor, stand_in, args), **kwargs)
     return map_leaves(torch.Tensor, lambda tensor: originals[id(tensor)][1], result)
+
+
+def _fill_from_peers(outputs: list[torch.Tensor], inputs: list[torch.Tensor], *, gathers: bool) -> None:
+    """Ranks gather each other's sizes before they gather data, so known values must arrive."""
+    own = values.contents(inputs[0]) if gathers and len(inputs) == 1 and inputs[0].numel() else None
+    for output in filter(is_virtual, outputs):
+        if own is None or output.nbytes != output.untyped_storage().nbytes():
+            values.forget([output])
+        else:
+            values.remember(output, own.flatten().repeat(output.numel() // own.numel()).view(output.shape))

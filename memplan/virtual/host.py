@@ -13,7 +13,7 @@ from torch._ops import OpOverload
 
 from memplan.errors import CouldNotTellError
 from memplan.virtual.operators import Operator
-from memplan.virtual.state import META, map_leaves
+from memplan.virtual.state import META, map_leaves, process
 
 aten = torch.ops.aten
 
@@ -58,7 +58,7 @@ def _makes_weights(overload: OpOverload, args: Any, kwargs: Any) -> bool:
     shape = next((arg.shape if isinstance(arg, torch.Tensor) else arg for arg in args if hasattr(arg, "__len__")), ())
     dtype = kwargs.get("dtype") or getattr(args[0], "dtype", torch.float32)
     smallest = _SMALLEST_RANDOM_ELEMENTS if packet in _RANDOM_SOURCES else _SMALLEST_CONSTANT_ELEMENTS
-    return dtype.is_floating_point and torch.Size(shape).numel() >= smallest
+    return dtype.is_floating_point and torch.Size(shape).numel() >= smallest and process.gpu.is_building()
 
 
 def _as_meta(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,18 +1,15 @@
 """Operators whose result depends on a tensor's contents: `.item()`, copies to the host, and data-dependent shapes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from memplan.errors import CouldNotTellError
-from memplan.virtual import values
-from memplan.virtual.kernel import empty, in_layout
+from memplan.virtual import selections, values
+from memplan.virtual.kernel import RULES, in_layout
 from memplan.virtual.state import is_really_meta, map_leaves, process, tensors_in
 
 aten = torch.ops.aten
-_MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 class Inventor:
@@ -41,8 +38,12 @@ class Inventor:
 
 
 def may_read_contents(operator: OpOverload) -> bool:
-    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
-    return operator in (aten._to_copy.default, aten.copy_.default) or any(tag in operator.tags for tag in tags)
+    is_copy = operator in (aten._to_copy.default, aten.copy_.default)
+    return is_copy or torch.Tag.data_dependent_output in operator.tags or _is_shaped_by_data(operator)
+
+
+def _is_shaped_by_data(operator: OpOverload) -> bool:
+    return (torch.Tag.dynamic_output_shape in operator.tags and operator not in RULES) or selections.has_bound(operator)
 
 
 def reads_contents(operator: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -51,23 +52,19 @@ def reads_contents(operator: OpOverload, args: Any, kwargs: Any) -> bool:
     if operator is aten.copy_.default:
         return not is_really_meta(args[0])
     if operator is aten.index.Tensor:
-        return any(index.dtype in _MASK_DTYPES for index in tensors_in(args[1]))
+        return any(index.dtype in selections.MASK_DTYPES for index in tensors_in(args[1]))
     return kwargs.get("output_size") is None
 
 
 def read_back(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     """Run an operator that needs its operands' values."""
-    if torch.Tag.dynamic_output_shape not in operator.tags:
+    if not _is_shaped_by_data(operator):
         cpu_args, cpu_kwargs = map_leaves(torch.Tensor, process.gpu.inventor.read, (args, kwargs))
         return operator(*cpu_args, **cpu_kwargs)
-    if all(map(values.is_known, tensors_in([*args, *kwargs.values()]))):
+    if operator.namespace == "aten" and all(map(values.is_known, tensors_in([*args, *kwargs.values()]))):
         cpu_args, cpu_kwargs = map_leaves(torch.Tensor, values.contents, (args, kwargs))
         return map_leaves(torch.Tensor, lambda result: _upload(result, operator), operator(*cpu_args, **cpu_kwargs))
-    if operator not in _SHAPE_BOUNDS:
-        raise CouldNotTellError(f"The size of the result of {operator} depends on the data, which memplan lacks.")
-    result = _SHAPE_BOUNDS[operator](*args)
-    process.gpu.recorder.track(result, str(operator))
-    return result
+    return selections.largest_result(operator, args, kwargs)
 
 
 def _upload(result: torch.Tensor, operator: OpOverload) -> torch.Tensor:
@@ -75,32 +72,3 @@ def _upload(result: torch.Tensor, operator: OpOverload) -> torch.Tensor:
     process.gpu.recorder.track(tensor, str(operator))
     values.remember(tensor, result)
     return tensor
-
-
-def _selected(mask: torch.Tensor) -> int:
-    known = values.contents(mask)
-    if known is not None:
-        return int(known.count_nonzero())
-    process.gpu.note("A mask depends on the data. It is taken to select everything, so the figures may be too high.")
-    return mask.numel()
-
-
-def _index(source: torch.Tensor, indices: list[torch.Tensor | None]) -> torch.Tensor:
-    positions: list[torch.Tensor | None] = []
-    for index in indices:
-        if index is not None and index.dtype in _MASK_DTYPES:
-            positions += [empty(_selected(index), dtype=torch.long)] * index.dim()
-        else:
-            positions.append(index)
-    return aten.index.Tensor(source, positions)
-
-
-def _masked_select(source: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    return empty(_selected(mask.expand(torch.broadcast_shapes(source.shape, mask.shape))), dtype=source.dtype)
-
-
-_SHAPE_BOUNDS: dict[OpOverload, Callable[..., torch.Tensor]] = {
-    aten.nonzero.default: lambda mask: empty(_selected(mask), mask.dim(), dtype=torch.long),
-    aten.index.Tensor: _index,
-    aten.masked_select.default: _masked_select,
-}

@@ -7,17 +7,19 @@ import torch
 
 from memplan.allocator.pool import Lane
 from memplan.trace import Origin, Role
-from memplan.virtual.state import allocation_of
+from memplan.virtual.state import allocation_of, tensors_in
 from memplan.workspaces import Workspace
 
 if TYPE_CHECKING:
     from memplan.virtual.values import Recipe
 
+ANY_NUMBER = 2**62
+
 
 class Allocation:
     """Memory on the virtual GPU. It hangs on a storage, and logs its own end when the storage dies."""
 
-    __slots__ = ("node", "number", "recipe", "recorder")
+    __slots__ = ("most_marks", "node", "number", "recipe", "recorder")
 
     def __init__(self, recorder: "Recorder", number: int, node: int | None) -> None:
         self.recorder = recorder
@@ -26,6 +28,8 @@ class Allocation:
         """The autograd node whose backward made it, if any."""
         self.recipe: Recipe | None = None
         """How to compute its contents, where they are known."""
+        self.most_marks = ANY_NUMBER
+        """The most elements that are not zero."""
 
     def __del__(self) -> None:
         self.recorder.free(self.number)
@@ -86,6 +90,12 @@ class Recorder:
     def kind(self, number: int) -> tuple[int | Workspace, Lane | None]:
         """Equal for two allocations if one can take the other's place."""
         return self.sizes[number], self.lanes.get(number)
+
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.role = Role.ACTIVATIONS
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.label(tensors_in(parameter.grad for parameter in parameters), Role.GRADIENTS)
+        self.label(tensors_in(list(state.values()) for state in optimizer.state.values()), Role.OPTIMIZER_STATE)
 
     def label(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
         for tensor in tensors:

@@ -1,11 +1,8 @@
 """Runs a workload on the virtual GPU and turns the log into a trace. The worker process calls `trace_workload`."""
 
 import gc
-import traceback
 from contextlib import nullcontext
 from dataclasses import replace
-
-import torch
 
 from gpu_catalog import Card, format_bytes
 from memplan.child.blame import describe_exception
@@ -18,21 +15,21 @@ from memplan.virtual.gpu import VirtualGpu
 from memplan.virtual.isolation import isolated
 from memplan.virtual.layers import layer_usage
 from memplan.virtual.origins import OriginTracker
-from memplan.virtual.state import tensors_in
+from memplan.virtual.readback import Inventor
+from memplan.virtual.shortcomings import is_our_shortcoming
 from memplan.virtual.steady_state import match_steps
 from memplan.workload import Workload
 
 _MOST_STEPS = 5
 # Such as a list of detached losses, which would take a million steps to matter.
 _HARMLESS_GROWTH_BYTES = 64
-_REAL_GPU_MODULES = ("/torch/cuda/", "/torch/accelerator/", "/torch/backends/cud", "/triton/", "/bitsandbytes/")
 
 
 def trace_workload(workload: Workload, batch_size: int, card: Card, detail: Detail) -> Trace:
     low_gpu = VirtualGpu(card)
     low = _attempt(low_gpu, workload, batch_size, detail)
     if low_gpu.inventor.invented:
-        high_gpu = VirtualGpu(card, invent_high=True)
+        high_gpu = VirtualGpu(card, Inventor(high=True))
         high = _attempt(high_gpu, workload, batch_size, detail)
         return _reconcile(low, high, low_gpu.inventor.invented | high_gpu.inventor.invented)
     if isinstance(low, Exception):
@@ -66,20 +63,9 @@ def _attempt(gpu: VirtualGpu, workload: Workload, batch_size: int, detail: Detai
     except (BadInputError, CouldNotTellError) as error:
         return error
     except (Exception, SystemExit) as error:  # the model's own code may raise anything
-        if _is_our_shortcoming(error):
+        if is_our_shortcoming(error):
             return CouldNotTellError(f"{activity} needs what the virtual GPU lacks: {describe_exception(error)}")
         return BadInputError(f"{activity} failed: {describe_exception(error)}")
-
-
-def _is_our_shortcoming(error: BaseException) -> bool:
-    files = [frame.filename.replace("\\", "/") for frame in traceback.extract_tb(error.__traceback__)]
-    if any(module in file for file in files for module in _REAL_GPU_MODULES):
-        return True
-    if any(sign in str(error) for sign in ("NVIDIA driver", "CUDA error", "support for cuda", "meta tensor")):
-        return True
-    # The virtual GPU raises RuntimeError and IndexError on purpose, for what CUDA would refuse.
-    is_deliberate = isinstance(error, RuntimeError | IndexError) and not isinstance(error, NotImplementedError)
-    return "/memplan/virtual/" in files[-1] and not is_deliberate
 
 
 def _record(gpu: VirtualGpu, job: Job, workload: Workload, batch_size: int, detail: Detail) -> Trace:
@@ -89,11 +75,11 @@ def _record(gpu: VirtualGpu, job: Job, workload: Workload, batch_size: int, deta
         loop = Loop(job, workload, batch_size)
         if loop.optimizer is not None:
             loop.optimizer.register_step_pre_hook(lambda *_: setattr(recorder, "role", Role.WORKSPACE))
-            loop.optimizer.register_step_post_hook(lambda *_: setattr(recorder, "role", Role.ACTIVATIONS))
+            loop.optimizer.register_step_post_hook(lambda optimizer, *_: recorder.after_step(optimizer))
         for number in range(_MOST_STEPS):
             step_starts.append(len(recorder.events))
             loop.step()
-            _label_state(gpu, job.model, loop.optimizer)
+            recorder.label([*job.model.parameters(), *job.model.buffers()], Role.PARAMETERS)
             gc.collect(1)  # tensors in reference cycles would otherwise die at arbitrary moments
             if number and not (match := match_steps(recorder, step_starts[-1])).growth_bytes:
                 break
@@ -101,28 +87,15 @@ def _record(gpu: VirtualGpu, job: Job, workload: Workload, batch_size: int, deta
     if match.growth_bytes > _HARMLESS_GROWTH_BYTES:
         growth = format_bytes(match.growth_bytes) if match.growth_bytes >= 2**20 else f"{match.growth_bytes:,} bytes"
         doubts.append(f"Memory grows by {growth} with every step, so a long run would fail. Is a tensor being kept?")
-    return Trace(
-        batch_size=batch_size,
-        sizes=list(recorder.sizes),
-        roles=list(recorder.roles),
+    gpu.uses(ranks=workload.gpus if workload.strategy else 0)
+    return gpu.trace(
+        batch_size,
         warm_up=recorder.events[: step_starts[-1]],
         steady_step=recorder.events[step_starts[-1] :],
         handovers=match.handovers,
-        size_limits=gpu.size_limits,
-        portability=gpu.portability,
         sample=job.sample,
         notes=(*job.notes, *gpu.notes),
         doubts=tuple(doubts),
         layers=layer_usage(job.model, recorder) if Detail.LAYERS in detail else (),
         origins=tuple(recorder.origins) if Detail.ORIGINS in detail else (),
-        lanes=dict(recorder.lanes),
-        cache_flushes=frozenset(recorder.cache_flushes),
     )
-
-
-def _label_state(gpu: VirtualGpu, model: torch.nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
-    parameters = list(model.parameters())
-    gpu.recorder.label([*parameters, *model.buffers()], Role.PARAMETERS)
-    gpu.recorder.label(tensors_in(parameter.grad for parameter in parameters), Role.GRADIENTS)
-    if optimizer is not None:
-        gpu.recorder.label(tensors_in(list(state.values()) for state in optimizer.state.values()), Role.OPTIMIZER_STATE)

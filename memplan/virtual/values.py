@@ -58,7 +58,7 @@ def _recipe(tensor: torch.Tensor) -> Recipe | None:
 
 def is_known(tensor: torch.Tensor) -> bool:
     if is_really_meta(tensor):
-        return _recipe(tensor) is not None
+        return _recipe(tensor) is not None and not tensor.requires_grad
     return not tensor.requires_grad and tensor.nbytes <= _LARGEST_COPIED_BYTES and not is_hollow(tensor)
 
 
@@ -79,6 +79,10 @@ def forget(tensors: list[torch.Tensor]) -> None:
 def remember(tensor: torch.Tensor, values: torch.Tensor) -> None:
     """Set the contents of a new virtual tensor."""
     _set_recipe(tensor, _filled_from(tensor, lambda: values, depth=0))
+
+
+def fill(tensor: torch.Tensor, value: bool) -> None:
+    remember(tensor, torch.full((), value, device="cpu"))
 
 
 def derive(

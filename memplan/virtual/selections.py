@@ -1,0 +1,118 @@
+"""Operators whose result's size depends on the data. Where that is not known, each takes the most that it can."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from memplan.errors import CouldNotTellError
+from memplan.trace import Role
+from memplan.virtual import values
+from memplan.virtual.kernel import empty
+from memplan.virtual.recorder import ANY_NUMBER
+from memplan.virtual.state import allocation_of, process, tensors_in
+
+aten = torch.ops.aten
+MASK_DTYPES = (torch.bool, torch.uint8)
+
+
+def largest_result(operator: OpOverload, args: Any, kwargs: Any) -> Any:
+    if operator.name() not in _LARGEST:
+        raise CouldNotTellError(f"The size of the result of {operator} depends on the data, which memplan lacks.")
+    result = _LARGEST[operator.name()](*args, **kwargs)
+    for tensor in tensors_in([result]):
+        process.gpu.recorder.track(tensor, str(operator))
+    return result
+
+
+def has_bound(operator: OpOverload) -> bool:
+    return operator.name() in _LARGEST
+
+
+def follow_marks(operator: OpOverload, args: Any, result: Any, written: list[Tensor]) -> None:
+    """Samplers mark a few chosen places in a tensor of zeros, and then select by it."""
+    if operator in _COUNTS_OF_MARKS and (allocation := allocation_of(result)):
+        allocation.most_marks = _COUNTS_OF_MARKS[operator](*args)
+    else:
+        for allocation in filter(None, map(allocation_of, written)):
+            allocation.most_marks = ANY_NUMBER
+
+
+def _marks(tensor: Tensor) -> int:
+    """The most elements that are not zero."""
+    allocation = allocation_of(tensor)
+    return min(allocation.most_marks if allocation and 0 not in tensor.stride() else ANY_NUMBER, tensor.numel())
+
+
+def _marks_after_writing(target: Tensor, indices: list[Tensor | None], *_: Any) -> int:
+    is_simple = target.dim() == len(indices) == 1 and indices[0] is not None and indices[0].dtype not in MASK_DTYPES
+    covers_storage = target.nbytes == target.untyped_storage().nbytes()
+    return _marks(target) + tensors_in(indices)[0].numel() if is_simple and covers_storage else ANY_NUMBER
+
+
+_COUNTS_OF_MARKS: dict[OpOverload, Callable[..., int]] = {
+    aten.zeros.default: lambda *_: 0,
+    aten.zeros_like.default: lambda *_: 0,
+    aten.index_put_.default: _marks_after_writing,
+    aten.bitwise_or.Tensor: lambda a, b: _marks(a) + _marks(b) if a.shape == b.shape else ANY_NUMBER,
+    aten.cat.default: lambda parts, *_: sum(map(_marks, parts)),
+}
+
+
+def _selected(mask: Tensor) -> int:
+    known = values.contents(mask)
+    if known is not None:
+        return int(known.count_nonzero())
+    return _at_most(_marks(mask))
+
+
+def _at_most(count: int) -> int:
+    process.gpu.note("A selection depends on the data. It is taken to keep all it can, so the figures may be too high.")
+    return count
+
+
+def _index(source: Tensor, indices: list[Tensor | None]) -> Tensor:
+    positions: list[Tensor | None] = []
+    for index in indices:
+        if index is not None and index.dtype in MASK_DTYPES:
+            positions += [empty(_selected(index), dtype=torch.long)] * index.dim()
+        else:
+            positions.append(index)
+    return aten.index.Tensor(source, positions)
+
+
+def _masked_select(source: Tensor, mask: Tensor) -> Tensor:
+    return empty(_selected(mask.expand(torch.broadcast_shapes(source.shape, mask.shape))), dtype=source.dtype)
+
+
+def _unique(source: Tensor, dim: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    count = _at_most(source.numel() if dim is None else source.shape[dim])
+    kept = source.new_empty(count if dim is None else source.shape)
+    return kept, empty(*(source.shape if dim is None else [count]), dtype=torch.long), empty(count, dtype=torch.long)
+
+
+def _bincount(source: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if not minlength:
+        raise CouldNotTellError("The size of the result of bincount depends on the data. Give it a minlength.")
+    return empty(minlength, dtype=torch.long if weights is None else weights.dtype)
+
+
+def _suppress_boxes(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
+    """The kernel compares every pair, and keeps one bit for each."""
+    recorder = process.gpu.recorder
+    recorder.free(recorder.allocate(len(boxes) * (-(-len(boxes) // 64) * 8 + 32), Role.WORKSPACE, "torchvision.nms"))
+    return empty(_at_most(len(boxes)), dtype=torch.long)
+
+
+_LARGEST: dict[str, Callable[..., Any]] = {
+    "aten::nonzero": lambda mask: empty(_selected(mask), mask.dim(), dtype=torch.long),
+    "aten::index.Tensor": _index,
+    "aten::masked_select": _masked_select,
+    "aten::_unique2": lambda source, *_, **__: _unique(source),
+    "aten::unique_dim": lambda source, dim, *_, **__: _unique(source, dim),
+    "aten::unique_consecutive": lambda source, inverse=False, counts=False, dim=None: _unique(source, dim),
+    "aten::bincount": _bincount,
+    "torchvision::nms": _suppress_boxes,
+}
