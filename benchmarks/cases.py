@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from benchmarks.operator_cases import CASES as OPERATOR_CASES
 from memplan import Workload
-from memplan.models import build_job
-from memplan.step import Loop
+from memplan.step import Loop, job_for
 
 _CONFIGS = "hf:tests/data/configs"
 WORKLOAD_CASES = {
@@ -39,7 +38,7 @@ def prepare(name: str, while_building: AbstractContextManager[None] | None = Non
         return OPERATOR_CASES[name]
     workload, batch_size = WORKLOAD_CASES[name]
     with while_building or nullcontext():
-        job = build_job(workload)
+        job = job_for(workload)
 
     def two_steps() -> Loop:
         loop = Loop(job, workload, batch_size)

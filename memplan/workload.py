@@ -12,7 +12,7 @@ from memplan.errors import BadInputError
 PRECISIONS = ("fp32", "fp16", "bf16", "fp16-true", "bf16-true")
 OPTIMIZERS = ("adamw", "adam", "adamw-fused", "sgd", "sgd-plain", "rmsprop")
 MODES = ("train", "infer")
-STRATEGIES = ("ddp",)
+STRATEGIES = ("ddp", "fsdp")
 
 _MOST_GPUS = 2**17
 
@@ -49,6 +49,8 @@ class Workload:
     strategy: str | None = None
     gpus: int = 1
     """How many ranks there are. A batch size is always that of one of them."""
+    compile: bool = False
+    cuda_graph: bool = False
 
     def __post_init__(self) -> None:
         self._check_model()
@@ -71,7 +73,9 @@ class Workload:
         if self.strategy is not None:
             _check_choice("strategy", self.strategy, STRATEGIES)
         elif self.gpus > 1:
-            raise BadInputError("--gpus needs --strategy ddp. To choose the card, use --gpu.")
+            raise BadInputError("--gpus needs --strategy ddp or fsdp. To choose the card, use --gpu.")
+        if self.strategy == "fsdp" and self.cuda_graph:
+            raise BadInputError("--cuda-graph cannot capture FSDP, which frees and gathers weights in every step.")
 
     def _check_model(self) -> None:
         if self.command:

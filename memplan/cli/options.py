@@ -42,12 +42,14 @@ def workload_options(
     channels_last: Annotated[bool, Option("--channels-last", help="Use the channels-last layout.")] = False,
     checkpointing: Annotated[bool, Option("--checkpointing", help="Recompute activations in backward.")] = False,
     cudnn_benchmark: Annotated[bool, Option("--cudnn-benchmark", help="Let cuDNN time its plans.")] = False,
+    compile: Annotated[bool, Option("--compile", help="Run the model under torch.compile.")] = False,
+    cuda_graph: Annotated[bool, Option("--cuda-graph", help="Capture the whole step as a CUDA graph.")] = False,
     accumulate: Annotated[int, Option(metavar="N", help="Batches for each optimizer step.")] = 1,
     lora_rank: Annotated[int | None, Option(metavar="N", help="Train only LoRA adapters of this rank.")] = None,
     alloc_conf: Annotated[
         str | None, Option(metavar="OPTIONS", help="As PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True.")
     ] = None,
-    strategy: Annotated[str | None, Option(metavar="NAME", help="ddp, for DistributedDataParallel.")] = None,
+    strategy: Annotated[str | None, Option(metavar="NAME", help="ddp (DistributedDataParallel) or fsdp.")] = None,
     gpus: Annotated[int, Option(metavar="N", help="How many GPUs the strategy spans. Batch sizes are per GPU.")] = 1,
 ) -> Workload:
     last_flag = in_typed_order(context, "--precision", "--fp16", "--bf16")[-1] if fp16 or bf16 else "--precision"
@@ -66,6 +68,8 @@ def workload_options(
         alloc_conf=alloc_conf,
         strategy=strategy and strategy.lower(),
         gpus=gpus,
+        compile=compile,
+        cuda_graph=cuda_graph,
     )
 
 
@@ -99,14 +103,12 @@ class ProgramOptions:
 def program_options(
     steps: Annotated[
         int | None,
-        Option(metavar="N", help="Run just this many optimizer steps of a script. By default, until steady."),
+        Option(metavar="N", help="Run a script for just this many optimizer steps."),
     ] = None,
     fake_data: Annotated[
         bool, Option("--fake-data", help="Stand in for a script's missing ImageFolder or torchvision data set.")
     ] = False,
-    timeout: Annotated[
-        float, Option(metavar="SECONDS", help="The time limit of each run of a script.")
-    ] = DEFAULT_TIMEOUT_S,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="The time limit of a script's run.")] = DEFAULT_TIMEOUT_S,
 ) -> ProgramOptions:
     return ProgramOptions(steps, fake_data, timeout)
 

@@ -27,6 +27,7 @@ Size = int | str
 MEASURED_MARGIN = 0.03
 _MARGIN_FOR_OTHER_KERNELS = 0.04
 _MARGIN_FOR_ROCM = 0.08
+_MARGIN_FOR_COMPILER = 0.1
 _OVERHEAD_DOUBT_BYTES = 128 * MIB
 # Outside the allocator: measured on an H100 with one rank, and the most that public logs of several ranks show.
 NCCL_ALONE_BYTES, _NCCL_WITH_PEERS_BYTES = 564 * MIB, 1115 * MIB
@@ -82,9 +83,8 @@ class Target:
     def _default_margin(self) -> float:
         """The kernel rules were measured on Hopper."""
         architecture = self.card.architecture
-        if architecture.is_amd:
-            return _MARGIN_FOR_ROCM
-        return MEASURED_MARGIN if architecture.capability == (9, 0) else _MARGIN_FOR_OTHER_KERNELS
+        for_nvidia = MEASURED_MARGIN if architecture.capability == (9, 0) else _MARGIN_FOR_OTHER_KERNELS
+        return (_MARGIN_FOR_ROCM if architecture.is_amd else for_nvidia) + _MARGIN_FOR_COMPILER * self.usage.compiled
 
     def _cap_given(self, overhead_bytes: int) -> int:
         room_bytes = max(0, self.card.capacity_bytes - overhead_bytes - self.reserve_bytes)

@@ -11,11 +11,11 @@ from gpu_catalog import MIB, format_bytes
 from memplan.child.blame import describe_exception
 from memplan.child.server import report_progress
 from memplan.errors import BadInputError
-from memplan.models import build_job
 from memplan.probe.failures import Failure, classify
 from memplan.probe.request import ProbeRequest
 from memplan.results import Probe, ProbeOutcome
-from memplan.step import Loop
+from memplan.step import Loop, job_for
+from memplan.virtual.distributed import join_fake_world
 
 # More than this beyond the expected context, and beyond the reserve, must belong to another process.
 _FOREIGN_BYTES = 512 * MIB
@@ -52,9 +52,11 @@ class Measurement:
     def execute(self) -> None:
         request = self._request
         self.cap_allocator()
-        if request.workload.strategy:
+        if request.workload.strategy == "fsdp":
+            join_fake_world(request.workload.gpus)
+        elif request.workload.strategy:
             torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
-        loop = Loop(build_job(request.workload), request.workload, request.batch_size)
+        loop = Loop(job_for(request.workload), request.workload, request.batch_size)
         for number in range(request.steps):
             report_progress(number)
             self._refusals_before_step, started = _refusals(), time.perf_counter()

@@ -57,6 +57,8 @@ def describe_workload(workload: Workload, sample: str, *extras: str) -> str:
         workload.channels_last and "channels-last",
         workload.checkpointing and workload.is_training and "checkpointing",
         workload.cudnn_benchmark and "cuDNN benchmark",
+        workload.compile and "compiled",
+        workload.cuda_graph and "CUDA graph",
         workload.accumulate > 1 and f"accumulate {workload.accumulate}",
         workload.lora_rank and f"LoRA rank {workload.lora_rank}",
         workload.alloc_conf,

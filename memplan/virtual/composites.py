@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from memplan.virtual import attention, encoder, recurrent, values
 from memplan.virtual.kernel import layout_of
 from memplan.virtual.operators import decompose
-from memplan.virtual.state import flag, is_virtual
+from memplan.virtual.state import flag, is_virtual, thread
 
 aten = torch.ops.aten
 
@@ -117,7 +117,8 @@ class _FusedRmsNorm(torch.autograd.Function):
 
 @_composite(aten.rms_norm.default)
 def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None = None, epsilon: float | None = None) -> Any:
-    if list(input.shape[-len(shape) :]) != list(shape) or (weight is not None and weight.dtype != input.dtype):
+    has_kernel = list(input.shape[-len(shape) :]) == list(shape) and (weight is None or weight.dtype == input.dtype)
+    if thread.is_compiling or not has_kernel:
         with flag("in_composite"):
             return decompose(aten.rms_norm.default, input, shape, weight, epsilon)
     return _FusedRmsNorm.apply(input, len(shape), weight)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memplan.virtual.state import CUDA, META, flag, is_really_meta, is_virtual, thread
+from memplan.virtual.state import CUDA, META, flag, is_really_meta, is_virtual, process, thread
 
 _Base: Any = torch._C.TensorBase
 _real_device = _Base.device.__get__
@@ -42,6 +42,9 @@ def install() -> None:
     torch._has_compatible_shallow_copy_type = lambda *tensors: True
     # Packing a recurrent layer's weights into one buffer needs cuDNN, and leaves their total size as it is.
     torch.nn.RNNBase.flatten_parameters = lambda self: None  # type: ignore[method-assign]
+    # An encoder then takes its padded path in inference, which needs at least as much as the nested one.
+    torch._nested_tensor_from_mask_left_aligned = lambda *tensors: False
+    torch.UntypedStorage.resize_ = _resize_storage  # type: ignore[method-assign]
     torch._C._group_tensors_by_device_and_dtype = _keyed_by_cuda(torch._C._group_tensors_by_device_and_dtype)
 
 
@@ -94,6 +97,14 @@ def _set_data(self: Tensor, data: Tensor) -> None:
     torch._C._swap_tensor_impl(self, other)
     if gradient is not None:
         self.grad = gradient.to(self.device, self.dtype)
+
+
+def _resize_storage(storage: Any, size_bytes: int) -> Any:
+    """FSDP frees and restores gathered weights this way, under tensors that stay alive."""
+    torch._C.StorageBase.resize_(storage, size_bytes)  # type: ignore[attr-defined]
+    if hasattr(storage, "allocation") and not thread.in_kernel:
+        storage.allocation = process.gpu.recorder.resized(storage.allocation, size_bytes)
+    return storage
 
 
 def _data_ptr(self: Tensor) -> int:

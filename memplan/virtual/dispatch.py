@@ -41,6 +41,7 @@ _KEEP_CONTENTS = {aten._amp_foreach_non_finite_check_and_unscale_.default, aten.
 _FINDS_BAD_NUMBERS = {aten.isnan.default, aten.isinf.default}
 _COSTLY = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
 _MOST_COSTLY_ELEMENTS, _FEWEST_TYPICAL_DRAWS = 2**12, 2**10
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _MOST_PLANS = 200_000
 
 _plans: dict[Any, Plan | None] = {}
@@ -53,7 +54,11 @@ class VirtualDispatch(TorchDispatchMode):
         return False  # the guard against torch.compile would double the cost of each call
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(map(_is_wrapper, types)):
+            return NotImplemented  # it comes back with the plain tensors within
         operator, kwargs = describe(func), kwargs or {}
+        if torch._C._get_dispatch_mode(_FAKE_MODE):  # DTensor works out the shapes of its results in it
+            return func(*args, **kwargs)
         if operator.is_composite or func in CUDA_COMPOSITES:
             with self:
                 return run_composite(func, *args, **kwargs)
@@ -65,6 +70,11 @@ class VirtualDispatch(TorchDispatchMode):
             raise
         finally:
             thread.in_kernel = False
+
+
+@cache
+def _is_wrapper(kind: type[torch.Tensor]) -> bool:
+    return hasattr(kind, "__tensor_flatten__")
 
 
 def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
@@ -121,7 +131,7 @@ def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch
     overload = operator.overload
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
         raise CouldNotTellError(f"{operator.name} works on a sparse or nested tensor, whose size depends on the data.")
-    if overload.namespace not in ("aten", "prims") and overload not in RULES:
+    if overload.namespace not in ("aten", "prims", "fsdp", "_c10d_functional") and overload not in RULES:
         process.gpu.doubts.append(
             f"{operator.name} is a custom operator: memplan counts what it returns, but cannot see what else it "
             f"allocates. {ADVICE_ON_KERNELS}"

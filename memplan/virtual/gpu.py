@@ -9,7 +9,7 @@ from typing import Any
 from gpu_catalog import Architecture, Card
 from memplan.attention_kernels import AttentionKernels
 from memplan.trace import Portability, Role, SizeLimit, Trace, Usage
-from memplan.virtual import autocast, composites, cuda_api, disguise, rules, serialization  # noqa: F401 (rules register on import)
+from memplan.virtual import autocast, compilation, composites, cuda_api, disguise, rules, serialization  # noqa: F401 (rules register on import)
 from memplan.virtual.dispatch import VirtualDispatch
 from memplan.virtual.readback import Inventor
 from memplan.virtual.recorder import Recorder
@@ -116,3 +116,4 @@ def _patch_torch() -> None:
     autocast.install()
     composites.install()
     serialization.install()
+    compilation.install()

@@ -29,12 +29,11 @@ from memplan.virtual.user_code import here, is_user_file
 _NUMBERS = (0.7, 0.4)
 _GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand")
 _CLAIMS_AGREEMENT = re.compile(r"\.all\.")
-_HARMLESS_CALLS = re.compile(
-    r"print|log|save|write|format|info|warn|exit|join|append|item|float|str|Error|Exception|dict"
-)
+_HARMLESS_CALLS = re.compile(r"print|log|save|write|format|info|warn|exit|join|append|item|float|Error|Exception|dict")
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
-Place = tuple[str, int]
+Place = tuple[str, int, int]
+"""A file, a line and an instruction."""
 
 
 @dataclass
@@ -53,7 +52,7 @@ class ScriptInventor(Inventor):
     def __init__(self, high: bool) -> None:
         super().__init__(high)
         self.total = 0
-        self.latest: Place = ("", 0)
+        self.latest: Place = ("", 0, 0)
         self.branches: dict[str, bool] = {}
         """The lines that branch on an invented value, and whether the other way might allocate."""
         self._reads: dict[Place, _Reads] = {}
@@ -86,7 +85,7 @@ class ScriptInventor(Inventor):
         place, matters = _caller()
         if not matters:
             return outcome
-        might_allocate = self.branches[here()] = _is_in_model() or _might_allocate(*place)
+        might_allocate = self.branches[here()] = _is_in_model() or _might_allocate(*place[:2])
         return outcome != (self._high and might_allocate)
 
     def unsettled_counts(self, *, has_crashed: bool) -> list[str]:
@@ -95,7 +94,7 @@ class ScriptInventor(Inventor):
         unsettled = []
         for reads in self._reads.values():
             between = [sizes[start:end] for start, end in pairwise([*reads.positions, len(sizes)])]
-            is_settled = not any(between) or any(first == second for first, second in pairwise(between))
+            is_settled = not any(between) or any(first and first == second for first, second in pairwise(between))
             if reads.is_count and reads.matters and (has_crashed or not is_settled):
                 unsettled.append(reads.line)
         return list(dict.fromkeys(unsettled))
@@ -125,7 +124,8 @@ def _caller() -> tuple[Place, bool]:
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
         frame = frame.f_back
-    return (frame.f_code.co_filename, frame.f_lineno), is_user_file(frame.f_code.co_filename) or _is_in_model()
+    file = frame.f_code.co_filename
+    return (file, frame.f_lineno, frame.f_lasti), is_user_file(file) or _is_in_model()
 
 
 def _is_in_model() -> bool:

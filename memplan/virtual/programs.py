@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_map_only
 
 from memplan.patching import wrap
 from memplan.trace import Role
@@ -17,7 +18,7 @@ from memplan.virtual.state import map_leaves, process
 
 
 def install(gpu: VirtualGpu) -> None:
-    gpu.is_building = _is_in_a_constructor
+    gpu.is_building, gpu.draws_are_data = _is_in_a_constructor, True
     wrap(threading.Thread, "start", _start_on_gpu)
     wrap(nn.Module, "_apply", _label_weights)
     wrap(nn.Parameter, "__new__", _label_weights)
@@ -118,6 +119,4 @@ def _as_the_first_replica(original: Callable[..., Any], parallel: Any, *args: An
     trained = {name: weight for name, weight in parallel.module.named_parameters() if weight.requires_grad}
     shared = dict(zip(trained, _GradientsArrive.apply(*trained.values()), strict=True)) if trained else {}
     output = torch.func.functional_call(parallel.module, shared, args, kwargs)
-    return torch.utils._pytree.tree_map_only(
-        torch.Tensor, lambda t: torch.cat([torch.atleast_1d(t)] * replicas), output
-    )
+    return tree_map_only(torch.Tensor, lambda part: torch.cat([torch.atleast_1d(part)] * replicas), output)

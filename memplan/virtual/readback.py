@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 from memplan.virtual import selections, values
 from memplan.virtual.kernel import RULES, in_layout
 from memplan.virtual.state import is_really_meta, map_leaves, process, tensors_in
+from memplan.virtual.streams import is_capturing
 
 aten = torch.ops.aten
 
@@ -58,10 +59,16 @@ def reads_contents(operator: OpOverload, args: Any, kwargs: Any) -> bool:
 
 def read_back(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     """Run an operator that needs its operands' values."""
+    if is_capturing():
+        raise RuntimeError(f"{operator} waits for the GPU, which is not permitted while a graph is being captured")
     if not _is_shaped_by_data(operator):
         cpu_args, cpu_kwargs = map_leaves(torch.Tensor, process.gpu.inventor.read, (args, kwargs))
         return operator(*cpu_args, **cpu_kwargs)
-    if operator.namespace == "aten" and all(map(values.is_known, tensors_in([*args, *kwargs.values()]))):
+    if (
+        operator.namespace == "aten"
+        and operator is not aten._pack_padded_sequence.default
+        and all(map(values.is_known, tensors_in([*args, *kwargs.values()])))
+    ):
         cpu_args, cpu_kwargs = map_leaves(torch.Tensor, values.contents, (args, kwargs))
         return map_leaves(torch.Tensor, lambda result: _upload(result, operator), operator(*cpu_args, **cpu_kwargs))
     return selections.largest_result(operator, args, kwargs)

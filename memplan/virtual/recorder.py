@@ -72,6 +72,12 @@ class Recorder:
             self.sizes[number] = 0
         self.events.append(~number)
 
+    def resized(self, old: Allocation, size_bytes: int) -> Allocation:
+        return Allocation(self, self.allocate(size_bytes, Role.PARAMETERS, "resize_"), old.node)
+
+    def briefly(self, size_bytes: int, operator: str) -> None:
+        self.free(self.allocate(size_bytes, Role.WORKSPACE, operator))
+
     def empty_cache(self) -> None:
         self.cache_flushes.add(self.allocate(0, Role.WORKSPACE, "empty_cache"))
 

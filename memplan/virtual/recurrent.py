@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from memplan.trace import Role
-from memplan.virtual.state import process
+from memplan.virtual.state import process, thread
 
 aten = torch.ops.aten
 MIB = 2**20
@@ -69,6 +69,8 @@ def _workspace(like: Tensor, size_bytes: int) -> Tensor:
 
 
 def _run(cell: _Cell, input: Tensor, hidden: Any, weights: list[Tensor], layers: int, train: bool) -> Any:
+    if thread.is_compiling:
+        raise NotImplementedError("torch.compile leaves recurrent layers to cuDNN")
     states = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
     operands = [input, *states, *weights]
     if torch.is_autocast_enabled("cuda"):

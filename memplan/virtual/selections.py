@@ -8,11 +8,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from memplan.errors import CouldNotTellError
-from memplan.trace import Role
 from memplan.virtual import values
-from memplan.virtual.kernel import empty
+from memplan.virtual.kernel import empty, round_up
 from memplan.virtual.recorder import ANY_NUMBER
-from memplan.virtual.state import allocation_of, process, tensors_in
+from memplan.virtual.state import allocation_of, is_really_meta, process, tensors_in
 
 aten = torch.ops.aten
 MASK_DTYPES = (torch.bool, torch.uint8)
@@ -22,7 +21,7 @@ def largest_result(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     if operator.name() not in _LARGEST:
         raise CouldNotTellError(f"The size of the result of {operator} depends on the data, which memplan lacks.")
     result = _LARGEST[operator.name()](*args, **kwargs)
-    for tensor in tensors_in([result]):
+    for tensor in filter(is_really_meta, tensors_in([result])):
         process.gpu.recorder.track(tensor, str(operator))
     return result
 
@@ -101,9 +100,16 @@ def _bincount(source: Tensor, weights: Tensor | None = None, minlength: int = 0)
 
 def _suppress_boxes(boxes: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     """The kernel compares every pair, and keeps one bit for each."""
-    recorder = process.gpu.recorder
-    recorder.free(recorder.allocate(len(boxes) * (-(-len(boxes) // 64) * 8 + 32), Role.WORKSPACE, "torchvision.nms"))
+    process.gpu.recorder.briefly(len(boxes) * (round_up(len(boxes), 64) // 8 + 32), "torchvision.nms")
     return empty(_at_most(len(boxes)), dtype=torch.long)
+
+
+def _pack(padded: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
+    """The lengths are on the host, so this one is exact."""
+    if not padded.transpose(0, int(batch_first)).is_contiguous():
+        process.gpu.recorder.briefly(padded.nbytes, "aten._pack_padded_sequence")
+    batch_sizes = (torch.arange(int(lengths.max()), device="cpu")[:, None] < lengths).sum(1)
+    return padded.new_empty((int(lengths.sum()), *padded.shape[2:])), batch_sizes
 
 
 _LARGEST: dict[str, Callable[..., Any]] = {
@@ -113,6 +119,7 @@ _LARGEST: dict[str, Callable[..., Any]] = {
     "aten::_unique2": lambda source, *_, **__: _unique(source),
     "aten::unique_dim": lambda source, dim, *_, **__: _unique(source, dim),
     "aten::unique_consecutive": lambda source, inverse=False, counts=False, dim=None: _unique(source, dim),
+    "aten::_pack_padded_sequence": _pack,
     "aten::bincount": _bincount,
     "torchvision::nms": _suppress_boxes,
 }

@@ -25,6 +25,8 @@ class _ThreadState(threading.local):
     """The program itself asked for the meta device, so the result is on no GPU."""
     in_composite = False
     """One of torch's composite operators is running, which would update its temporaries in place on a real GPU."""
+    is_compiling = False
+    """AOTAutograd is tracing, and its meta tensors stand for virtual ones."""
 
 
 class _ProcessState:
@@ -49,11 +51,13 @@ def allocation_of(tensor: torch.Tensor) -> "Allocation | None":
     """The memory behind a virtual tensor, and None for any other tensor."""
     if not is_really_meta(tensor) or tensor.layout is not torch.strided:
         return None
+    if (shard := getattr(tensor, "_local_tensor", None)) is not None:  # a DTensor
+        return allocation_of(shard)
     return getattr(tensor.untyped_storage(), "allocation", None)
 
 
 def is_virtual(tensor: torch.Tensor) -> bool:
-    return allocation_of(tensor) is not None
+    return tensor.is_meta if thread.is_compiling else allocation_of(tensor) is not None
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

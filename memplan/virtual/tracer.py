@@ -7,8 +7,8 @@ from dataclasses import replace
 from gpu_catalog import Card, format_bytes
 from memplan.child.blame import describe_exception
 from memplan.errors import BadInputError, CouldNotTellError
-from memplan.models import Job, build_job
-from memplan.step import Loop
+from memplan.models import Job
+from memplan.step import Loop, job_for
 from memplan.trace import Detail, Role, Trace
 from memplan.virtual.distributed import fake_process_group
 from memplan.virtual.gpu import VirtualGpu
@@ -57,7 +57,7 @@ def _attempt(gpu: VirtualGpu, workload: Workload, batch_size: int, detail: Detai
     try:
         with isolated(), fake_process_group(workload.gpus) if workload.strategy else nullcontext(), gpu.running():
             with gpu.weightless():
-                job = build_job(workload)
+                job = job_for(workload)
             activity = f"Running {workload.name} at batch {batch_size} on {job.sample}"
             return _record(gpu, job, workload, batch_size, detail)
     except (BadInputError, CouldNotTellError) as error:
@@ -76,12 +76,13 @@ def _record(gpu: VirtualGpu, job: Job, workload: Workload, batch_size: int, deta
         if loop.optimizer is not None:
             loop.optimizer.register_step_pre_hook(lambda *_: setattr(recorder, "role", Role.WORKSPACE))
             loop.optimizer.register_step_post_hook(lambda optimizer, *_: recorder.after_step(optimizer))
-        for number in range(_MOST_STEPS):
+        for number in range(loop.unsettled_steps + _MOST_STEPS):
+            is_settled = number and not loop.unsettled_steps
             step_starts.append(len(recorder.events))
             loop.step()
             recorder.label([*job.model.parameters(), *job.model.buffers()], Role.PARAMETERS)
             gc.collect(1)  # tensors in reference cycles would otherwise die at arbitrary moments
-            if number and not (match := match_steps(recorder, step_starts[-1])).growth_bytes:
+            if is_settled and not (match := match_steps(recorder, step_starts[-1])).growth_bytes:
                 break
     doubts = list(gpu.doubts)
     if match.growth_bytes > _HARMLESS_GROWTH_BYTES:

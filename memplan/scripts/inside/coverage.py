@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from memplan.scripts.inside.pacing import Pacer
 from memplan.scripts.inside.session import Session
@@ -65,7 +66,7 @@ def _main_source() -> str:
 
 
 def _short(path: str) -> str:
-    return path.removeprefix(os.path.join(os.getcwd(), ""))
+    return path.removeprefix(f"{Path.cwd()}{os.sep}")
 
 
 def _listed(items: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
 """Stand-ins for torchvision's data sets, where their files are missing. Only the shapes matter."""
 
 import inspect
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -70,9 +69,7 @@ def fake_missing_data(notes: list[str], doubts: list[str]) -> None:
             if "__init__" in vars(kind) or not any(base.__name__ in _KINDS for base in kind.__mro__[1:]):
                 wrap(kind, "__init__", partial(_load_or_stand_in, notes, doubts))
             wrap(kind, "__len__", lambda original, self: len(self.targets) if _is_fake(self) else original(self))
-            wrap(
-                kind, "__getitem__", lambda original, self, i: _sample(self, i) if _is_fake(self) else original(self, i)
-            )
+            wrap(kind, "__getitem__", lambda original, self, i: (_sample if _is_fake(self) else original)(self, i))
 
     when_imported("torchvision.datasets", patch)
 
@@ -120,7 +117,7 @@ def _stand_in(dataset: Any, kind: _Kind, options: dict[str, Any]) -> None:
         loader=lambda path: _blank(kind.mode, (width, height)),
     )
     if kind.size is None:
-        paths = (os.path.join(str(label), f"{index}.jpg") for index, label in enumerate(targets))
+        paths = (f"{label}/{index}.jpg" for index, label in enumerate(targets))
         dataset.samples = dataset.imgs = list(zip(paths, targets, strict=True))
     elif kind.mode == "L":
         dataset.data = torch.zeros((), dtype=torch.uint8).expand(length, height, width)

@@ -80,15 +80,12 @@ class _Turns:
 
     def __iter__(self) -> Iterator[int]:
         pacer, record = self._pacer, LoopRecord(len(self._turns))
-        steps, backward_passes, evaluations = pacer.steps, pacer.backward_passes, pacer.evaluations
+        steps, passes, evaluations = pacer.steps, pacer.backward_passes, pacer.evaluations
         for done, turn in enumerate(self._turns):
             record.marks.append(pacer.clock())
-            trains = (
-                pacer.steps - steps >= pacer.pace.batches and (pacer.fewest_steps() or STEADY_STEPS) >= STEADY_STEPS
-            )
-            evaluates = (
-                pacer.evaluations - evaluations >= pacer.pace.batches and pacer.backward_passes == backward_passes
-            )
+            is_steady = (pacer.fewest_steps() or STEADY_STEPS) >= STEADY_STEPS
+            trains = is_steady and pacer.steps - steps >= pacer.pace.batches
+            evaluates = pacer.evaluations - evaluations >= pacer.pace.batches and pacer.backward_passes == passes
             if done >= 2 and (trains or (evaluates and not pacer.pace.is_gentle and self._repeats(record.marks))):
                 yield from self._the_rest(self._turns[done - 1 :], record, pacer.steps - steps)
                 return

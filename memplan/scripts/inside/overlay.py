@@ -4,7 +4,6 @@ Once it has a model, the binary files that it writes go to a scratch folder, fro
 that were there before it started are never deleted or renamed; they only seem so to the program.
 """
 
-# ruff: noqa: PTH (it stands in for the functions that pathlib calls)
 import builtins
 import io
 import os

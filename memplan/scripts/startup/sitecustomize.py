@@ -3,7 +3,6 @@
 It must be quick, and valid in any Python 3: the interpreter may belong to another venv, with no memplan in it.
 """
 
-# ruff: noqa: PTH (pathlib is slow to import)
 from __future__ import annotations
 
 import os

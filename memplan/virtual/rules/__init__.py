@@ -3,6 +3,26 @@
 Each follows allocations recorded on a real GPU; `benchmarks/operator_cases.py` has the programs.
 """
 
-from memplan.virtual.rules import attention, convolution, indexing, matmul, normalization, pointwise, reduction, spatial
+from memplan.virtual.rules import (
+    attention,
+    convolution,
+    detection,
+    indexing,
+    matmul,
+    normalization,
+    pointwise,
+    reduction,
+    spatial,
+)
 
-__all__ = ["attention", "convolution", "indexing", "matmul", "normalization", "pointwise", "reduction", "spatial"]
+__all__ = [
+    "attention",
+    "convolution",
+    "detection",
+    "indexing",
+    "matmul",
+    "normalization",
+    "pointwise",
+    "reduction",
+    "spatial",
+]

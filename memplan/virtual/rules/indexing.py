@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memplan.virtual.kernel import Kernel, in_layout, rule
+from memplan.virtual.kernel import Kernel, empty, in_layout, rule
 from memplan.virtual.state import tensors_in
 
 aten = torch.ops.aten
@@ -38,6 +38,20 @@ def _index_put(kernel: Kernel, target: Tensor, indices: Any, values: Tensor, acc
 def _label_loss(kernel: Kernel, input: Tensor, target: Tensor, *_: Any) -> None:
     kernel.outputs()
     kernel.contiguous(input, target)
+
+
+@rule(aten._ctc_loss.default)
+def _ctc_loss(kernel: Kernel, log_chances: Tensor, targets: Tensor, lengths: Any, target_lengths: Any, *_: Any) -> None:
+    steps, batch, _ = log_chances.shape
+    kernel.result = empty(batch), empty(batch, steps, 2 * max(target_lengths) + 1)
+
+
+@rule(aten._ctc_loss_backward.default)
+def _ctc_loss_backward(kernel: Kernel, gradient: Tensor, log_chances: Tensor, *options: Any) -> None:
+    kernel.result = in_layout(log_chances, torch.contiguous_format)
+    kernel.scratch(options[4].nbytes)
+    kernel.outputs()
+    kernel.scratch(log_chances.nbytes)
 
 
 @rule(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
