@@ -134,4 +134,8 @@ def _tracing() -> Iterator[None]:
     """Checkpoints need Dynamo to mark them, so their hooks end the attempt."""
     hooks_refused = torch.autograd.graph.disable_saved_tensors_hooks("checkpointing is not traced")
     with _disable_current_modes(), flag("in_kernel"), flag("is_compiling"), hooks_refused:
-        yield
+        torch.compiler._is_compiling_flag = True  # libraries then leave out their checks of values
+        try:
+            yield
+        finally:
+            torch.compiler._is_compiling_flag = False

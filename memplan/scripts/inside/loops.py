@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from memplan.patching import wrap
 from memplan.scripts.inside.pacing import LoopRecord, Pacer
 from memplan.scripts.protocol import STEADY_STEPS
+from memplan.virtual.invention import InventedFloat
 from memplan.virtual.user_code import here, is_user_file
 
 _STARTS_A_LOOP = re.compile(r"^\s*for\b|tqdm\w*\(")
@@ -112,9 +113,7 @@ def _turning_points(turns: range) -> Iterator[int]:
     variable, tests = _tests_in_loop(frame.f_code.co_filename, frame.f_lineno)
     names = {**frame.f_globals, **frame.f_locals}
     for test in tests:
-        if any(
-            isinstance(names.get(name), torch.Tensor) or hasattr(names.get(name), "place") for name in test.co_names
-        ):
+        if any(isinstance(names.get(name), torch.Tensor | InventedFloat) for name in test.co_names):
             continue
         outcomes = (bool(eval(test, names, {variable: turn})) for turn in turns[:_MOST_TURNS_SEARCHED])
         try:
