@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from gpu_catalog import CatalogError
-from memplan.cli import estimate, fit, gpus
+from memplan.cli import check, estimate, fit, gpus, matrix, profile
 from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
 from memplan.cli.flag_order import OrderedCommand
-from memplan.errors import BadInputError
+from memplan.errors import BadInputError, CouldNotTellError
 from memplan.reports.text import printable
 
 app = typer.Typer(
@@ -22,6 +22,9 @@ app = typer.Typer(
 )
 app.command("fit", cls=OrderedCommand)(fit.command)
 app.command("estimate", cls=OrderedCommand)(estimate.command)
+app.command("check", cls=OrderedCommand)(check.command)
+app.add_typer(profile.app, name="profile")
+app.command("matrix", cls=OrderedCommand)(matrix.command)
 app.command("gpus")(gpus.command)
 
 
@@ -51,6 +54,9 @@ def main() -> None:
     except (BadInputError, CatalogError) as error:
         typer.echo(f"Error: {printable(str(error))}", err=True)
         sys.exit(BAD_INPUT)
+    except CouldNotTellError as error:
+        typer.echo(f"Could not tell: {printable(str(error))}", err=True)
+        sys.exit(COULD_NOT_TELL)
     except Exception:  # Python's own exit code for a crash is 1, which here would mean "does not fit"
         typer.echo(f"{traceback.format_exc()}This is a bug in memplan. Please report it.", err=True)
         sys.exit(COULD_NOT_TELL)

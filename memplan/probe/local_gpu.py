@@ -1,8 +1,10 @@
-"""The GPU that PyTorch would use on this machine, found without importing torch."""
+"""The GPUs that PyTorch would use on this machine, found without importing torch."""
 
 import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ class LocalGpu:
     name: str
     architecture: Architecture
     capacity_bytes: int
+    selection: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The environment in which a process sees this GPU and no other."""
 
     def card_in(self, catalog: Catalog) -> Card:
         """Its catalog entry, or a generic one, with the capacity that this very card has."""
@@ -32,30 +36,43 @@ class LocalGpu:
 
 
 def find_local_gpu() -> LocalGpu | None:
-    return _nvidia_gpu() or _amd_gpu()
+    return next(iter(find_local_gpus()), None)
 
 
-def _first_visible(*variables: str) -> str:
-    """An index or a UUID. Empty if the environment hides every GPU."""
-    first = next((os.environ[name] for name in variables if name in os.environ), "0").split(",")[0].strip()
-    return "" if first.startswith("-") else first
+def find_local_gpus() -> list[LocalGpu]:
+    """Those that the environment leaves visible, in its order."""
+    return list(_nvidia_gpus()) or list(_amd_gpus())
 
 
-def _nvidia_gpu() -> LocalGpu | None:
-    visible = _first_visible("CUDA_VISIBLE_DEVICES")
-    if not visible:
-        return None
+def _visible(*variables: str) -> tuple[str, list[str] | None]:
+    """The variable that counts, and the indexes or UUIDs in it up to the first that is invalid. None if it is unset."""
+    variable = next((name for name in variables if name in os.environ), None)
+    if variable is None:
+        return variables[0], None
+    names = (name.strip() for name in os.environ[variable].split(","))
+    return variable, list(dict.fromkeys(takewhile(lambda name: name and not name.startswith("-"), names)))
+
+
+def _nvidia_gpus() -> Iterator[LocalGpu]:
+    variable, names = _visible("CUDA_VISIBLE_DEVICES")
+    if names == []:
+        return
     import pynvml
 
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
-        return None
+        return
+    # Left to itself, CUDA puts the fastest card first. Numbers that the user chose keep the meaning that they have.
+    order = {} if names else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     try:
-        handle = _nvidia_handle(pynvml, visible)
-        return _describe_nvidia(pynvml, handle, is_slice=visible.startswith("MIG-")) if handle else None
+        for name in names or map(str, range(pynvml.nvmlDeviceGetCount())):
+            if not (handle := _nvidia_handle(pynvml, name)):
+                return
+            gpu = _describe_nvidia(pynvml, handle, is_slice=name.startswith("MIG-"))
+            yield replace(gpu, selection={variable: name, **order})
     except pynvml.NVMLError:
-        return None
+        return
     finally:
         pynvml.nvmlShutdown()
 
@@ -78,17 +95,16 @@ def _describe_nvidia(nvml: Any, handle: Any, *, is_slice: bool) -> LocalGpu:
     return LocalGpu(nvml.nvmlDeviceGetName(handle), Architecture(f"sm_{major}{minor}"), capacity_bytes)
 
 
-def _amd_gpu() -> LocalGpu | None:
-    visible = _first_visible("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
-    try:
+def _amd_gpus() -> Iterator[LocalGpu]:
+    variable, names = _visible("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
+    with suppress(OSError, ValueError, IndexError):
         nodes = sorted(_AMD_TOPOLOGY.iterdir(), key=lambda node: int(node.name))
         gpus = [(node, version) for node in nodes if (version := _property(node, "gfx_target_version"))]
-        node, version = gpus[int(visible)]
-        architecture = Architecture(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
-        capacity_bytes = _property(node / "mem_banks" / "0", "size_in_bytes")
-    except (OSError, ValueError, IndexError):
-        return None
-    return LocalGpu(f"AMD {architecture.name}", architecture, capacity_bytes) if capacity_bytes else None
+        for name in map(str, range(len(gpus))) if names is None else names:
+            node, version = gpus[int(name)]
+            architecture = Architecture(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
+            if capacity_bytes := _property(node / "mem_banks" / "0", "size_in_bytes"):
+                yield LocalGpu(f"AMD {architecture.name}", architecture, capacity_bytes, {variable: name})
 
 
 def _property(folder: Path, name: str) -> int:

@@ -1,7 +1,7 @@
-"""Runs probes on the local GPU, which stands in for another card when its allocator is capped."""
+"""Runs probes on one GPU, which stands in for another card when its allocator is capped."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,8 +17,46 @@ from memplan.workload import Workload
 
 DEFAULT_TIMEOUT_S = 600.0
 ENTRY_POINT = "memplan.probe.measure:measure"
+NO_GPU_HERE = "--probe needs a GPU, and this machine has none. Leave it out to get a prediction."
 OnProgress = Callable[[str], None]
 """Receives a line that says what is being done."""
+Launch = Callable[[ProbeRequest, float, Callable[[int], None]], Probe]
+"""Runs one probe within a time limit in seconds, and reports each step that it starts."""
+
+
+def run_in_child(
+    request: ProbeRequest,
+    timeout_s: float,
+    on_step: Callable[[int], None],
+    *,
+    selection: Mapping[str, str] | None = None,
+    entry_point: str | None = None,
+    extra: tuple[object, ...] = (),
+) -> Probe:
+    """`selection` is the environment that picks the GPU. Another `entry_point` may take `extra` arguments."""
+    # The workload's allocator settings replace any in the environment, so that probe and prediction agree.
+    variables = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+    environment = {**dict.fromkeys(variables, request.workload.alloc_conf or ""), "USE_HUB_KERNELS": "NO"}
+    steps_done = 0
+
+    def count(step: int) -> None:
+        nonlocal steps_done
+        steps_done = step
+        on_step(step)
+
+    try:
+        with Child({**environment, **(selection or {})}) as child:
+            return child.call(entry_point or ENTRY_POINT, request, *extra, timeout_s=timeout_s, on_progress=count)
+    except ChildDiedError as error:
+        outcome, detail = ProbeOutcome.KILLED, str(error)
+    except TimeoutError:
+        outcome, detail = ProbeOutcome.TIMED_OUT, f"ran past its {timeout_s:g} s; --probe-timeout allows more"
+    return Probe(batch_size=request.batch_size, outcome=outcome, steps=steps_done, detail=detail)
+
+
+def check_timeout(timeout_s: float) -> None:
+    if not 0 < timeout_s < math.inf:
+        raise BadInputError(f"--probe-timeout must be a positive number of seconds, not {timeout_s}.")
 
 
 @dataclass(frozen=True)
@@ -30,17 +68,17 @@ class Prober:
     """The caller asked for a probe, so an answer without one is not good enough."""
     timeout_s: float = DEFAULT_TIMEOUT_S
     on_progress: OnProgress | None = None
+    launch: Launch = run_in_child
 
     @classmethod
     def if_wanted(
         cls, probe: bool | None, workload: Workload, timeout_s: float, on_progress: OnProgress | None
     ) -> Self | None:
         """`probe` is True to insist on a GPU, None to use one if it is there, and False for none."""
-        if not 0 < timeout_s < math.inf:
-            raise BadInputError(f"--probe-timeout must be a positive number of seconds, not {timeout_s}.")
+        check_timeout(timeout_s)
         gpu = None if probe is False else find_local_gpu()
         if gpu is None and probe:
-            raise BadInputError("--probe needs a GPU, and this machine has none. Leave it out to get a prediction.")
+            raise BadInputError(NO_GPU_HERE)
         return cls(workload, gpu, gpu.card_in(load_catalog()), bool(probe), timeout_s, on_progress) if gpu else None
 
     @property
@@ -74,27 +112,11 @@ class Prober:
             context_bytes=self._local_target.overhead_bytes,
             capacity_bytes=self.gpu.capacity_bytes,
         )
-        steps_done = 0
-
-        def show(step: int) -> None:
-            nonlocal steps_done
-            steps_done = step
-            self._say(f"Probing batch {batch_size} on {self.gpu.name}: step {step + 1} of {request.steps}")
-
-        self._say(f"Probing batch {batch_size} on {self.gpu.name}: starting")
-        try:
-            with Child(self._environment()) as child:
-                return child.call(ENTRY_POINT, request, timeout_s=self.timeout_s, on_progress=show)
-        except ChildDiedError as error:
-            outcome, detail = ProbeOutcome.KILLED, str(error)
-        except TimeoutError:
-            outcome, detail = ProbeOutcome.TIMED_OUT, f"ran past its {self.timeout_s:g} s; --probe-timeout allows more"
-        return Probe(batch_size=batch_size, outcome=outcome, steps=steps_done, detail=detail)
-
-    def _environment(self) -> dict[str, str]:
-        """The workload's allocator settings replace any in the environment, so that probe and prediction agree."""
-        variables = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
-        return {**dict.fromkeys(variables, self.workload.alloc_conf or ""), "USE_HUB_KERNELS": "NO"}
+        activity = f"Probing batch {batch_size} on {self.gpu.name}"
+        self._say(f"{activity}: starting")
+        return self.launch(
+            request, self.timeout_s, lambda step: self._say(f"{activity}: step {step + 1} of {request.steps}")
+        )
 
     def _say(self, text: str) -> None:
         if self.on_progress:

@@ -1,0 +1,100 @@
+"""`memplan check`"""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from memplan.cli.exit_codes import exit_code
+from memplan.cli.option_groups import with_options
+from memplan.cli.options import Json
+from memplan.cli.outputs import Outputs, Rendering
+from memplan.cli.survey_options import IgnoreFlags, Setup, survey_options
+from memplan.config import Config, matches
+from memplan.errors import BadInputError, did_you_mean
+from memplan.planning.baseline import compare, read_baseline
+from memplan.planning.check import Case, Check, Gate, judge_cases
+from memplan.profiles.formats import Profile, read_profile
+from memplan.profiles.source import Source
+from memplan.reports.check import check_to_dict, render_check, render_check_markdown
+from memplan.reports.check_ci import render_github, render_junit
+from memplan.reports.text import printable
+
+_FORMATS: dict[str, Rendering[Check]] = {
+    "table": Rendering(render_check, ".txt"),
+    "json": Rendering(lambda check: json.dumps(check_to_dict(check), indent=2), ".json"),
+    "markdown": Rendering(render_check_markdown, ".md"),
+    "junit": Rendering(render_junit, ".xml"),
+    "github": Rendering(render_github),
+}
+
+
+@with_options(setup=survey_options)
+def command(
+    files: Annotated[
+        list[Path] | None,
+        Argument(metavar="[FILE]...", help="JSON, YAML or shell profiles. The default is the config's."),
+    ] = None,
+    *,
+    setup: Setup,
+    allow_tight: Annotated[bool, Option("--allow-tight", help="Pass entries inside the safety margin.")] = False,
+    allow_unknown: Annotated[bool, Option("--allow-unknown", help="Pass entries that cannot be judged.")] = False,
+    ignore_flag: IgnoreFlags = None,
+    multiple_of: Annotated[int, Option(min=1, max=2**30, metavar="N", help="Recommend multiples of this.")] = 1,
+    baseline: Annotated[Path | None, Option(metavar="FILE", help="An earlier --json result to compare with.")] = None,
+    max_growth: Annotated[
+        str | None, Option(metavar="PERCENT", help="Fail if a need has grown by more than this since the baseline.")
+    ] = None,
+    format_name: Annotated[str, Option("--format", metavar="NAME", help=f"{', '.join(_FORMATS)}.")] = "table",
+    report: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Also write a .json, .md, .xml or .txt report. Repeatable.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Judge every entry of some profiles on some cards, and fail if one would run out of memory."""
+    config = setup.ignoring(ignore_flag)
+    paths = list({path.resolve(): path for path in files or config.files()}.values())
+    if not paths:
+        raise BadInputError("Name the profiles to check, or list them under `profiles` in memplan.toml.")
+    outputs = Outputs(_FORMATS, "json" if as_json else format_name, report or [], paths)
+    gate = Gate(
+        allow_tight=allow_tight or config.allow_tight,
+        allow_unknown=allow_unknown or config.allow_unknown,
+        max_growth=None if max_growth is None else _parse_growth(max_growth, baseline),
+    )
+    earlier = read_baseline(baseline) if baseline else None
+    sources, cards = [Source.read(path) for path in paths], {path: setup.cards(path) for path in paths}
+    with setup.survey(card for group in cards.values() for card in group) as survey:
+        profiles = [read_profile(source, config) for source in sources]
+        cases = [
+            Case(path, entry, card)
+            for path, profile in zip(paths, profiles, strict=True)
+            for entry in profile.entries
+            for card in cards[path]
+        ]
+        check = Check(judge_cases(cases, survey, multiple_of), gate)
+    if not files:
+        _warn_of_idle_descriptions(config, profiles)
+    check = check if earlier is None else compare(check, earlier)
+    outputs.emit(check)
+    raise typer.Exit(exit_code([check.outcome]))
+
+
+def _parse_growth(text: str, baseline: Path | None) -> float:
+    if baseline is None:
+        raise BadInputError("--max-growth needs a --baseline to compare with.")
+    if not (match := re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*%?\s*", text)):
+        raise BadInputError(f"--max-growth is a percentage, such as 5%, not {text!r}.")
+    return float(match[1]) / 100
+
+
+def _warn_of_idle_descriptions(config: Config, profiles: Sequence[Profile]) -> None:
+    names = {entry.run.name for profile in profiles for entry in profile.entries}
+    for pattern in config.entries:
+        if not any(matches(name, pattern) for name in names):
+            warning = f"Warning: {config.path} describes {pattern!r}, but no entry has that name."
+            typer.echo(printable(warning + did_you_mean(pattern, names)), err=True)

@@ -1,0 +1,75 @@
+"""`memplan matrix`"""
+
+import inspect
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from memplan.cli.option_groups import with_options
+from memplan.cli.options import Json, workload_options
+from memplan.cli.outputs import Outputs, Rendering
+from memplan.cli.survey_options import Setup, split_commas, survey_options
+from memplan.errors import BadInputError
+from memplan.planning.matrix import Cell, build_matrix
+from memplan.reports.matrix import matrix_to_dict, render_matrix, render_matrix_csv, render_matrix_markdown
+from memplan.workload import Workload, checked_count
+
+_MOST_CELLS = 20_000
+_FORMATS: dict[str, Rendering[Sequence[Cell]]] = {
+    "table": Rendering(render_matrix, ".txt"),
+    "json": Rendering(lambda cells: json.dumps(matrix_to_dict(cells), indent=2), ".json"),
+    "markdown": Rendering(render_matrix_markdown, ".md"),
+    "csv": Rendering(render_matrix_csv, ".csv"),
+}
+
+
+def _common_options() -> Callable[..., Workload]:
+    """The flags of a workload, less those that are axes of the matrix."""
+
+    def common(**values: Any) -> Workload:
+        return workload_options(model="any", **values)
+
+    parameters, axes = inspect.signature(workload_options).parameters, ("model", "precision", "fp16", "bf16", "mode")
+    common.__signature__ = inspect.Signature([p for name, p in parameters.items() if name not in axes])  # type: ignore[attr-defined]
+    return common
+
+
+@with_options(setup=survey_options, common=_common_options())
+def command(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="As for `memplan fit`.")],
+    precision: Annotated[list[str] | None, Option(metavar="NAMES", help="The default is fp32,fp16.")] = None,
+    mode: Annotated[list[str] | None, Option(metavar="NAMES", help="train, infer or train,infer.")] = None,
+    batch_size: Annotated[
+        list[str] | None, Option("--batch-size", "-b", metavar="SIZES", help="Give the memory at these, such as 16,64.")
+    ] = None,
+    *,
+    setup: Setup,
+    common: Workload,
+    multiple_of: Annotated[int, Option(metavar="N", help="Recommend multiples of this.")] = 1,
+    format_name: Annotated[str, Option("--format", metavar="NAME", help=f"{', '.join(_FORMATS)}.")] = "table",
+    report: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="Also write a .json, .md, .csv or .txt report. Repeatable.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Compare models, cards, precisions and modes: the largest batch of each, and its gain over fp32."""
+    outputs, cards = Outputs(_FORMATS, "json" if as_json else format_name, report or []), setup.cards()
+    modes, precisions = split_commas(mode or []) or ["train"], split_commas(precision or []) or ["fp32", "fp16"]
+    workloads = [
+        replace(common, model=model, mode=mode_name.lower(), precision=precision_name.lower())
+        for model, mode_name, precision_name in product(split_commas(models) or [""], modes, precisions)
+    ]
+    batch_sizes = [
+        checked_count("--batch-size", int(text) if text.isdecimal() and len(text) < 20 else text)
+        for text in split_commas(batch_size or [])
+    ]
+    if len(workloads) * len(cards) * max(len(batch_sizes), 1) > _MOST_CELLS:
+        raise BadInputError(f"A matrix may have at most {_MOST_CELLS:,} rows.")
+    with setup.survey(cards) as survey:
+        cells = build_matrix(workloads, cards, batch_sizes, checked_count("--multiple-of", multiple_of), survey)
+    outputs.emit(cells)

@@ -1,0 +1,141 @@
+"""`memplan profile trim` and `memplan profile new`"""
+
+import json
+import re
+from itertools import product
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from memplan.cli.exit_codes import DOES_NOT_FIT, SUCCESS, exit_code
+from memplan.cli.flag_order import OrderedCommand
+from memplan.cli.option_groups import with_options
+from memplan.cli.options import Json
+from memplan.cli.survey_options import IgnoreFlags, Setup, split_commas, survey_options
+from memplan.errors import BadInputError
+from memplan.files import holds, refuse_to_overwrite, write_atomically
+from memplan.planning.batch_choice import DEFAULT_MULTIPLE, Rounding
+from memplan.planning.new_profile import ProfileMaker
+from memplan.planning.survey import CardChoice
+from memplan.planning.trim import Trimmer
+from memplan.profiles.formats import format_of, read_profile
+from memplan.profiles.source import Source
+from memplan.profiles.template import Template
+from memplan.reports.profile import render_new_profile, render_trim, trims_to_dict
+from memplan.reports.text import sections
+from memplan.workload import OPTIMIZERS, Workload
+
+app = typer.Typer(no_args_is_help=True, help="Write a profile that fits a card.")
+
+Force = Annotated[bool, Option("--force", help="Replace a file that has other content.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Report, but write nothing.")]
+
+
+def _rounding_options(
+    multiple_of: Annotated[
+        int, Option(min=1, max=2**30, metavar="N", help="Write batch sizes that are multiples of this.")
+    ] = DEFAULT_MULTIPLE,
+    power_of_two: Annotated[bool, Option("--power-of-two", help="Write batch sizes that are powers of two.")] = False,
+) -> Rounding:
+    return Rounding(multiple_of, power_of_two)
+
+
+@app.command("trim", cls=OrderedCommand)
+@with_options(setup=survey_options, rounding=_rounding_options)
+def trim(
+    file: Annotated[Path, Argument(metavar="FILE", help="A JSON, YAML or shell profile, or a memplan.toml.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="PATH", help="A file or a folder. The default is like 16go.json.")
+    ] = None,
+    *,
+    setup: Setup,
+    rounding: Rounding,
+    prefer: Annotated[
+        str, Option(metavar="NAME", help="batch, or fp16 to keep the batch where the entry has a flag for that.")
+    ] = "batch",
+    ignore_flag: IgnoreFlags = None,
+    dry_run: DryRun = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write a copy of a profile for each card or size, with lower batch sizes where they are too large."""
+    if prefer.lower() not in ("batch", "fp16"):
+        raise BadInputError(f"--prefer is batch or fp16, not {prefer!r}.")
+    source, config, cards = Source.read(file), setup.ignoring(ignore_flag), setup.cards(file)
+    if output and len(cards) > 1 and not output.is_dir():
+        raise BadInputError("Each card or size gets a file of its own, so -o must name a folder that exists.")
+    paths = [_output_path(source, card, output) for card in cards]
+    with setup.survey(cards) as survey:
+        trimmer = Trimmer(read_profile(source, config), config, survey, rounding, prefer.lower() == "fp16")
+        trims = [trimmer.trim(card, path) for card, path in zip(cards, paths, strict=True)]
+    for found in trims if not (force or dry_run) else ():
+        refuse_to_overwrite(found.output, found.content)
+    fates = [_save(found.output, found.content, dry_run, like=file) for found in trims]
+    reports = [json.dumps(trims_to_dict(trims, fates), indent=2)] if as_json else map(render_trim, trims, fates)
+    typer.echo(sections(*reports))
+    raise typer.Exit(exit_code(d.current.verdict_as_read for found in trims for d in found.decisions if d.obstacle))
+
+
+@app.command("new", cls=OrderedCommand)
+@with_options(setup=survey_options, rounding=_rounding_options)
+def new(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Names from torchvision, or timm:NAME.")],
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Its suffix picks the format. The default is stdout."),
+    ] = None,
+    precision: Annotated[list[str] | None, Option(metavar="NAMES", help="Such as fp32,fp16: an entry each.")] = None,
+    optimizer: Annotated[str, Option(metavar="NAME", help=f"{', '.join(OPTIMIZERS)}.")] = "adamw",
+    template: Annotated[
+        Path | None, Option(metavar="FILE", help="One entry, with {name}, {model}, {batch} and {precision} in it.")
+    ] = None,
+    *,
+    setup: Setup,
+    rounding: Rounding,
+    ignore_flag: IgnoreFlags = None,
+    dry_run: DryRun = False,
+    force: Force = False,
+) -> None:
+    """Write a baseline profile for some models, at batch sizes that are safe on all the cards."""
+    workloads = [
+        Workload(model, precision=name.lower(), optimizer=optimizer.lower())
+        for model, name in product(split_commas(models), split_commas(precision or []) or ["fp32"])
+    ]
+    form, cards = Template.read(template) if template else Template.built_in(output), setup.cards()
+    path = output or Path(f"profile{form.format.suffixes[0]}")
+    if format_of(Source(path, form.text.encode(errors="replace"))) is not form.format and path.suffix:
+        raise BadInputError(
+            f"The template is in another format than {path}. Name it {path.stem}{form.format.suffixes[0]}."
+        )
+    with setup.survey(cards) as survey:
+        entries, content = ProfileMaker(form, path, setup.ignoring(ignore_flag), survey, rounding).make(
+            workloads, cards
+        )
+    if output is None or not content:
+        typer.echo(content, nl=False)
+        typer.echo(render_new_profile(entries, None, ""), err=True)
+    else:
+        if not (force or dry_run):
+            refuse_to_overwrite(output, content)
+        typer.echo(render_new_profile(entries, output, _save(output, content, dry_run, like=template)))
+    raise typer.Exit(SUCCESS if content else DOES_NOT_FIT)
+
+
+def _output_path(source: Source, card: CardChoice, output: Path | None) -> Path:
+    """`16go`, for gigaoctets, is how the profiles of MILA's suite are named."""
+    if output and not output.is_dir():
+        if not output.parent.is_dir():
+            raise BadInputError(f"There is no folder {output.parent} to write {output.name} in.")
+        return output
+    stem = re.sub(r"[^\w.-]", "_", card.label.replace("GB", "go").lower())
+    return (output or source.path.parent) / (stem + (source.path.suffix or format_of(source).suffixes[0]))
+
+
+def _save(path: Path, content: bytes, dry_run: bool, like: Path | None) -> str:
+    if holds(path, content):
+        return "unchanged"
+    if not dry_run:
+        write_atomically(path, content, like)
+    return "dry_run" if dry_run else "written"

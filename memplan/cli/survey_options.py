@@ -1,0 +1,108 @@
+"""The flags that `check`, `profile` and `matrix` share: cards, the config, and where the work runs."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from memplan.cli.flag_order import in_typed_order
+from memplan.cli.options import GPU_HELP, GPU_MEM_HELP, ProbeTimeout, limit_options
+from memplan.cli.progress_bar import progress_bar
+from memplan.config import Cards, Config, load_config
+from memplan.errors import BadInputError
+from memplan.planning.survey import CardChoice, Survey
+from memplan.probe.runner import DEFAULT_TIMEOUT_S
+from memplan.probe.slurm import slurm_stations
+from memplan.probe.slurm_settings import read_slurm_settings
+from memplan.probe.stations import Station, Stations, local_stations
+from memplan.probe.store import ProbeStore
+
+IgnoreFlags = Annotated[
+    list[str] | None,
+    Option("--ignore-flag", metavar="FLAG", help="A flag in the entries that has no bearing on memory."),
+]
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: Config
+    typed_cards: Sequence[CardChoice]
+    limits: CardChoice
+    """No card, but how much of any card a job may use."""
+    probe: bool
+    slurm: bool
+    fresh: bool
+    probe_timeout: float
+    jobs: int | None
+
+    def cards(self, profile: Path | None = None) -> list[CardChoice]:
+        """Those on the command line, or else the profile's in the config, or else the default ones or the local GPU."""
+        configured: Cards = self.config.cards_for(profile) if profile else self.config.cards
+        cards = list(self.typed_cards) or [
+            *(replace(self.limits, name=name) for name in split_commas(configured.names)),
+            *(replace(self.limits, size=size) for size in split_commas(configured.sizes)),
+        ]
+        for card in cards:
+            card.hardware()  # a mistake shows before any work is done
+        return list({card.label: card for card in cards or [self.limits]}.values())
+
+    def ignoring(self, flags: list[str] | None) -> Config:
+        return replace(self.config, ignore_flags=(*self.config.ignore_flags, *split_commas(flags or [])))
+
+    @contextmanager
+    def survey(self, cards: Iterable[CardChoice]) -> Iterator[Survey]:
+        store = ProbeStore(fresh=self.fresh)
+        with ExitStack() as stack:
+            stations = Stations(self._stations(stack, cards), store, self.probe_timeout) if self.probe else None
+            yield Survey(self.jobs, stations, stack.enter_context(progress_bar()))
+        if stations:
+            store.finish()
+        if store.reused:
+            print(f"Reused {store.reused:,} finished probes. --fresh runs them again.", file=sys.stderr)
+
+    def _stations(self, stack: ExitStack, cards: Iterable[CardChoice]) -> list[Station]:
+        if not self.slurm:
+            return local_stations()
+        settings = read_slurm_settings(self.config.slurm)
+        for card in cards:
+            if card.name and card.label not in {configured.id for configured in settings.options}:
+                raise BadInputError(f"{self.config.path} has no [slurm.cards.{card.label}] to say where that card is.")
+        return stack.enter_context(slurm_stations(settings))
+
+
+def survey_options(
+    context: typer.Context,
+    gpu: Annotated[list[str] | None, Option(metavar="CARD", help=f"{GPU_HELP} Repeat for several.")] = None,
+    gpu_mem: Annotated[list[str] | None, Option(metavar="SIZE", help=f"{GPU_MEM_HELP} Repeat for several.")] = None,
+    reserve: Annotated[
+        str | None, Option(metavar="SIZE", help="Room to leave for a desktop or another process.")
+    ] = None,
+    allocator_cap: Annotated[str | None, Option(metavar="SIZE", help="Cap the allocator's bytes.")] = None,
+    margin: Annotated[str | None, Option(metavar="SHARE", help="Memory to hold back for safety, such as 5%.")] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="In place of the nearest memplan.toml.")] = None,
+    jobs: Annotated[
+        int | None, Option("--jobs", "-j", min=1, metavar="N", help="How many workloads to trace at once.")
+    ] = None,
+    probe: Annotated[bool, Option("--probe/--no-probe", help="Confirm with real steps, on all local GPUs.")] = False,
+    slurm: Annotated[bool, Option("--slurm", help="Probe in Slurm jobs, placed as the config says.")] = False,
+    fresh: Annotated[bool, Option("--fresh", help="Run probes again that an earlier run finished.")] = False,
+    probe_timeout: ProbeTimeout = DEFAULT_TIMEOUT_S,
+) -> Setup:
+    found = load_config(config)
+    limits = CardChoice(**vars(limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)))
+    names, sizes, cards = iter(gpu or []), iter(gpu_mem or []), []
+    for flag in in_typed_order(context, "--gpu", "--gpu-mem"):
+        if flag == "--gpu":
+            cards += [replace(limits, name=name) for name in next(names, "").split(",")]
+        else:
+            cards += [replace(limits, size=size) for size in next(sizes, "").split(",")]
+    return Setup(found, cards, limits, probe or slurm, slurm, fresh, probe_timeout, jobs)
+
+
+def split_commas(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(part.strip() for value in values for part in value.split(",") if part.strip()))

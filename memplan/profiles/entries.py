@@ -1,0 +1,118 @@
+"""A run, together with what the config says about it, becomes a workload and a batch size, or a reason why not."""
+
+import re
+from dataclasses import dataclass, replace
+
+from memplan.config import Description
+from memplan.errors import BadInputError
+from memplan.profiles.flags import Meaning, is_risky, is_unresolved
+from memplan.profiles.invocation import Invocation, Spot
+from memplan.profiles.model_names import find_model
+from memplan.profiles.reading import Reading, count_in, names_of, text_of
+from memplan.workload import LARGEST_COUNT, Workload
+
+_DEFAULT_CLASSES = {"classification": 1000, "segmentation": 21, "video": 400}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    run: Invocation
+    workload: Workload | None = None
+    batch_size: int | None = None
+    """As the file has it."""
+    shares: int = 1
+    """Among how many GPUs that batch is split."""
+    batch_spots: tuple[Spot, ...] = ()
+    is_declared: bool = False
+    """The user named its model in the config, so a model that fails is bad input."""
+    skip: str = ""
+    notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    """Why the job may not be what `workload` says, or why there is none. With any, the verdict is never `fits`."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.run.name} [{self.run.variant}]" if self.run.variant else self.run.name
+
+    def per_gpu(self, batch_size: int) -> int:
+        return -(-batch_size // self.shares)
+
+
+def interpret(run: Invocation, description: Description) -> Entry:
+    """Raises BadInputError for a mistake in the file, as opposed to something that memplan does not know."""
+    reading = Reading(run, description.ignore_flags, description.batch_flag)
+    entry = _with_batch(Entry(run=run), reading, description)
+    if skip := description.skip or run.skip or ("" if reading.uses_gpu else "It does not use the GPU."):
+        return replace(entry, skip=skip)
+    settings = {**reading.settings, **description.settings}
+    is_declared = "model" in settings
+    doubts = [*run.doubts]
+    if not is_declared:
+        try:
+            model, why_not = _model(reading, run.library)
+        except BadInputError as error:
+            raise run.location.error(f"{run.name}: {error}") from None
+        if model is None:
+            return replace(entry, doubts=(*run.doubts, why_not))
+        settings["model"] = model
+        doubts += [why_not] * bool(why_not)
+    doubts += _batch_doubts(entry, reading)
+    doubts += [doubt for field, doubt in reading.doubts.items() if field not in description.settings]
+    notes = [*run.notes, *(note for field, note in reading.notes.items() if field not in description.settings)]
+    # Someone who supplies the model has seen the flags that only it understands.
+    if unread := [argument for argument in reading.unread if not is_declared or is_risky(argument.flag)]:
+        doubts.append(f"memplan cannot account for {names_of(unread)} (--ignore-flag passes a harmless flag).")
+    if passed := [argument for argument in reading.unread if argument not in unread]:
+        notes.append(f"The model in the config is taken to account for {names_of(passed)}.")
+    try:
+        workload = Workload(**{str(field): value for field, value in settings.items()})
+    except BadInputError as error:
+        return replace(entry, doubts=(*doubts, str(error)))
+    shares = workload.gpus if description.global_batch else 1
+    return replace(
+        entry, workload=workload, shares=shares, is_declared=is_declared, notes=tuple(notes), doubts=tuple(doubts)
+    )
+
+
+def _model(reading: Reading, library: str) -> tuple[str | None, str]:
+    """The model, and any reason for doubt."""
+    spellings = list(dict.fromkeys(value.text.strip() for _, value in reading.given(Meaning.MODEL) if value))
+    if not spellings:
+        return None, "It names no model."
+    if len(spellings) > 1:
+        return None, f"It names several models: {', '.join(spellings)}."
+    if is_unresolved(spellings[0]):
+        return None, f"Its model, {spellings[0]}, is known only when it runs."
+    known = find_model(spellings[0], library)
+    if known is None:
+        return None, f"{spellings[0]} is not a model of {library or 'torchvision or timm'} that memplan can build."
+    for argument in reading.given(Meaning.CLASSES):
+        if not 0 < (count_in(argument) or 0) <= _DEFAULT_CLASSES.get(known.family, 0):
+            return known.name, f"memplan cannot account for {argument}."
+    return known.name, ""
+
+
+def _with_batch(entry: Entry, reading: Reading, description: Description) -> Entry:
+    """The file's own batch size comes first, so that the config cannot hide a change to it."""
+    given = reading.given(Meaning.BATCH_SIZE)
+    counts = [count_in(argument) or 0 for argument in given]
+    if not given or not all(counts):
+        return replace(entry, batch_size=description.batch_size)
+    spots = given[0].value.spots() if len(given) == 1 and given[0].value else ()
+    return replace(entry, batch_size=max(counts), batch_spots=spots)
+
+
+def _batch_doubts(entry: Entry, reading: Reading) -> list[str]:
+    given = reading.given(Meaning.BATCH_SIZE)
+    for argument in given:
+        is_computed = is_unresolved(text_of(argument)) or re.match(r"auto|.*\(", text_of(argument))
+        if not is_computed and not 0 < (count_in(argument) or 0) <= LARGEST_COUNT:
+            cause = f"{argument.flag} must be a whole number from 1 to {LARGEST_COUNT:,}, not {text_of(argument)!r}"
+            raise entry.run.location.error(f"{entry.run.name}: {cause}")
+    if entry.batch_size is None:
+        return [f"Its batch size, {given[0]}, is known only when it runs." if given else "It gives no batch size."]
+    return [
+        f"memplan cannot account for {argument}, which may exceed the training batch."
+        for argument in reading.given(Meaning.VALIDATION_BATCH_SIZE)
+        if not 0 < (count_in(argument) or 0) <= entry.batch_size
+    ]

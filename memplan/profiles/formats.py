@@ -1,0 +1,60 @@
+"""Which reader and writer a file needs. A new format is a file beside this one, and a row here."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from memplan.config import Config
+from memplan.errors import BadInputError
+from memplan.profiles import mila, milabench, milabench_override, own_workloads, shell
+from memplan.profiles.entries import Entry, interpret
+from memplan.profiles.invocation import Changes, Invocation
+from memplan.profiles.json_tree import skip_gap
+from memplan.profiles.source import Source
+
+
+class Format(NamedTuple):
+    suffixes: tuple[str, ...]
+    read: Callable[[Source], list[Invocation]]
+    rewrite: Callable[[Source, Changes, Path], bytes]
+    """Gives the content of a file at that path which reads as the source would with the changes."""
+    lacking: str
+    """What to say of a file with no entries."""
+
+
+JSON = Format((".json", ".jsonc"), mila.read, mila.rewrite, "lists no entries")
+YAML = Format((".yaml", ".yml"), milabench.read, milabench_override.rewrite, "defines no benchmarks")
+SHELL = Format((".sh", ".bash", ".sbatch", ".slurm"), shell.read, shell.rewrite, "has no training command")
+TOML = Format((".toml",), own_workloads.read, own_workloads.rewrite, "has no [workloads]")
+
+
+@dataclass(frozen=True)
+class Profile:
+    source: Source
+    format: Format
+    entries: tuple[Entry, ...]
+
+
+def read_profile(source: Source, config: Config) -> Profile:
+    if not source.text.strip():
+        raise source.error(0, "the file is empty")
+    found = format_of(source)
+    runs = found.read(source)
+    if not runs:
+        raise source.error(0, f"the file {found.lacking}")
+    return Profile(source, found, tuple(interpret(run, config.describe(run.name)) for run in runs))
+
+
+def format_of(source: Source) -> Format:
+    """By the file's suffix or, failing that, by how it starts."""
+    for known in (JSON, YAML, SHELL, TOML):
+        if source.path.suffix.lower() in known.suffixes:
+            return known
+    if source.path.suffix == ".py":
+        raise BadInputError(f"{source.path} is a program. A profile is JSON, YAML, or a shell script that runs one.")
+    start = source.text[skip_gap(source.text, 0) :]
+    if re.match(r'\[\s*[]{]|\{\s*"', start):
+        return JSON
+    return YAML if re.match(r"---|[\w.*\"'-]+:\s", start) else SHELL

@@ -1,0 +1,115 @@
+"""Finds the training program in a command line, behind whatever launches it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from memplan.profiles.arguments import pair_words, split_word
+from memplan.profiles.flags import Meaning, meaning_of, squeeze
+from memplan.profiles.invocation import Argument, Word
+
+_INTERPRETER = re.compile(r"python[0-9.]*(\.exe)?")
+_PARALLEL_LAUNCHER = re.compile(
+    r"torchrun|torch\.distributed\.(run|launch)|accelerate(\.commands\.launch)?|deepspeed|mpirun|mpiexec|horovodrun"
+)
+_PARALLEL_SCRIPT = re.compile(r"distributed|ddp|(\b|_)dist(\b|_)")
+_NEVER_TRAINS = re.compile(
+    r"echo|printf|cat|cp|mv|rm|ln|ls|cd|mkdir|touch|chmod|tar|rsync|scp|git|grep|sed|awk|tee|test|which|type|command"
+    r"|curl|wget|pip[0-9.]*|apt|apt-get|module|ml|virtualenv|source|\.|:|true|alias"
+)
+_HOUSEKEEPING = re.compile(
+    r"(uv|conda|mamba|micromamba|poetry|pixi) (?!run)|\S+ (-m (pip|venv|ensurepip)|-V|--version)"
+)
+_RANK_FLAGS = ("nprocpernode", "nproc", "numprocesses", "numgpus", "np", "n", "ntasks", "ntaskspernode")
+_NODE_FLAGS = ("nnodes", "numnodes")
+
+
+@dataclass(frozen=True)
+class Launch:
+    program: str
+    arguments: tuple[Argument, ...]
+    is_parallel: bool = False
+    ranks: int | None = None
+    """None if the command line does not say."""
+    doubts: tuple[str, ...] = ()
+
+
+def find_launch(words: Sequence[Word]) -> Launch | None:
+    """None for a command that trains nothing, such as `mkdir` or `pip install`."""
+    if not words or _NEVER_TRAINS.fullmatch(_base_name(words[0])):
+        return None
+    words = [part for word in words for part in _unwrapped(word)]
+    names = [_base_name(word) for word in words]
+    position = _program_position(words, names)
+    if position is None or _HOUSEKEEPING.match(" ".join(names)):
+        return None
+    program, before = words[position].text, pair_words(words[:position])
+    arguments = [*filter(_passes_through, before), *pair_words(words[position + 1 :])]
+    is_parallel = any(map(_PARALLEL_LAUNCHER.fullmatch, names[:position]))
+    ranks = _ranks(before) if is_parallel else None
+    if _PARALLEL_SCRIPT.search(names[position]) and not is_parallel:
+        is_parallel = True
+        if arguments and not arguments[0].flag and str(arguments[0]).isdecimal():  # as in `distributed_train.sh 4`
+            del arguments[0]
+    doubts = ("It runs under DeepSpeed, which memplan does not follow.",) * ("deepspeed" in names[:position])
+    return Launch(program, tuple(arguments), is_parallel or asks_for_several_gpus(before), ranks, doubts)
+
+
+def asks_for_several_gpus(options: Sequence[Argument]) -> bool:
+    """Whether options of sbatch or srun, or CUDA_VISIBLE_DEVICES, give a job more than one GPU or task."""
+    for flag, value in options:
+        name, text = squeeze(flag), value.text if value else ""
+        if name == "cudavisibledevices" and "," in text:
+            return True
+        is_count = name in ("n", "g", "nodes", "ntasks", "ntaskspernode", "gpus", "gpuspernode", "gpuspertask")
+        if (is_count or (name == "gres" and "gpu" in text)) and not re.fullmatch(r"(.*:)?(1|[a-z][\w.-]*)", text):
+            return True
+    return False
+
+
+def _base_name(word: Word) -> str:
+    return PurePosixPath(word.text).name or word.text
+
+
+def _unwrapped(word: Word) -> list[Word]:
+    """The words of a command that is given as one argument, as to `bash -c`, `eval` or `sbatch --wrap`."""
+    if " " not in word.text.strip() or not re.search(r"(\bpython[0-9.]*|\btorchrun|\.py) +\S", word.text):
+        return [word]
+    parts = split_word(word[len("--wrap=") :] if word.text.startswith("--wrap=") else word)
+    return [part[1:-1] if re.fullmatch(r"'.*'|\".*\"", part.text) else part for part in parts]
+
+
+def _program_position(words: Sequence[Word], names: Sequence[str]) -> int | None:
+    is_launched = False
+    for position, (word, name) in enumerate(zip(words, names, strict=True)):
+        is_module = is_launched and words[position - 1].text in ("-m", "--module")
+        if _INTERPRETER.fullmatch(name) or _PARALLEL_LAUNCHER.fullmatch(name):
+            is_launched = True
+        elif is_module or (name.endswith((".py", ".sh", ".sbatch", ".slurm")) and not word.text.startswith("-")):
+            return position
+        elif is_launched and word.text == "-c":
+            return None
+    # With no script in sight, the program is whatever stands before the flags of a training job.
+    last_plain = None
+    for position, word in enumerate(words):
+        meaning = meaning_of(word.text.partition("=")[0]) if word.text.startswith("--") else None
+        if meaning in (Meaning.MODEL, Meaning.BATCH_SIZE):
+            return last_plain
+        if not any(other.text.startswith("-") for other in words[max(position - 1, 0) : position + 1]):
+            last_plain = position if last_plain in (None, position - 1) else last_plain
+    return len(words) - 1 if is_launched and names[-1].startswith("$") else None
+
+
+def _passes_through(argument: Argument) -> bool:
+    """Of a launcher's options and the environment, those that change the program's memory."""
+    is_setting = meaning_of(argument.flag) in (Meaning.ALLOC_CONF, Meaning.PRECISION, Meaning.ACCUMULATE)
+    return is_setting or bool(re.search("fsdp|deepspeed|config.file|dynamo", argument.flag))
+
+
+def _ranks(options: Sequence[Argument]) -> int | None:
+    counts = {squeeze(flag): value.text for flag, value in options if value}
+    each = next((counts[flag] for flag in _RANK_FLAGS if flag in counts), "")
+    nodes = next((counts[flag] for flag in _NODE_FLAGS if flag in counts), "1")
+    is_known = all(re.fullmatch(r"[1-9][0-9]{0,3}", count) for count in (each, nodes))
+    return int(each) * int(nodes) if is_known else None

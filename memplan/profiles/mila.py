@@ -1,0 +1,126 @@
+"""The JSON profiles of MILA's training benchmarks: a list of `{name, cmd, args, cgroup}`."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+from memplan.profiles.arguments import pair_words, split_word
+from memplan.profiles.flags import Meaning, is_harmless, meaning_of
+from memplan.profiles.invocation import MOST_RUNS, Argument, Changes, Invocation, Spot, Word
+from memplan.profiles.json_tree import parse_json, skip_gap
+from memplan.profiles.launchers import find_launch
+from memplan.profiles.source import Source
+from memplan.profiles.tree import Node
+
+# By the folder of the suite's program, since a profile in fp32 need not mention the switch.
+_FP16_FLAGS = {"image_classification/scaling/": "--fp16 1"}
+
+
+def read(source: Source) -> list[Invocation]:
+    runs: list[Invocation] = []
+    for number, entry in enumerate(_entries(source)):
+        runs += _runs(source, entry, number, MOST_RUNS - len(runs))
+    return runs
+
+
+def rewrite(source: Source, changes: Changes, output: Path) -> bytes:
+    entries, edits = _entries(source), dict(changes.replacements)
+    for number, entry in enumerate(entries):
+        if number in changes.additions:
+            edits |= _addition(source.text, entry.get("args"), changes.additions[number])
+    return source.edited(edits | _removals(source.text, entries, changes))
+
+
+def _entries(source: Source) -> list[Node]:
+    root = parse_json(source)
+    if not isinstance(root.value, list):
+        raise root.location.error('a JSON profile is a list of entries, like [{"name": ..., "cmd": ..., "args": {}}]')
+    for entry in root.value:
+        if not isinstance(entry.value, dict):
+            raise entry.location.error('an entry is an object with "name", "cmd" and "args"')
+    return root.value
+
+
+def _runs(source: Source, entry: Node, number: int, most_runs: int) -> Iterator[Invocation]:
+    command, choices = entry.get("cmd"), _choices(source, entry.get("args"))
+    if math.prod(map(len, choices)) > most_runs:
+        raise entry.location.error(f"with its lists expanded, the profile has over {MOST_RUNS:,} runs")
+    launch = find_launch(split_word(_word(source, command)))
+    environment = entry.get("env").value
+    fixed = list(launch.arguments) if launch else []
+    if isinstance(environment, dict):
+        settings = [name for name in environment if meaning_of(name) is Meaning.ALLOC_CONF]
+        fixed += [Argument(name, Word(environment[name].text)) for name in settings]
+    for chosen in product(*choices):
+        varying = [arguments for arguments, options in zip(chosen, choices, strict=True) if len(options) > 1]
+        yield Invocation(
+            name=entry.get("name").text or f"entry {number + 1}",
+            location=entry.get("name").location,
+            anchor=number,
+            arguments=(*fixed, *(argument for arguments in chosen for argument in arguments)),
+            variant=" ".join(str(argument) for arguments in varying for argument in arguments),
+            program=command.text,
+            settings={"strategy": "ddp", "gpus": launch.ranks} if launch and launch.ranks else {},
+            spans_gpus=entry.get("cgroup").text.strip().lower() == "all" or bool(launch and launch.is_parallel),
+            fp16_flag=next((flag for folder, flag in _FP16_FLAGS.items() if folder in command.text), ""),
+            doubts=launch.doubts if launch else (),
+        )
+
+
+def _choices(source: Source, args: Node) -> list[list[list[Argument]]]:
+    """For each key, the arguments that it stands for in each of its runs."""
+    if isinstance(args.value, dict):
+        return [_options(source, flag, value) for flag, value in args.value.items()]
+    words = [_word(source, item) for item in args.items]
+    return [[pair_words(words if isinstance(args.value, list) else split_word(words[0]))]]
+
+
+def _options(source: Source, flag: str, values: Node) -> list[list[Argument]]:
+    """Runs that differ only in something like a learning rate need the same memory, and count as one."""
+    items = values.items[:1] if meaning_of(flag) is None and is_harmless(flag) else values.items
+    options = []
+    for item in items:
+        word = _word(source, item)
+        if word.text.strip():
+            options.append([Argument(flag.strip(), word)])
+        else:
+            options.append(pair_words(split_word(Word(flag))))
+    return options or [[]]
+
+
+def _word(source: Source, node: Node) -> Word:
+    written = source.text[node.start : node.end]
+    if not isinstance(node.value, str):
+        return Word("" if node.value is None else written, range(node.start, node.end))
+    start = node.start + written.startswith('"')
+    word = Word(node.value, range(start, start + len(node.value)) if "\\" not in written else ())
+    return word[1:-1] if re.fullmatch(r"'.*'|\".*\"", word.text) else word
+
+
+def _addition(text: str, args: Node, argument: Argument) -> dict[Spot, str]:
+    """A new first member, laid out like the present one, so that no other line changes."""
+    value = argument.value.text if argument.value else ""
+    if isinstance(args.value, dict):
+        member = f"{json.dumps(argument.flag)}: {value if value.isdecimal() else json.dumps(value)},"
+    elif isinstance(args.value, list):
+        member = " ".join(f"{json.dumps(word)}," for word in str(argument).split())
+    else:
+        return {Spot(args.start + 1, args.start + 1): f"{argument} "}
+    first = skip_gap(text, args.start + 1)
+    line_start = text.rfind("\n", 0, first)
+    return {Spot(first, first): member + (text[line_start:first] if text[line_start:first].isspace() else " ")}
+
+
+def _removals(text: str, entries: list[Node], changes: Changes) -> dict[Spot, str]:
+    """Each entry goes with its comma and the space before it. Comments stay."""
+    commas = [skip_gap(text, entry.end) for entry in entries]
+    dropped = [number for number in range(len(entries)) if number in changes.drops]
+    spots = [Spot(len(text[: entries[number].start].rstrip()), entries[number].end) for number in dropped]
+    kept = [number for number in range(len(entries)) if number not in changes.drops]
+    if len(entries) - 1 in dropped and kept and text[commas[-1]] != ",":
+        dropped.append(kept[-1])  # it is the last now, and strict JSON allows it no comma
+    spots += [Spot(commas[number], commas[number] + 1) for number in dropped if text[commas[number]] == ","]
+    return dict.fromkeys(spots, "")

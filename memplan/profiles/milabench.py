@@ -1,0 +1,124 @@
+"""The YAML profiles of milabench: each benchmark's name maps to its `definition`, `argv` and `plan`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from memplan.profiles.arguments import pair_words
+from memplan.profiles.flags import Meaning, meaning_of, squeeze
+from memplan.profiles.invocation import MOST_RUNS, Argument, Invocation, Location, Word
+from memplan.profiles.milabench_layers import EVERY_ENTRY, Entries, read_layers, resolve
+from memplan.profiles.source import Source
+from memplan.profiles.tree import Node
+
+_DEFAULTED = re.compile(r"auto(?:_batch)?\((?:[^()]*,)?\s*([0-9]+)\s*\)")
+_IMAGENET = (3, 224, 224)
+# What the suite's programs fix in their code, by the folder of their `definition`.
+_PROGRAMS: dict[str, tuple[str, dict[str, Any]]] = {
+    "torchvision": ("torchvision", {"optimizer": "sgd-plain", "input_shape": _IMAGENET, "precision": "fp32"}),
+    "torchvision_ddp": ("torchvision", {"optimizer": "sgd-plain", "input_shape": _IMAGENET, "strategy": "ddp"}),
+    "lightning": ("torchvision", {"optimizer": "adam", "input_shape": _IMAGENET}),
+    "timm": ("timm", {"optimizer": "sgd", "precision": "fp32"}),
+}
+
+
+class Holder(NamedTuple):
+    """Names one value in an entry's `argv`."""
+
+    entry: str
+    key: str | int
+    is_key: bool = False
+    """The key itself holds the value, as in `batch_size=8: true`."""
+
+
+def read(source: Source) -> list[Invocation]:
+    layers = read_layers(source)
+    entries = resolve(layers)
+    if len(entries) > MOST_RUNS:
+        raise source.error(0, f"the profile has over {MOST_RUNS:,} entries")
+    defined_at = {name: entry.location for layer in layers for name, entry in layer.items() if entry.get("argv").value}
+    return [
+        _invocation(name, entries, defined_at.get(name, entry.location))
+        for name, entry in entries.items()
+        if is_benchmark(name)
+    ]
+
+
+def is_benchmark(name: str) -> bool:
+    return name != EVERY_ENTRY and not name.startswith("_")
+
+
+def is_enabled(entry: Node) -> bool:
+    return entry.get("enabled").value not in (False, "0")
+
+
+def _invocation(name: str, entries: Entries, location: Location) -> Invocation:
+    entry, plan = entries[name], entries[name].get("plan")
+    program = PurePosixPath(entry.get("definition").text).name
+    library, settings = _PROGRAMS.get(program, ("", {}))
+    run = Invocation(
+        name=name,
+        location=location,
+        anchor=name,
+        arguments=tuple(_arguments(name, entries)),
+        program=program,
+        library=library,
+        settings=settings,
+        spans_gpus=plan.get("method").text not in ("", "per_gpu") or "strategy" in settings,
+        skip="" if is_enabled(entry) else "It is not enabled.",
+    )
+    if plan.get("method").text == "njobs" and plan.get("n").text not in ("", "1"):
+        run = replace(run, doubts=(f"Its plan runs {plan.get('n').text} jobs at once, which may share a GPU.",))
+    return _with_torchvision_flags(run) if library == "torchvision" else run
+
+
+def _arguments(name: str, entries: Entries) -> Iterator[Argument]:
+    argv = entries[name].get("argv")
+    shared = entries[EVERY_ENTRY].get("argv").value if EVERY_ENTRY in entries else None
+    if not isinstance(argv.value, dict):
+        owner = EVERY_ENTRY if isinstance(shared, list) else name
+        words = [_word(item.text, Holder(owner, index)) for index, item in enumerate(argv.items)]
+        yield from map(_with_default, pair_words(words))
+        return
+    for flag, value in argv.value.items():
+        owner = EVERY_ENTRY if isinstance(shared, dict) and flag in shared else name
+        if value.value is True:
+            yield from map(_with_default, pair_words([_word(flag, Holder(owner, flag, is_key=True))]))
+        elif isinstance(value.value, list):
+            yield Argument(flag, Word(" ".join(item.text for item in value.value)))
+        elif value.value not in (False, None):
+            yield _with_default(Argument(flag, _word(value.text, Holder(owner, flag))))
+
+
+def _word(text: str, holder: Holder) -> Word:
+    return Word(text, range(len(text)), holder)
+
+
+def _with_default(argument: Argument) -> Argument:
+    """`auto_batch(N)` and `auto(x, N)` are Python to milabench. Here they are matched, and never evaluated."""
+    if argument.value is None or not argument.value.text.startswith("auto"):
+        return argument
+    match = _DEFAULTED.fullmatch(argument.value.text.strip())
+    return Argument(argument.flag, argument.value[match.start(1) : match.end(1)]) if match else argument
+
+
+def _with_torchvision_flags(run: Invocation) -> Invocation:
+    """Two flags mean something of their own to the suite's torchvision programs."""
+    arguments: list[Argument] = []
+    for argument in run.arguments:
+        if squeeze(argument.flag) == "optim" and argument.value:
+            options = re.findall(r"\w+", argument.value.text)
+            arguments += [Argument(f"--{option}") for option in options]
+        else:
+            arguments.append(argument)
+    if not any(re.match(r"--(loader synthetic|synthetic|fixed.batch)", str(argument)) for argument in arguments):
+        return replace(run, arguments=tuple(arguments))
+    note = "Its synthetic loader first runs the model in fp32 on 244x244 images, so it is sized for that."
+    return replace(
+        run,
+        arguments=tuple(argument for argument in arguments if meaning_of(argument.flag) is not Meaning.PRECISION),
+        settings={**run.settings, "input_shape": (3, 244, 244), "precision": "fp32"},
+        notes=(note,),
+    )

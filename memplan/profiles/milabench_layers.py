@@ -1,0 +1,116 @@
+"""How milabench puts a configuration together: included files are merged in order, then entries inherit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from memplan.errors import did_you_mean
+from memplan.profiles.invocation import Location
+from memplan.profiles.source import Source
+from memplan.profiles.tree import DEEPEST_NESTING, Node
+from memplan.profiles.yaml_tree import DELETE_TAG, MOST_VALUES, parse_yaml
+
+DEEPEST_INCLUDE = 16
+MOST_INCLUDES = 200
+EVERY_ENTRY = "*"
+Entries = dict[str, Node]
+
+
+def read_layers(source: Source) -> list[Entries]:
+    """The entries of each file, from the first included to `source` itself."""
+    return list(_Includes().layers(source, ()))
+
+
+def resolve(layers: list[Entries]) -> Entries:
+    """Every entry, templates too, with all that it inherits. Its location is where it was last mentioned."""
+    merged: Entries = {}
+    for layer in layers:
+        merged = _merge_mappings(merged, layer)
+    inherited: Entries = {}
+    for name in merged:
+        _inherit(name, merged, inherited, ())
+    shared = merged.get(EVERY_ENTRY)
+    return {
+        name: replace(_merge(inherited[name], shared), location=entry.location) if shared else inherited[name]
+        for name, entry in merged.items()
+    }
+
+
+class _Includes:
+    def __init__(self) -> None:
+        self._count = 0
+        self._parsed: dict[Path, Node] = {}
+
+    def layers(self, source: Source, including: tuple[Path, ...]) -> Iterator[Entries]:
+        path = source.path.resolve()
+        if path not in self._parsed:
+            self._parsed[path] = parse_yaml(source)
+        root = self._parsed[path]
+        if root.value is not None and not isinstance(root.value, dict):
+            raise root.location.error("a milabench profile maps each benchmark's name to its settings")
+        entries = dict(root.value or {})
+        for include in entries.pop("include", Node([], root.location)).items:
+            if include.value is not None:
+                yield from self.layers(self._open(include, (*including, path)), (*including, path))
+        for name, entry in entries.items():
+            if not isinstance(entry.value, dict) and entry.tag != DELETE_TAG:
+                raise entry.location.error(f"{name} must be a mapping of settings, such as `argv` and `inherits`")
+        yield entries
+
+    def _open(self, include: Node, including: tuple[Path, ...]) -> Source:
+        self._count += 1
+        location = include.location
+        path = location.path.parent / include.text
+        if include.text.startswith("~/"):
+            path = Path.home() / include.text[2:]
+        if not _is_file(path):
+            raise location.error(f"there is no file {path} to include")
+        if path.resolve() in including:
+            raise location.error(f"the includes form a cycle through {path}")
+        if len(including) > DEEPEST_INCLUDE or self._count > MOST_INCLUDES:
+            raise location.error(f"includes may go {DEEPEST_INCLUDE} deep, and number {MOST_INCLUDES} in all")
+        return Source.read(path)
+
+
+def _is_file(path: Path) -> bool:
+    try:
+        return path.is_file()
+    except OSError:  # a name that is too long
+        return False
+
+
+def _inherit(name: str, entries: Entries, done: Entries, heirs: tuple[str, ...]) -> Node:
+    if name not in done:
+        entry, parent = entries[name], entries[name].get("inherits")
+        if parent.value is not None:
+            _check_parent(parent.text, parent.location, entries, (*heirs, name))
+            entry = _merge(_inherit(parent.text, entries, done, (*heirs, name)), entry)
+        done[name] = entry
+    return done[name]
+
+
+def _check_parent(parent: str, location: Location, entries: Entries, heirs: tuple[str, ...]) -> None:
+    if parent not in entries:
+        hint = did_you_mean(parent, entries) or " Is the file that has it included?"
+        raise location.error(f"{heirs[-1]} inherits {parent!r}, which is not defined.{hint}")
+    if parent in heirs:
+        raise location.error(f"`inherits` forms a cycle: {', '.join([*heirs, parent])}")
+    if len(heirs) > DEEPEST_NESTING:
+        raise location.error(f"`inherits` may go {DEEPEST_NESTING} deep")
+
+
+def _merge(base: Node, over: Node) -> Node:
+    if isinstance(base.value, dict) and isinstance(over.value, dict):
+        return replace(over, value=_merge_mappings(base.value, over.value))
+    if isinstance(base.value, list) and isinstance(over.value, dict):
+        if "append" not in over.value:
+            raise over.location.error("this replaces a list, so it must be a list or `append: [...]`")
+        if len(base.value) > MOST_VALUES:
+            raise over.location.error(f"this list grows past {MOST_VALUES:,} values")
+        return replace(over, value=base.value + over.value["append"].items)
+    return over
+
+
+def _merge_mappings(base: Entries, over: Entries) -> Entries:
+    merged = base | {key: _merge(base[key], value) if key in base else value for key, value in over.items()}
+    return {key: value for key, value in merged.items() if value.tag != DELETE_TAG}

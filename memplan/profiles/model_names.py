@@ -1,0 +1,65 @@
+"""Tells what a profile means by a model's name: one that memplan knows, a slip of the keyboard, or its own."""
+
+import difflib
+from functools import cache
+from typing import NamedTuple
+
+from memplan.errors import BadInputError
+from memplan.planning.worker import ask_worker
+from memplan.profiles.flags import squeeze
+
+_LIBRARIES = ("torchvision", "timm")
+# Shorter names, such as GRU and Bert, are near to something by chance.
+_SHORTEST_NEAR_MISS, _LONGEST_NAME = 5, 100
+_NEAR_RATIO = 0.8
+
+
+class KnownModel(NamedTuple):
+    name: str
+    """As a workload spells it."""
+    family: str
+
+
+@cache
+def find_model(spelling: str, library: str = "") -> KnownModel | None:
+    """None for a model that memplan does not know. Raises BadInputError for a near miss of one that it does."""
+    if spelling.startswith("hf:"):
+        return KnownModel(spelling, "language")
+    if spelling.startswith("timm:"):
+        spelling, library = spelling.removeprefix("timm:"), "timm"
+    if "/" in spelling or ":" in spelling or len(spelling) > _LONGEST_NAME:
+        return None  # a factory in a profile is not run
+    for searched in [library] if library else _LIBRARIES:
+        if found := _models(searched).get(squeeze(spelling)):
+            return None if found.family == "other" else found
+    base, _, tag = spelling.partition(".")
+    if tag and library != "torchvision" and (found := _models("timm").get(squeeze(base))):
+        return found._replace(name=f"{found.name}.{tag}")
+    _refuse_near_miss(spelling, library)
+    return None
+
+
+def _refuse_near_miss(spelling: str, library: str) -> None:
+    key = squeeze(spelling)
+    if len(key) < _SHORTEST_NEAR_MISS:
+        return
+    known = {
+        name: model
+        for searched in reversed([library] if library else _LIBRARIES)
+        for name, model in _models(searched).items()
+    }
+    candidates = [name for name in known if abs(len(name) - len(key)) <= 1]
+    if near := difflib.get_close_matches(key, candidates, n=len(known), cutoff=_NEAR_RATIO):
+        nearest = sorted(near[:5], key=lambda name: known[name].name.startswith("timm:"))[:3]
+        hint = "" if _models("timm") else " timm's models need the `timm` extra."
+        raise BadInputError(
+            f"Unknown model {spelling!r}. Did you mean {', '.join(known[name].name for name in nearest)}?{hint} "
+            "If it is a model of your own, describe or skip the entry in memplan.toml."
+        )
+
+
+@cache
+def _models(library: str) -> dict[str, KnownModel]:
+    families: dict[str, str] = ask_worker(f"Listing {library}'s models", f"memplan.child.model_lists:{library}_models")
+    prefix = "timm:" if library == "timm" else ""
+    return {squeeze(name): KnownModel(prefix + name, family) for name, family in families.items()}

@@ -1,0 +1,55 @@
+"""The `[workloads]` of a config file, read and changed like any other profile."""
+
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from memplan.config import read_config
+from memplan.profiles.invocation import Argument, Changes, Invocation, Spot, Word
+from memplan.profiles.source import Source
+
+
+def read(source: Source) -> list[Invocation]:
+    runs = []
+    for name, own in read_config(source).workloads.items():
+        settings = dict(own.settings)
+        precision = _argument(name, "precision", None, settings.pop("precision")) if "precision" in settings else []
+        is_list = len(own.batch_sizes) > 1
+        batches = [_argument(name, "batch_size", index, size) for index, size in enumerate(own.batch_sizes)]
+        runs += [
+            Invocation(
+                name=name,
+                location=own.location,
+                anchor=name,
+                arguments=(*batch, *precision),
+                variant=str(batch[0]) if is_list else "",
+                settings={"precision": "fp32", "optimizer": "adamw", **settings},
+                fp16_flag="--precision fp16",
+            )
+            for batch in batches or [[]]
+        ]
+    return runs
+
+
+def rewrite(source: Source, changes: Changes, output: Path) -> bytes:
+    if not changes:
+        return source.edited({})
+    document: Any = tomlkit.parse(source.text)
+    workloads = (document["tool"]["memplan"] if "tool" in document else document)["workloads"]
+    for spot, text in changes.replacements.items():
+        assert isinstance(spot.holder, tuple)
+        name, key, index = spot.holder
+        container, position = (
+            (workloads[name][key], index) if isinstance(workloads[name][key], list) else (workloads[name], key)
+        )
+        container[position] = int(text) if text.isdecimal() else text
+    for name in changes.additions:
+        workloads[name]["precision"] = "fp16"
+    for name in changes.drops:
+        del workloads[name]
+    return source.edited({Spot(0, len(source.text)): tomlkit.dumps(document)})
+
+
+def _argument(name: str, key: str, index: int | None, value: object) -> list[Argument]:
+    return [Argument(f"--{key.replace('_', '-')}", Word(str(value), range(len(str(value))), (name, key, index)))]

@@ -1,0 +1,189 @@
+"""What a run's flags say about its memory. Where they leave something open, the reading that needs more is taken."""
+
+import math
+import re
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from memplan.profiles import flags
+from memplan.profiles.flags import Meaning, is_harmless, is_risky, is_unresolved, meaning_of, squeeze
+from memplan.profiles.invocation import Argument, Invocation
+
+ALL_GPUS = 2
+"""Stands for a number that the file does not give. Under DDP, one rank needs the same with 2 as with more."""
+_LARGEST_FIRST = ("fp32", "bf16", "fp16", "bf16-true", "fp16-true")
+_PLAIN_SWITCHES = (Meaning.CHANNELS_LAST, Meaning.CHECKPOINTING, Meaning.CUDNN_BENCHMARK)
+_INFERENCE = ("infer", "inference", "eval", "test", "predict")
+
+
+class Reading:
+    def __init__(self, run: Invocation, ignored: Collection[str], batch_flag: str = "") -> None:
+        self._run = run
+        self.settings: dict[str, Any] = dict(run.settings)
+        self.notes: dict[str, str] = {}
+        self.doubts: dict[str, str] = {}
+        """Both are by the field of the workload that they are about, so that the config can settle them."""
+        self.unread: list[Argument] = []
+        self._given: dict[Meaning, dict[str, Argument]] = {}
+        for argument in run.arguments:
+            if not any(fnmatchcase(squeeze(argument.flag or str(argument)), squeeze(name)) for name in ignored):
+                self._sort(argument, batch_flag)
+        self._read_precision()
+        self._read_optimizer()
+        self._read_shape()
+        self._read_counts()
+        self._read_switches()
+        self._read_parallelism()
+
+    def given(self, *meanings: Meaning) -> list[Argument]:
+        """Of a flag that is repeated, only the last."""
+        return [argument for meaning in meanings for argument in self._given.get(meaning, {}).values()]
+
+    @property
+    def uses_gpu(self) -> bool:
+        says_cpu = any(text_of(argument) == "cpu" for argument in self.given(Meaning.DEVICE))
+        return not (says_cpu or any(map(is_on, self.given(Meaning.NO_GPU))))
+
+    def _sort(self, argument: Argument, batch_flag: str) -> None:
+        meaning = meaning_of(argument.flag) if argument.flag else None
+        if batch_flag and squeeze(argument.flag) == squeeze(batch_flag):
+            meaning = Meaning.BATCH_SIZE
+        elif batch_flag and meaning is Meaning.BATCH_SIZE:
+            return
+        if meaning:
+            self._given.setdefault(meaning, {})[squeeze(argument.flag)] = argument
+        elif not (is_harmless(argument.flag) if argument.flag else _is_harmless_positional(str(argument))):
+            self.unread.append(argument)
+
+    def _cannot_read(self, field: str, argument: Argument) -> None:
+        self.doubts[field] = f"memplan cannot account for {argument}."
+
+    def _read_precision(self) -> None:
+        named = [flags.PRECISIONS.get(text_of(argument)) for argument in self.given(Meaning.AMP_DTYPE)]
+        defaults = {Meaning.HALF: "fp16", Meaning.BFLOAT: "bf16", Meaning.AMP: named[-1] if named else "fp16"}
+        readings = ["fp32" for argument in self.given(Meaning.NO_AMP) if is_on(argument)]
+        for argument in self.given(Meaning.PRECISION, *defaults):
+            text, meaning = text_of(argument), meaning_of(argument.flag)
+            if meaning in defaults and is_on(argument) is False:
+                continue
+            is_plain_switch = meaning in defaults and is_on(argument)
+            precision = defaults[meaning] if is_plain_switch and meaning else flags.PRECISIONS.get(text or "fp16")
+            if precision is None and is_unresolved(text):
+                self.notes["precision"] = f"{argument} could be anything, so it is sized for fp32."
+            elif precision is None:
+                self._cannot_read("precision", argument)
+            readings.append(precision or "fp32")
+        if readings:
+            self.settings["precision"] = min(readings, key=_LARGEST_FIRST.index)
+        if "fp32" in readings and len(set(readings)) > 1:
+            self.notes["precision"] = "Its precision flags disagree, so it is sized for fp32."
+        elif "precision" not in self.settings and not self.given(*defaults):
+            self.notes["precision"] = "No precision is given, so it is sized for fp32."
+        elif self.settings.get("precision") in ("fp16", "bf16") and self.given(Meaning.HALF, Meaning.BFLOAT):
+            self.notes["precision"] = "Half precision is sized as autocast, which needs more than half weights do."
+
+    def _read_optimizer(self) -> None:
+        for argument in self.given(Meaning.OPTIMIZER):
+            name = squeeze(text_of(argument))
+            self.settings["optimizer"] = flags.OPTIMIZERS.get(name, "adamw")
+            if name in flags.SIZED_AS_ADAMW:
+                self.notes["optimizer"] = f"{argument} is sized as AdamW, which keeps at least as much state."
+            elif name not in flags.OPTIMIZERS:
+                self._cannot_read("optimizer", argument)
+        if "optimizer" not in self.settings:
+            self.notes["optimizer"] = "No optimizer is given, so it is sized for AdamW."
+
+    def _read_shape(self) -> None:
+        shapes = []
+        for argument in self.given(Meaning.INPUT_SHAPE):
+            if shape := _image_shape(text_of(argument)):
+                shapes.append(shape)
+            else:
+                self._cannot_read("input_shape", argument)
+        if shapes:
+            self.settings["input_shape"] = max(shapes, key=math.prod)
+        for argument in self.given(Meaning.VALIDATION_SHAPE):
+            shape = _image_shape(text_of(argument))
+            if not shape or math.prod(shape) > math.prod(self.settings.get("input_shape", (3, 224, 224))):
+                self._cannot_read("validation", argument)
+
+    def _read_counts(self) -> None:
+        for meaning in (Meaning.SEQ_LEN, Meaning.ACCUMULATE):
+            for argument in self.given(meaning):
+                if count := count_in(argument):
+                    self.settings[meaning] = max(count, self.settings.get(meaning, 0))
+                else:
+                    self._cannot_read(meaning, argument)
+        if self.given(Meaning.ACCUMULATE) and self.settings.get("accumulate", 0) > 2:
+            self.settings["accumulate"] = 2  # further batches repeat the second, and would only take long to trace
+            self.notes["accumulate"] = "Gradient accumulation is sized with 2 batches, which need what more do."
+        for argument in self.given(Meaning.ALLOC_CONF):
+            self.settings["alloc_conf"] = (argument.value and argument.value.text) or None
+
+    def _read_switches(self) -> None:
+        for meaning in _PLAIN_SWITCHES:
+            for argument in self.given(meaning):
+                self.settings[meaning] = bool(is_on(argument))
+                if is_on(argument) is None:
+                    self._cannot_read(meaning, argument)
+        for argument in self.given(Meaning.FUSER):
+            self.notes["fuser"] = f"{argument.flag} is not followed: the figures are those of the eager step."
+        if any(map(is_on, self.given(Meaning.INFER))):
+            self.settings["mode"] = "infer"
+        for argument in self.given(Meaning.MODE):
+            self.settings["mode"] = "infer" if text_of(argument) in _INFERENCE else "train"
+            if text_of(argument) not in (*_INFERENCE, "train", "training"):
+                self._cannot_read("mode", argument)
+        if self.settings.get("mode") == "infer":
+            self.notes.pop("optimizer", None)
+
+    def _read_parallelism(self) -> None:
+        spans = self._run.spans_gpus or any(
+            is_on(argument) is not False for argument in self.given(Meaning.DISTRIBUTED)
+        )
+        spans |= any(text_of(argument) not in ("0", "1") for argument in self.given(Meaning.GPUS))
+        for argument in self.given(Meaning.STRATEGY):
+            spans |= text_of(argument) != "auto"
+            if not re.match("ddp|dp|auto", text_of(argument)):
+                self._cannot_read("strategy", argument)
+        if spans and "gpus" not in self.settings:
+            self.settings |= {"strategy": "ddp", "gpus": ALL_GPUS}
+            self.notes["strategy"] = "It spans several GPUs, so it is sized as DDP with the whole batch on each."
+
+
+def text_of(argument: Argument) -> str:
+    return argument.value.text.strip().lower() if argument.value else ""
+
+
+def is_on(argument: Argument) -> bool | None:
+    """None for a value that says neither yes nor no."""
+    return flags.TRUTHS.get(text_of(argument) or "1")
+
+
+def count_in(argument: Argument) -> int | None:
+    match = re.fullmatch(r"\+?([0-9]{1,18})(\.0*)?", text_of(argument))
+    return int(match[1]) if match else None
+
+
+def names_of(arguments: Iterable[Argument]) -> str:
+    return ", ".join(dict.fromkeys(argument.flag or str(argument) for argument in arguments))
+
+
+def _image_shape(text: str) -> tuple[int, ...] | None:
+    parts = re.split(r"\s*[,x*\N{MULTIPLICATION SIGN}]\s*|\s+", text.strip("()[] "))
+    if not all(re.fullmatch("[1-9][0-9]{0,5}", part) for part in parts):
+        return None
+    sizes = tuple(map(int, parts))
+    if len(sizes) < 3:
+        return (3, sizes[0], sizes[-1])
+    return (sizes[2], *sizes[:2]) if len(sizes) == 3 and sizes[2] <= 4 < sizes[0] else sizes
+
+
+def _is_harmless_positional(text: str) -> bool:
+    """A folder of data or a subcommand, but not a file of settings, a number or a variable that may hold flags."""
+    if re.search(r"\.(ya?ml|json|toml|py|cfg|ini|gin)$|^@|^[\N{EN DASH}\N{EM DASH}]", text):
+        return False
+    if "/" in text or "\\" in text or text.startswith((".", "~")):
+        return True
+    return is_harmless(text) if is_unresolved(text) else text[:1].isalpha() and not is_risky(text)

@@ -1,0 +1,99 @@
+"""Parses YAML into nodes. Only the parser's events are used, so no tag can construct or run anything."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError, events
+
+from memplan.profiles.source import Source
+from memplan.profiles.tree import DEEPEST_NESTING, Node
+
+MOST_VALUES = 200_000
+"""In one file, once its aliases are expanded."""
+DELETE_TAG = "!delete"
+_PLAIN_TAGS = [f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "map", "seq")]
+# YAML 1.1, which is what milabench reads.
+_CONSTANTS = {
+    **dict.fromkeys(("true", "yes", "on"), True),
+    **dict.fromkeys(("false", "no", "off"), False),
+    **dict.fromkeys(("null", "~", ""), None),
+}
+
+
+def parse_yaml(source: Source) -> Node:
+    text = re.sub("[\ud800-\udfff]", "\ufffd", source.text)  # bytes of another code page
+    try:
+        return _Builder(source, YAML(typ="safe", pure=True).parse(text)).document()
+    except (YAMLError, AssertionError) as error:  # the parser asserts what a %YAML directive may say
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or getattr(error, "reason", error)
+        raise source.error(mark.index if mark else getattr(error, "position", 0), f"not valid YAML: {cause}") from None
+
+
+class _Builder:
+    def __init__(self, source: Source, stream: Iterator[Any]) -> None:
+        self._source, self._events = source, stream
+        self._anchors: dict[str, tuple[Node, int, int]] = {}
+        """Each with how many values it stands for, and how deep they go."""
+        self._count = self._deepest = 0
+
+    def document(self) -> Node:
+        roots = [self._node(event, 0) for event in self._events if isinstance(event, events.NodeEvent)]
+        first, *others = [root for root in roots if root.value is not None] or [Node(None, self._source.locate(0))]
+        if others:
+            raise others[0].location.error("a profile is one YAML document, and a second one starts here")
+        return first
+
+    def _node(self, event: Any, depth: int) -> Node:
+        start = event.start_mark.index
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._source.error(start, f"the alias *{event.anchor} has no complete anchor before it")
+            node, count, height = self._anchors[event.anchor]
+            self._spend(start, count, depth + height)
+            return node
+        if event.tag and event.tag not in (DELETE_TAG, *_PLAIN_TAGS):
+            raise self._source.error(start, f"memplan does not read the YAML tag {event.tag}")
+        count_before, deepest_before, self._deepest = self._count, self._deepest, depth
+        self._spend(start, 1, depth)
+        node = Node(self._value(event, depth), self._source.locate(start), tag=event.tag or "")
+        if event.anchor:
+            self._anchors[event.anchor] = node, self._count - count_before, self._deepest - depth
+        self._deepest = max(self._deepest, deepest_before)
+        return node
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, events.SequenceStartEvent):
+            return list(self._members(depth + 1))
+        if isinstance(event, events.MappingStartEvent):
+            return self._mapping(depth + 1)
+        return event.value if event.style or event.tag else _CONSTANTS.get(event.value.lower(), event.value)
+
+    def _members(self, depth: int) -> Iterator[Node]:
+        while not isinstance(event := next(self._events), events.CollectionEndEvent):
+            yield self._node(event, depth)
+
+    def _mapping(self, depth: int) -> dict[str, Node]:
+        """Of two equal keys the last wins, as it does in milabench."""
+        members, merged, own = self._members(depth), {}, {}
+        for key in members:
+            value = next(members)
+            if isinstance(key.value, dict | list):
+                raise key.location.error("a key must be text; put quotes around a value that starts with { or [")
+            if key.value != "<<":
+                own[str(key.value)] = replace(value, location=key.location)
+                continue
+            for other in reversed(value.items):
+                if not isinstance(other.value, dict):
+                    raise key.location.error("<< takes a mapping, or a list of them")
+                merged.update(other.value)
+        return merged | own
+
+    def _spend(self, offset: int, count: int, depth: int) -> None:
+        self._count, self._deepest = self._count + count, max(self._deepest, depth)
+        if depth > DEEPEST_NESTING:
+            raise self._source.error(offset, f"values are nested more than {DEEPEST_NESTING} deep")
+        if self._count > MOST_VALUES:
+            raise self._source.error(offset, f"with its aliases expanded, the file has over {MOST_VALUES:,} values")

@@ -1,0 +1,178 @@
+"""The report of `memplan check`, as a table, Markdown and JSON."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from memplan.planning.check import SKIPPED, Check, Row
+from memplan.reports.markup import markdown_table, markdown_text
+from memplan.reports.text import describe_workload, paragraph, sections, size, table
+from memplan.results import SCHEMA, Answer, Verdict
+
+_MOST_NAMES = 12
+_FROM_THE_ESTIMATE = (
+    "workload",
+    "sample",
+    "needed_bytes",
+    "available_bytes",
+    "headroom_bytes",
+    "peak_allocated_bytes",
+    "peak_reserved_bytes",
+    "confirmed",
+    "confirmed_on",
+    "imitated",
+    "probes",
+    "assumptions",
+)
+
+
+def check_to_dict(check: Check) -> dict[str, Any]:
+    counts = Counter(map(verdict_word, check.rows))
+    return {
+        "schema": SCHEMA,
+        "passed": check.outcome is Verdict.FITS,
+        "counts": {word: counts[word] for word in (*Verdict, SKIPPED)},
+        "unchecked_profiles": [profile.as_posix() for profile in check.unchecked_profiles],
+        "removed": list(check.removed),
+        "entries": [_row_to_dict(row, check) for row in check.rows],
+    }
+
+
+def render_check(check: Check) -> str:
+    lists = [
+        "\n".join([title, *(paragraph(line, "- ") for line in lines)])
+        for title, lines in _remarks(check).items()
+        if lines
+    ]
+    return sections(table(*_table(check)), *lists, "\n".join(map(paragraph, conclusions(check))))
+
+
+def render_check_markdown(check: Check) -> str:
+    """What stops the gate is in view, and the rest is folded away."""
+    stopped = [row for row in check.rows if check.gate.stops(row)]
+    lists = [
+        "\n".join([f"**{title}**\n", *(f"- {markdown_text(line)}" for line in lines)])
+        for title, lines in _remarks(check).items()
+        if lines
+    ]
+    return sections(
+        f"### GPU memory: {'passed' if check.outcome is Verdict.FITS else 'failed'}",
+        *map(markdown_text, conclusions(check)),
+        markdown_table(*_table(check, stopped)) if stopped else "",
+        "<details><summary>Every entry, and how it was read</summary>",
+        markdown_table(*_table(check)),
+        *lists,
+        "</details>",
+    )
+
+
+def verdict_word(row: Row) -> str:
+    return str(row.verdict or SKIPPED)
+
+
+def basis(answer: Answer) -> str:
+    return "imitated" if answer.imitated else "confirmed" if answer.confirmed else "predicted"
+
+
+def explain(row: Row) -> str:
+    """One row in sentences."""
+    sentences = [f"{row.entry.label} on {row.card_label}: {verdict_word(row)}.", row.reason]
+    if row.estimate and row.needed_bytes:
+        available = size(row.estimate.available_bytes)
+        sentences.append(f"Batch {row.entry.batch_size} needs {size(row.needed_bytes)} of {available}.")
+    if row.growth:
+        sentences.append(f"That is {row.growth:+.1%} against the baseline.")
+    if row.is_too_large and row.recommended_batch_size:
+        sentences.append(f"Batch {row.recommended_batch_size} is safe.")
+    return " ".join(filter(None, sentences))
+
+
+def conclusions(check: Check) -> list[str]:
+    counts, gate = Counter(map(verdict_word, check.rows)), check.gate
+    tally = ", ".join(f"{counts[word]:,} {word}" for word in (*Verdict, SKIPPED) if counts[word])
+    lines = [f"{'Passed' if check.outcome is Verdict.FITS else 'Failed'}: {tally}."]
+    lines += [f"Nothing in {profile} could be checked, so it cannot pass." for profile in check.unchecked_profiles]
+    if grown := [row for row in check.rows if gate.has_grown(row)]:
+        lines.append(f"Grew by more than {100 * (gate.max_growth or 0):g}%: {name_list(grown)}.")
+    if too_large := [row for row in check.rows if row.is_too_large and gate.stops(row)]:
+        lines.append(f"Too large: {name_list(too_large)}. `memplan profile trim` writes a profile that fits.")
+    if not gate.allow_unknown and counts[Verdict.UNKNOWN]:
+        lines.append("Describe or skip unknown entries in memplan.toml, or pass them with --allow-unknown.")
+    if check.removed:
+        lines.append(f"No longer there: {', '.join(check.removed)}.")
+    return lines
+
+
+def name_list(rows: Iterable[Row]) -> str:
+    names = list(dict.fromkeys(row.entry.label for row in rows))
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def grouped(remarks: Iterable[tuple[str, Row]]) -> list[str]:
+    """Each remark once, after the entries that it is about."""
+    rows_by_remark: dict[str, list[Row]] = {}
+    for remark, row in remarks:
+        rows_by_remark.setdefault(remark, []).append(row)
+    return [f"{name_list(rows)}: {remark}" for remark, rows in rows_by_remark.items() if remark]
+
+
+def _remarks(check: Check) -> dict[str, list[str]]:
+    sized = [row for row in check.rows if row.estimate]
+    readings = [(describe_workload(row.estimate.workload, row.estimate.sample), row) for row in sized if row.estimate]
+    notes = [(note, row) for row in sized for note in row.entry.notes]
+    assumptions = dict.fromkeys(note for row in sized if row.estimate for note in row.estimate.assumptions)
+    return {
+        "Reasons": grouped((row.reason, row) for row in check.rows),
+        "Read as": grouped([*((reading.replace(": ", ", ", 1), row) for reading, row in readings), *notes]),
+        "Assumptions": list(assumptions),
+    }
+
+
+def _table(check: Check, rows: Sequence[Row] | None = None) -> tuple[list[list[str]], list[str], str]:
+    columns = {"Entry": "l", "GPU": "l", "Verdict": "l", "Batch": "r", "Need": "r", "Headroom": "r", "Recommended": "r"}
+    columns |= {"Change": "r"} if check.has_baseline else {}
+    columns |= {"Basis": "l"} if any(row.estimate and row.estimate.probes for row in check.rows) else {}
+    columns |= {"Where": "l"}
+    cells = [_cells(row) for row in (check.rows if rows is None else rows)]
+    return [[cell[name] for name in columns] for cell in cells], list(columns), "".join(columns.values())
+
+
+def _cells(row: Row) -> dict[str, str]:
+    found = row.estimate
+    return {
+        "Entry": row.entry.label,
+        "GPU": row.card_label + (f" ({found.gpu})" if found and row.card.size else ""),
+        "Verdict": verdict_word(row),
+        "Batch": str(row.entry.batch_size or "-"),
+        "Need": size(row.needed_bytes),
+        "Headroom": size(found.headroom_bytes if found else None),
+        "Recommended": "-" if row.recommended_batch_size is None else str(row.recommended_batch_size),
+        "Change": f"{row.growth:+.1%}" if row.growth is not None else "new" if row.needed_bytes else "-",
+        "Basis": basis(found) if found else "-",
+        "Where": str(row.entry.run.location),
+    }
+
+
+def _row_to_dict(row: Row, check: Check) -> dict[str, Any]:
+    run, figures = row.entry.run, row.estimate.to_dict() if row.estimate else {}
+    nothing = {"confirmed": False, "imitated": False, "probes": [], "assumptions": []}
+    return {
+        "name": run.name,
+        "variant": run.variant,
+        "profile": row.profile.as_posix(),
+        "file": run.location.path.as_posix(),
+        "line": run.location.line,
+        "gpu": figures.get("gpu") or row.card_label,
+        "gpu_mem": row.card_label if row.card.size else None,
+        "verdict": verdict_word(row),
+        "passed": not check.gate.stops(row),
+        "reason": row.reason,
+        "model": row.entry.workload.name if row.entry.workload else None,
+        "batch_size": row.entry.batch_size,
+        "recommended_batch_size": row.recommended_batch_size,
+        **{key: figures.get(key, nothing.get(key)) for key in _FROM_THE_ESTIMATE},
+        "baseline_needed_bytes": row.baseline_needed_bytes,
+        "growth": row.growth,
+        "notes": list(row.entry.notes),
+    }

@@ -1,0 +1,80 @@
+"""The result of `memplan check` for CI systems: GitHub's annotations and JUnit XML."""
+
+import secrets
+from xml.etree import ElementTree
+
+from memplan.planning.check import Check, Row
+from memplan.reports.check import explain, render_check, verdict_word
+from memplan.reports.text import printable
+from memplan.results import Verdict
+
+_NOTHING_CHECKED = "Nothing in this file could be checked, so it cannot pass."
+
+
+def render_github(check: Check) -> str:
+    """The report, then an error for each row that stops the gate and a warning for each that was let through."""
+    # While commands are stopped, a name in the report cannot pose as one.
+    token = secrets.token_hex(16)
+    lines = [f"::stop-commands::{token}", render_check(check), f"::{token}::"]
+    for row in check.rows:
+        if check.gate.stops(row) or row.verdict in (Verdict.TIGHT, Verdict.UNKNOWN):
+            path, line = row.entry.run.location
+            title = f"GPU memory: {verdict_word(row)} on {row.card_label}"
+            level = "error" if check.gate.stops(row) else "warning"
+            lines.append(_annotation(level, explain(row), file=path.as_posix(), line=str(line), title=title))
+    lines += [_annotation("error", _NOTHING_CHECKED, file=path.as_posix()) for path in check.unchecked_profiles]
+    return "\n".join(lines)
+
+
+def _annotation(level: str, message: str, **properties: str) -> str:
+    def escaped(text: str) -> str:
+        return printable(text).replace("%", "%25")
+
+    listed = ",".join(
+        f"{key}={escaped(text).replace(':', '%3A').replace(',', '%2C')}" for key, text in properties.items()
+    )
+    return f"::{level} {listed}::{escaped(message)}"
+
+
+def render_junit(check: Check) -> str:
+    """A suite for each profile. A row that stops the gate fails, and one that was not judged is skipped."""
+    root = ElementTree.Element("testsuites", name="memplan")
+    suites = {
+        profile: ElementTree.SubElement(root, "testsuite", name=printable(profile.as_posix()))
+        for profile in dict.fromkeys(row.profile for row in check.rows)
+    }
+    for row in check.rows:
+        _add_case(suites[row.profile], row, is_failure=check.gate.stops(row))
+    for profile in check.unchecked_profiles:
+        case = ElementTree.SubElement(suites[profile], "testcase", name="something is checked")
+        case.set("classname", printable(profile.as_posix()))
+        ElementTree.SubElement(case, "failure", type="unknown", message=_NOTHING_CHECKED)
+    for group in (root, *suites.values()):
+        for attribute, tag in {
+            "tests": "testcase",
+            "failures": "failure",
+            "errors": "error",
+            "skipped": "skipped",
+        }.items():
+            group.set(attribute, str(len(list(group.iter(tag)))))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode()
+
+
+def _add_case(suite: ElementTree.Element, row: Row, *, is_failure: bool) -> None:
+    path, line = row.entry.run.location
+    texts = {
+        "name": f"{row.entry.label} on {row.card_label}",
+        "classname": row.profile.as_posix(),
+        "file": path.as_posix(),
+    }
+    case = ElementTree.SubElement(
+        suite, "testcase", {key: printable(text) for key, text in texts.items()}, line=str(line)
+    )
+    message = printable(explain(row))
+    if is_failure:
+        ElementTree.SubElement(case, "failure", type=verdict_word(row), message=message).text = message
+    elif row.verdict in (None, Verdict.UNKNOWN):
+        ElementTree.SubElement(case, "skipped", message=message)
+    else:
+        ElementTree.SubElement(case, "system-out").text = message

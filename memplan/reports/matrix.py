@@ -1,0 +1,101 @@
+"""The report of `memplan matrix`, as a table, Markdown, CSV and JSON."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from memplan.planning.matrix import Cell
+from memplan.reports.check import basis
+from memplan.reports.markup import csv_table, markdown_table, markdown_text
+from memplan.reports.text import assumption_list, describe_workload, paragraph, sections, size, table
+from memplan.results import SCHEMA, Fit, Verdict
+
+_CSV_KEYS = (
+    "model gpu gpu_mem mode precision verdict batch_size max_batch_size needed_bytes headroom_bytes "
+    "peak_allocated_bytes peak_reserved_bytes gain_over_fp32 basis step_seconds samples_per_second speed_up reason"
+)
+# A heading, its alignment, its key in a record, and how a value is written.
+_Column = tuple[str, str, str, Callable[[Any], str]]
+_CASE: list[_Column] = [
+    ("Model", "l", "model", str),
+    ("Mode", "l", "mode", str),
+    ("GPU", "l", "label", str),
+    ("Precision", "l", "precision", str),
+]
+_LARGEST: list[_Column] = [("Limit", "r", "max_batch_size", str), ("Recommended", "r", "batch_size", str)]
+_AT_BATCH: list[_Column] = [
+    ("Batch", "r", "batch_size", str),
+    ("Verdict", "l", "verdict", str),
+    ("Need", "r", "needed_bytes", size),
+    ("Headroom", "r", "headroom_bytes", size),
+]
+_GAIN: list[_Column] = [("Gain", "r", "gain_over_fp32", "{:.2f}x".format)]
+_TIMING: list[_Column] = [
+    ("Step", "r", "step_seconds", lambda seconds: f"{1000 * seconds:,.0f} ms"),
+    ("Samples/s", "r", "samples_per_second", "{:,.1f}".format),
+    ("Speed-up", "r", "speed_up", "{:.2f}x".format),
+    ("Basis", "l", "basis", str),
+]
+
+
+def matrix_to_dict(cells: Sequence[Cell]) -> dict[str, Any]:
+    return {"schema": SCHEMA, "results": [_record(cell) for cell in cells]}
+
+
+def render_matrix(cells: Sequence[Cell]) -> str:
+    return sections(
+        table(*_table(cells)),
+        "\n".join(paragraph(line, "- ") for line in _remarks(cells)),
+        assumption_list(cell.answer for cell in cells if cell.answer),
+    )
+
+
+def render_matrix_markdown(cells: Sequence[Cell]) -> str:
+    return sections(markdown_table(*_table(cells)), "\n".join(f"- {markdown_text(line)}" for line in _remarks(cells)))
+
+
+def render_matrix_csv(cells: Sequence[Cell]) -> str:
+    keys = _CSV_KEYS.split()
+    return csv_table([[record[key] for key in keys] for record in map(_record, cells)], keys)
+
+
+def _record(cell: Cell) -> dict[str, Any]:
+    """The keys of `fit --json` or `estimate --json`, and those of the matrix."""
+    record: dict[str, Any] = dict.fromkeys(_CSV_KEYS.split())
+    record |= {"model": cell.workload.name, "gpu": cell.card_label, "batch_size": cell.given_batch_size}
+    record |= cell.answer.to_dict() | {"basis": basis(cell.answer)} if cell.answer else {"verdict": "unsupported"}
+    if cell.timing:
+        record |= {"step_seconds": cell.timing.step_seconds, "samples_per_second": cell.timing.samples_per_second}
+    if isinstance(cell.answer, Fit) and cell.verdict is Verdict.UNKNOWN:
+        record |= {"batch_size": None, "max_batch_size": None}
+    return record | {
+        "mode": cell.workload.mode,
+        "precision": cell.workload.precision,
+        "reason": cell.reason,
+        "gain_over_fp32": cell.gain and round(cell.gain, 3),
+        "speed_up": cell.speed_up and round(cell.speed_up, 3),
+    }
+
+
+def _table(cells: Sequence[Cell]) -> tuple[list[list[str]], list[str], str]:
+    columns = [*_CASE, *(_AT_BATCH if cells[0].given_batch_size else _LARGEST)]
+    columns += _GAIN if any(cell.gain for cell in cells) else []
+    columns += _TIMING if any(cell.answer and cell.answer.probes for cell in cells) else []
+    records = [_record(cell) | {"label": cell.card_label} for cell in cells]
+    rows = [["-" if record[key] is None else write(record[key]) for _, _, key, write in columns] for record in records]
+    return rows, [column[0] for column in columns], "".join(column[1] for column in columns)
+
+
+def _remarks(cells: Sequence[Cell]) -> list[str]:
+    answers = [cell.answer for cell in cells if cell.answer and cell.answer.sample]
+    readings = [
+        describe_workload(answer.workload, answer.sample).replace(f" {answer.workload.precision},", "", 1)
+        for answer in answers
+    ]
+    reasons = [
+        f"{cell.workload.name}, {cell.workload.mode}, {cell.workload.precision} on {cell.card_label}: {cell.reason}"
+        for cell in cells
+        if cell.reason
+    ]
+    meaning = "the need in fp32 over this need" if cells[0].given_batch_size else "this limit over the limit in fp32"
+    gain = [f"Gain is {meaning}."] if any(cell.gain for cell in cells) else []
+    return list(dict.fromkeys([*gain, *readings, *reasons]))

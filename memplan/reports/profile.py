@@ -1,0 +1,96 @@
+"""The reports of `memplan profile trim` and `memplan profile new`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from memplan.planning.new_profile import NewEntry
+from memplan.planning.trim import Decision, Trim
+from memplan.reports.check import grouped, verdict_word
+from memplan.reports.text import describe_workload, paragraph, sections, size, table
+from memplan.results import SCHEMA, Verdict
+
+_FATES = {"written": "Wrote {}.", "unchanged": "{} is already as it should be.", "dry_run": "Would write {}."}
+
+
+def trims_to_dict(trims: Sequence[Trim], fates: Sequence[str]) -> dict[str, Any]:
+    outputs = [
+        {
+            "profile": trim.profile.as_posix(),
+            "output": trim.output.as_posix(),
+            "gpu": trim.card_label,
+            "status": fate,
+            "entries": [_decision_to_dict(decision) for decision in trim.decisions],
+        }
+        for trim, fate in zip(trims, fates, strict=True)
+    ]
+    return {"schema": SCHEMA, "outputs": outputs}
+
+
+def render_trim(trim: Trim, fate: str) -> str:
+    changed = [decision for decision in trim.decisions if decision.is_changed]
+    lists = {
+        "Changed": [f"{_where(decision)}: {_change(decision)}. {_why(decision)}" for decision in changed],
+        "Still too large": [f"{_where(d)}: {d.obstacle}" for d in trim.decisions if d.obstacle],
+        "Kept, but unchecked": grouped((d.current.reason, d.current) for d in trim.decisions if _is_unchecked(d)),
+        "Read as": grouped((note, decision.current) for decision in changed for note in decision.entry.notes),
+    }
+    fitting = sum(d.before.verdict is Verdict.FITS and not d.is_changed for d in trim.decisions)
+    return sections(
+        paragraph(f"{trim.profile} for {trim.card_label}: {len(changed):,} changed, {fitting:,} fit as they are."),
+        *("\n".join([title, *(paragraph(line, "- ") for line in lines)]) for title, lines in lists.items() if lines),
+        paragraph(_FATES[fate].format(trim.output)),
+    )
+
+
+def render_new_profile(entries: Sequence[NewEntry], output: Path | None, fate: str) -> str:
+    rows = [(entry.name, entry.batch_size or "left out", describe_workload(entry.workload, "")) for entry in entries]
+    return sections(
+        table(rows, ["Entry", "Batch", "Sized as"], "lrl"),
+        "\n".join(paragraph(f"{entry.name}: {entry.reason}", "- ") for entry in entries if entry.reason),
+        paragraph(_FATES[fate].format(output)) if output else "",
+    )
+
+
+def _is_unchecked(decision: Decision) -> bool:
+    return decision.current.verdict is Verdict.UNKNOWN or bool(decision.entry.doubts)
+
+
+def _where(decision: Decision) -> str:
+    return f"{decision.entry.label} ({decision.entry.run.location})"
+
+
+def _change(decision: Decision) -> str:
+    if decision.is_dropped:
+        return "dropped"
+    old = decision.entry.batch_size
+    lowered = f"batch {old} -> {decision.batch_size}" if decision.batch_size != old else ""
+    return ", ".join(filter(None, [decision.switch and f"now with {decision.switch}", lowered]))
+
+
+def _why(decision: Decision) -> str:
+    row = decision.before
+    if decision.is_dropped or not (row.is_too_large and row.estimate):
+        return decision.remark or "It shares its flags with a run that is too large."
+    figures = f"It needed {size(row.needed_bytes)} of the {size(row.estimate.available_bytes)} on {row.estimate.gpu}"
+    margin = ", which is inside the safety margin" if row.verdict_as_read is Verdict.TIGHT else ""
+    return " ".join(filter(None, [f"{figures}{margin}.", row.estimate.reason, decision.remark]))
+
+
+def _decision_to_dict(decision: Decision) -> dict[str, Any]:
+    run = decision.entry.run
+    return {
+        "name": run.name,
+        "variant": run.variant,
+        "file": run.location.path.as_posix(),
+        "line": run.location.line,
+        "verdict": verdict_word(decision.before),
+        "batch_size": decision.entry.batch_size,
+        "new_batch_size": None if decision.is_dropped else decision.batch_size,
+        "new_flag": decision.switch or None,
+        "changed": decision.is_changed,
+        "dropped": decision.is_dropped,
+        "unchecked": _is_unchecked(decision),
+        "still_too_large": bool(decision.obstacle),
+        "reason": decision.obstacle or (_why(decision) if decision.is_changed else decision.current.reason),
+    }
