@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -18,7 +17,7 @@ from memplan.config import Config, matches
 from memplan.errors import BadInputError, did_you_mean
 from memplan.planning.baseline import compare, read_baseline
 from memplan.planning.check import Case, Check, Gate, judge_cases
-from memplan.profiles.formats import Profile, read_profile
+from memplan.profiles.formats import read_profile
 from memplan.profiles.source import Source
 from memplan.reports.check import check_to_dict, render_check, render_check_markdown
 from memplan.reports.check_ci import render_github, render_junit
@@ -78,7 +77,7 @@ def command(
         ]
         check = Check(judge_cases(cases, survey, multiple_of), gate)
     if not files:
-        _warn_of_idle_descriptions(config, profiles)
+        _warn_of_idle_descriptions(config, {case.entry.run.name for case in cases})
     check = check if earlier is None else compare(check, earlier)
     outputs.emit(check)
     raise typer.Exit(exit_code([check.outcome]))
@@ -92,8 +91,7 @@ def _parse_growth(text: str, baseline: Path | None) -> float:
     return float(match[1]) / 100
 
 
-def _warn_of_idle_descriptions(config: Config, profiles: Sequence[Profile]) -> None:
-    names = {entry.run.name for profile in profiles for entry in profile.entries}
+def _warn_of_idle_descriptions(config: Config, names: set[str]) -> None:
     for pattern in config.entries:
         if not any(matches(name, pattern) for name in names):
             warning = f"Warning: {config.path} describes {pattern!r}, but no entry has that name."

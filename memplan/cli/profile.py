@@ -18,7 +18,7 @@ from memplan.errors import BadInputError
 from memplan.files import holds, refuse_to_overwrite, write_atomically
 from memplan.planning.batch_choice import DEFAULT_MULTIPLE, Rounding
 from memplan.planning.new_profile import ProfileMaker
-from memplan.planning.survey import CardChoice
+from memplan.planning.questions import CardChoice
 from memplan.planning.trim import Trimmer
 from memplan.profiles.formats import format_of, read_profile
 from memplan.profiles.source import Source

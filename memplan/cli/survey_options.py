@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +15,8 @@ from memplan.cli.options import GPU_HELP, GPU_MEM_HELP, ProbeTimeout, limit_opti
 from memplan.cli.progress_bar import progress_bar
 from memplan.config import Cards, Config, load_config
 from memplan.errors import BadInputError
-from memplan.planning.survey import CardChoice, Survey
+from memplan.planning.questions import CardChoice
+from memplan.planning.survey import Survey
 from memplan.probe.runner import DEFAULT_TIMEOUT_S
 from memplan.probe.slurm import slurm_stations
 from memplan.probe.slurm_settings import read_slurm_settings
@@ -59,7 +60,7 @@ class Setup:
         store = ProbeStore(fresh=self.fresh)
         with ExitStack() as stack:
             stations = Stations(self._stations(stack, cards), store, self.probe_timeout) if self.probe else None
-            yield Survey(self.jobs, stations, stack.enter_context(progress_bar()))
+            yield stack.enter_context(closing(Survey(self.jobs, stations, stack.enter_context(progress_bar()))))
         if stations:
             store.finish()
         if store.reused:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from memplan.planning.check import largest
-from memplan.planning.survey import Question, Survey
+from memplan.planning.questions import Question
+from memplan.planning.survey import Survey
 from memplan.results import Verdict
 from memplan.workload import LARGEST_COUNT
 
@@ -27,15 +27,22 @@ class Rounding:
         return batch_size // self.multiple_of * self.multiple_of or batch_size
 
 
+def prepare_searches(searches: Sequence[Question], survey: Survey, rounding: Rounding) -> None:
+    """Do in parallel most of what `safe_batch_size` will ask for in turn."""
+    survey.prepare(searches, probed=True)
+    sizes = [rounding.down(survey.fit(search, probed=True).batch_size) for search in searches]
+    survey.prepare(search.at(size) for search, size in zip(searches, sizes, strict=True) if size)
+
+
 def safe_batch_size(
     questions: Sequence[Question], survey: Survey, rounding: Rounding, ceiling: int = LARGEST_COUNT
 ) -> int:
     """The largest round batch that `check` will pass for all of these. 0 if there is none, or none is known."""
-    fits = [survey.fit(largest(question, rounding.search_multiple), probed=True) for question in questions]
+    fits = [survey.fit(question.largest(rounding.search_multiple), probed=True) for question in questions]
     batch_size = rounding.down(min(ceiling, *(found.batch_size if found.fits else 0 for found in fits)))
     # Fitting is not monotonic, so a batch under every recommendation still has to prove itself.
     while batch_size:
-        trials = [question._replace(batch_size=batch_size) for question in questions]
+        trials = [question.at(batch_size) for question in questions]
         if _verdicts(trials, survey, probed=False) == {Verdict.FITS}:
             verdicts = _verdicts(trials, survey, probed=True)
             if verdicts == {Verdict.FITS} or Verdict.UNKNOWN in verdicts:

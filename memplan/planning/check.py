@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memplan.errors import BadInputError
-from memplan.planning.survey import CardChoice, Question, Survey
+from memplan.planning.questions import CardChoice, Question
+from memplan.planning.survey import Survey
 from memplan.profiles.entries import Entry
 from memplan.results import Estimate, Verdict
 
@@ -96,15 +97,11 @@ def judge_cases(cases: Iterable[Case], survey: Survey, multiple_of: int | None =
     rows = list(_posed(cases))
     questions = [row.question for row in rows if row.question]
     estimates = [question for question in questions if question.batch_size]
-    searches = [largest(question, multiple_of) for question in questions] if multiple_of else []
+    searches = [question.largest(multiple_of) for question in questions] if multiple_of else []
     survey.prepare([*searches, *estimates])
     survey.prepare(estimates, probed=True)
     rows = [_judged(row, survey) for row in rows]
     return [_with_recommendation(row, survey, multiple_of) for row in rows] if multiple_of else rows
-
-
-def largest(question: Question, multiple_of: int) -> Question:
-    return question._replace(batch_size=None, multiple_of=multiple_of)
 
 
 def _posed(cases: Iterable[Case]) -> Iterable[Row]:
@@ -143,7 +140,7 @@ def _with_recommendation(row: Row, survey: Survey, multiple_of: int) -> Row:
     if row.question is None or (row.entry.doubts and row.entry.batch_size and not row.is_too_large):
         return row
     with suppress(BadInputError):  # the model may refuse some small batch that the search tries
-        question = largest(row.question, multiple_of)
+        question = row.question.largest(multiple_of)
         found = survey.fit(question)
         if row.verdict is Verdict.OOM and found.batch_size >= (row.question.batch_size or 0):
             found = survey.fit(question, probed=True)  # a probe has contradicted the prediction

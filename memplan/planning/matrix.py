@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from memplan.errors import BadInputError
-from memplan.planning.survey import CardChoice, Question, Survey
+from memplan.planning.questions import CardChoice, Question
+from memplan.planning.survey import Survey
 from memplan.results import Estimate, Fit, Probe, ProbeOutcome, Verdict
 from memplan.workload import Workload
 

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from memplan.config import Config
 from memplan.errors import BadInputError
-from memplan.planning.batch_choice import Rounding, safe_batch_size
-from memplan.planning.survey import CardChoice, Question, Survey
+from memplan.planning.batch_choice import Rounding, prepare_searches, safe_batch_size
+from memplan.planning.questions import CardChoice, Question
+from memplan.planning.survey import Survey
 from memplan.profiles.entries import Entry
 from memplan.profiles.formats import read_profile
 from memplan.profiles.source import Source
@@ -43,7 +44,7 @@ class ProfileMaker:
             ]
             for workload, draft in drafts.items()
         }
-        self.survey.prepare([question for group in questions.values() for question in group], probed=True)
+        prepare_searches([question for group in questions.values() for question in group], self.survey, self.rounding)
         made = {workload: self._sized(drafts[workload], questions[workload]) for workload in drafts}
         kept = [_values(workload, entry.batch_size) for workload, entry in made.items() if entry.batch_size]
         return list(made.values()), self.template.render(kept) if kept else b""

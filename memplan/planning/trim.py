@@ -7,9 +7,10 @@ from pathlib import Path
 
 from memplan.config import Config
 from memplan.errors import BadInputError
-from memplan.planning.batch_choice import Rounding, safe_batch_size
-from memplan.planning.check import Case, Row, judge_cases, largest
-from memplan.planning.survey import CardChoice, Question, Survey
+from memplan.planning.batch_choice import Rounding, prepare_searches, safe_batch_size
+from memplan.planning.check import Case, Row, judge_cases
+from memplan.planning.questions import CardChoice, Question
+from memplan.planning.survey import Survey
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.formats import Profile, read_profile
 from memplan.profiles.fp16_switch import Switch, find_switch, fp16_flags_by_program
@@ -64,7 +65,7 @@ class Trimmer:
         if self.prefer_fp16:
             self._switch_to_fp16(decisions, card, changes)
         searches = [self._search(d) for d in decisions if d.current.is_too_large]
-        self.survey.prepare(searches, probed=True)
+        prepare_searches(searches, self.survey, self.rounding)
         self._drop_hopeless(decisions, changes)
         for spot, group in _batch_groups([decision for decision in decisions if not decision.is_dropped]):
             self._lower_batch(spot, group, changes)
@@ -79,7 +80,7 @@ class Trimmer:
 
     def _search(self, decision: Decision) -> Question:
         assert decision.current.question is not None
-        return largest(decision.current.question, self.rounding.search_multiple)
+        return decision.current.question.largest(self.rounding.search_multiple)
 
     def _switch_to_fp16(self, decisions: list[Decision], card: CardChoice, changes: Changes) -> None:
         """The runs of one entry share its flags, so they are switched together or not at all."""

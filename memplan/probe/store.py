@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from dataclasses import asdict
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import platformdirs
@@ -91,6 +90,8 @@ def _definition(model: str) -> bytes:
 
 @cache
 def _versions() -> dict[str, str]:
+    from importlib import metadata
+
     versions = {}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

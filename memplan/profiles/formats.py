@@ -1,14 +1,13 @@
 """Which reader and writer a file needs. A new format is a file beside this one, and a row here."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 from memplan.config import Config
 from memplan.errors import BadInputError
-from memplan.profiles import mila, milabench, milabench_override, own_workloads, shell
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.invocation import Changes, Invocation
 from memplan.profiles.json_tree import skip_gap
@@ -16,18 +15,26 @@ from memplan.profiles.source import Source
 
 
 class Format(NamedTuple):
+    """Its modules are imported on first use, since their parsers would slow down every other command."""
+
     suffixes: tuple[str, ...]
-    read: Callable[[Source], list[Invocation]]
-    rewrite: Callable[[Source, Changes, Path], bytes]
-    """Gives the content of a file at that path which reads as the source would with the changes."""
+    reader: str
+    writer: str
     lacking: str
     """What to say of a file with no entries."""
 
+    def read(self, source: Source) -> list[Invocation]:
+        return import_module(f"memplan.profiles.{self.reader}").read(source)
 
-JSON = Format((".json", ".jsonc"), mila.read, mila.rewrite, "lists no entries")
-YAML = Format((".yaml", ".yml"), milabench.read, milabench_override.rewrite, "defines no benchmarks")
-SHELL = Format((".sh", ".bash", ".sbatch", ".slurm"), shell.read, shell.rewrite, "has no training command")
-TOML = Format((".toml",), own_workloads.read, own_workloads.rewrite, "has no [workloads]")
+    def rewrite(self, source: Source, changes: Changes, output: Path) -> bytes:
+        """The content for a file at `output` that reads as the source would with the changes."""
+        return import_module(f"memplan.profiles.{self.writer}").rewrite(source, changes, output)
+
+
+JSON = Format((".json", ".jsonc"), "mila", "mila", "lists no entries")
+YAML = Format((".yaml", ".yml"), "milabench", "milabench_override", "defines no benchmarks")
+SHELL = Format((".sh", ".bash", ".sbatch", ".slurm"), "shell", "shell", "has no training command")
+TOML = Format((".toml",), "own_workloads", "own_workloads", "has no [workloads]")
 
 
 @dataclass(frozen=True)

@@ -38,12 +38,11 @@ def read(source: Source) -> list[Invocation]:
     entries = resolve(layers)
     if len(entries) > MOST_RUNS:
         raise source.error(0, f"the profile has over {MOST_RUNS:,} entries")
-    defined_at = {name: entry.location for layer in layers for name, entry in layer.items() if entry.get("argv").value}
-    return [
-        _invocation(name, entries, defined_at.get(name, entry.location))
-        for name, entry in entries.items()
-        if is_benchmark(name)
-    ]
+    # An entry is placed where its arguments were last set, or else where it first appears.
+    mentions = [(name, entry) for layer in layers for name, entry in layer.items()]
+    places = {name: entry.location for name, entry in reversed(mentions)}
+    places |= {name: entry.location for name, entry in mentions if entry.get("argv").value}
+    return [_invocation(name, entries, places[name]) for name in entries if is_benchmark(name)]
 
 
 def is_benchmark(name: str) -> bool:
