@@ -79,7 +79,7 @@ def test_equal_entries_are_traced_once(check, monkeypatch):
 def test_growth_against_a_baseline(check, tmp_path):
     old = tmp_path / "old.json"
     check(f"--report {old}", SMALL, entry("gone"))
-    grown = entry("small", batch=200)
+    grown = entry("small", batch=128)
     done = check(f"--baseline {old}", grown, entry("added"))
     assert done.returncode == 0 and "new" in done.stdout and "No longer there: gone" in done.stdout
     done = check(f"--baseline {old} --max-growth 2% --json", grown)

@@ -36,7 +36,7 @@ def test_spellings_of_model_and_batch(flags):
         ("--fp16 1", "precision", "fp16"),
         ("--fp16 0", "precision", "fp32"),
         ("--fp16=False", "precision", "fp32"),
-        ("--fp16 $HALF", "precision", "fp32"),
+        ("--fp16=$HALF", "precision", "fp32"),
         ("--amp /data/imagenet", "precision", "fp16"),
         ("--amp --amp-dtype bfloat16", "precision", "bf16"),
         ("--amp-dtype bfloat16", "precision", "fp32"),

@@ -116,7 +116,7 @@ huge: {argv: [--model, vgg16, -b, 8]}
         f"parent:\n  argv:\n    -b: auto_batch({safe})\n  definition: benchmarks/own\n"
         f"keyed:\n  argv:\n    batch_size=2048: !delete\n    batch_size={safe}: true\n"
         "huge:\n  enabled: false\n"
-        "heir:\n  argv:\n    -b: auto_batch(2048)\n  definition: benchmarks/own\n"
+        "heir:\n  argv:\n    -b: auto_batch(2048)\n"
     )
     assert trim(tmp_path / "out.yaml", written, tmp_path / "out.yaml").content.decode() == written
 

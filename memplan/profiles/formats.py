@@ -62,6 +62,6 @@ def format_of(source: Source) -> Format:
     if source.path.suffix == ".py":
         raise BadInputError(f"{source.path} is a program. A profile is JSON, YAML, or a shell script that runs one.")
     start = source.text[skip_gap(source.text, 0) :]
-    if re.match(r'\[\s*[]{]|\{\s*"', start):
+    if re.match(r'\[\s*([]{]|/[/*])|\{\s*"', start):
         return JSON
     return YAML if re.match(r"---|[\w.*\"'-]+:\s", start) else SHELL
