@@ -1,6 +1,10 @@
 """`memplan check`: its verdicts, its exit codes, the config and the reports."""
 
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -166,3 +170,18 @@ def test_bad_input_gets_one_line_and_exit_2(cli, tmp_path, monkeypatch, config, 
     done = cli(f"check {flags}")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
+
+
+def test_the_github_action_passes_on_the_exit_code_and_writes_the_summary(tmp_path):
+    program = tmp_path / "memplan"
+    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" -m memplan "$@"\n')
+    program.chmod(0o755)
+    profile = write_json(tmp_path / "a $(b).json", entry("nameless", model=None))
+    runner = {"RUNNER_TEMP": tmp_path, "GITHUB_OUTPUT": tmp_path / "out", "GITHUB_STEP_SUMMARY": tmp_path / "summary"}
+    inputs = {"FILES": f"{profile}\n", "GPU": "t4,l4", "ARGS": "--allow-unknown\n--allow-tight"}
+    environment = {**os.environ, **runner, **inputs, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    done = subprocess.run([ROOT / "scripts/github-action"], env=environment, capture_output=True, text=True)
+    assert done.returncode == 3 and done.stdout.count("::warning") == 2
+    outputs = dict(line.split("=", 1) for line in (tmp_path / "out").read_text().splitlines())
+    assert Path(outputs["markdown"]).read_text() == (tmp_path / "summary").read_text()
+    assert json.loads(Path(outputs["json"]).read_text())["counts"]["unknown"] == 2

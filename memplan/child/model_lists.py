@@ -7,7 +7,9 @@ def torchvision_models() -> dict[str, str]:
     """Each name with its family, such as `segmentation`."""
     from torchvision import models
 
-    families = {"classification": models, "segmentation": models.segmentation, "video": models.video}
+    families = {"classification": models} | {
+        name: getattr(models, name) for name in ("segmentation", "detection", "video")
+    }
     supported = {name: family for family, module in families.items() for name in models.list_models(module)}
     return dict.fromkeys(models.list_models(), "other") | supported
 

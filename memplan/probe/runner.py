@@ -30,13 +30,16 @@ def run_in_child(
     on_step: Callable[[int], None],
     *,
     selection: Mapping[str, str] | None = None,
-    entry_point: str | None = None,
-    extra: tuple[object, ...] = (),
 ) -> Probe:
-    """`selection` is the environment that picks the GPU. Another `entry_point` may take `extra` arguments."""
+    """`selection` is the environment that picks the GPU."""
     # The workload's allocator settings replace any in the environment, so that probe and prediction agree.
     variables = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
     environment = {**dict.fromkeys(variables, request.workload.alloc_conf or ""), "USE_HUB_KERNELS": "NO"}
+    environment |= selection or {}
+    if request.workload.command:
+        from memplan.probe.programs import probe_program
+
+        return probe_program(request.workload.command, request, timeout_s, environment)
     steps_done = 0
 
     def count(step: int) -> None:
@@ -45,8 +48,8 @@ def run_in_child(
         on_step(step)
 
     try:
-        with Child({**environment, **(selection or {})}) as child:
-            return child.call(entry_point or ENTRY_POINT, request, *extra, timeout_s=timeout_s, on_progress=count)
+        with Child(environment) as child:
+            return child.call(ENTRY_POINT, request, timeout_s=timeout_s, on_progress=count)
     except ChildDiedError as error:
         outcome, detail = ProbeOutcome.KILLED, str(error)
     except TimeoutError:

@@ -1,7 +1,9 @@
 """Probes as Slurm jobs, through submitit: one job a probe, on a node that has the card in question."""
 
 import math
+import pkgutil
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -34,6 +36,8 @@ _ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED"
 def slurm_stations(settings: SlurmSettings) -> Iterator[list[Station]]:
     """A station for each configured card. Jobs that are left when the block ends, as with Ctrl-C, are cancelled."""
     cluster = _Cluster(settings)
+    # A CI system stops a command with SIGTERM, which would otherwise skip the clean-up.
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield [
             Station(
@@ -46,6 +50,7 @@ def slurm_stations(settings: SlurmSettings) -> Iterator[list[Station]]:
         ]
     finally:
         cluster.close()
+        signal.signal(signal.SIGTERM, earlier_handler)
 
 
 class _Cluster:
@@ -72,7 +77,8 @@ class _Cluster:
                 self._release(job, result)
         if isinstance(result, BadInputError):
             raise result
-        return result
+        where = f", in Slurm job {job.job_id}, whose log is {job.paths.stdout}"
+        return result if result.is_conclusive else replace(result, detail=result.detail.rstrip(".") + where)
 
     def close(self) -> None:
         self._closed.set()
@@ -97,7 +103,7 @@ class _Cluster:
                 stderr_to_stdout=True,
                 additional_parameters=options,
             )
-            job = executor.submit(run_job, request, timeout_s, NODE_ENTRY_POINT, card)
+            job = executor.submit(run_job, NODE_ENTRY_POINT, request, card, timeout_s)
             self._active.add(job.job_id)
             return job
 
@@ -106,18 +112,14 @@ class _Cluster:
         state, waited_s, next_question_s, deadline_s = "PENDING", 0.0, 0.0, math.inf
         while not job.paths.result_pickle.exists():
             if self._closed.wait(_LOOK_FOR_RESULT_S) or waited_s >= deadline_s:
-                return _failed(
-                    request, f"ended with no result as Slurm job {job.job_id} ({state}); see {job.paths.stdout}"
-                )
+                return _failed(request, f"ended with no result ({state})")
             waited_s += _LOOK_FOR_RESULT_S
             if waited_s >= next_question_s and state in _ACTIVE_STATES:
                 state, next_question_s = _state(job.job_id) or state, waited_s + min(waited_s, _ASK_SLURM_S)
                 if state not in _ACTIVE_STATES:
                     deadline_s = waited_s + (_RESULT_DELAY_S if state in ("COMPLETED", "GONE") else 0)
         kind, value = self._submitit.core.utils.pickle_load(job.paths.result_pickle)
-        return (
-            value if kind == "success" else _failed(request, f"failed as Slurm job {job.job_id}: {_last_line(value)}")
-        )
+        return value if kind == "success" else _failed(request, f"failed: {_last_line(value)}")
 
     def _release(self, job: Any, result: Probe | BadInputError) -> None:
         if isinstance(result, BadInputError) or result.is_conclusive:
@@ -128,22 +130,20 @@ class _Cluster:
             self._active.discard(job.job_id)
 
 
-def run_job(request: ProbeRequest, timeout_s: float, entry_point: str, card: Card) -> Probe | BadInputError:
-    """The body of a job. The probe has a process of its own here too, so that its crash is an outcome."""
+def run_job(entry_point: str, request: ProbeRequest, card: Card, timeout_s: float) -> Probe | BadInputError:
+    """The body of a job. submitit would hand back an exception as mere text."""
     try:
-        return run_in_child(request, timeout_s, lambda step: None, entry_point=entry_point, extra=(card,))
+        return pkgutil.resolve_name(entry_point)(request, card, timeout_s)
     except BadInputError as error:
         return error
 
 
-def measure_on_node(request: ProbeRequest, card: Card) -> Probe:
+def measure_on_node(request: ProbeRequest, card: Card, timeout_s: float) -> Probe:
     """A probe says something about a card only if the node really has one of that kind."""
     gpu = find_local_gpu()
     if gpu is None or not gpu.is_a(card):
         return _failed(request, f"was given {gpu.name if gpu else 'no GPU'} by Slurm, in place of {card.name}")
-    from memplan.probe.measure import measure
-
-    probe = measure(replace(request, capacity_bytes=gpu.capacity_bytes))
+    probe = run_in_child(replace(request, capacity_bytes=gpu.capacity_bytes), timeout_s, lambda step: None)
     return (
         _failed(request, f"could not run on its node: {probe.detail}")
         if probe.outcome is ProbeOutcome.NO_GPU

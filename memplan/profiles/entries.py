@@ -11,7 +11,7 @@ from memplan.profiles.model_names import find_model
 from memplan.profiles.reading import Reading, count_in, names_of, text_of
 from memplan.workload import LARGEST_COUNT, Workload
 
-_DEFAULT_CLASSES = {"classification": 1000, "segmentation": 21, "video": 400}
+_DEFAULT_CLASSES = {"classification": 1000, "segmentation": 21, "detection": 2, "video": 400}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,16 @@
+- id: memplan-check
+  name: GPU memory of the profiles in memplan.toml
+  entry: memplan check
+  language: python
+  additional_dependencies: [timm]
+  files: \.(jsonc?|ya?ml|toml|sh|bash|sbatch|slurm)$
+  pass_filenames: false
+
+# Set `files` in your own config, to say which files are profiles.
+- id: memplan-check-files
+  name: GPU memory of the changed profiles
+  entry: memplan check
+  language: python
+  additional_dependencies: [timm]
+  files: (^|/)profiles/.*\.(jsonc?|ya?ml|sh|bash|sbatch|slurm)$
+  require_serial: true

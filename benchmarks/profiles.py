@@ -1,0 +1,61 @@
+"""How `check` scales with the number of entries, and how long a matrix takes.
+
+python -m benchmarks.profiles [check] [matrix]
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from itertools import cycle, islice, product
+from pathlib import Path
+
+import psutil
+
+_MODELS = ("alexnet", "vgg16", "resnet18", "resnet50", "mobilenet_v2")
+_MATRIX = "matrix vgg16 resnet152 densenet161 --gpu v100,titan-v,gtx1080ti,rtx2080ti --mode train,infer"
+
+
+def _measure(*arguments: str) -> tuple[float, float]:
+    """Seconds on the clock, and of CPU in the command and all its descendants, as last seen."""
+    started, cpu_seconds = time.perf_counter(), {}
+    command = psutil.Popen([sys.executable, "-m", "memplan", *arguments], stdout=subprocess.DEVNULL)
+    while command.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            for process in (command, *command.children(recursive=True)):
+                cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
+        time.sleep(0.1)
+    if command.returncode:
+        raise SystemExit(f"memplan {arguments[0]} exited with {command.returncode}")
+    return time.perf_counter() - started, sum(cpu_seconds.values())
+
+
+def _check_entries(count: int) -> tuple[float, float]:
+    workloads = islice(cycle(product(_MODELS, ("fp32", "fp16"))), count)
+    entries = [
+        {"name": f"run{seed}", "args": {"--model": model, "--precision": precision, "-b": 32, "--seed": seed}}
+        for seed, (model, precision) in enumerate(workloads)
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "profile.json").write_text(json.dumps(entries, indent=2))
+        return _measure("check", f"{folder}/profile.json", "--gpu", "v100-16gb")
+
+
+def check() -> str:
+    few, many = _check_entries(10), _check_entries(1000)
+    return (
+        f"10 workloads: {few[0]:.1f} s ({few[1]:.1f} s of CPU). 1,000 entries of them: {many[0]:.1f} s "
+        f"({many[1]:.1f} s of CPU). Ratio: {many[0] / few[0]:.2f} ({many[1] / few[1]:.2f} in CPU)."
+    )
+
+
+def matrix() -> str:
+    return "memplan {}: {:.0f} s ({:.0f} s of CPU).".format(_MATRIX, *_measure(*_MATRIX.split()))
+
+
+if __name__ == "__main__":
+    for benchmark in (check, matrix):
+        if benchmark.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            print(benchmark(), flush=True)
