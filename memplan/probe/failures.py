@@ -1,7 +1,9 @@
-"""Tells from an error's text whether the GPU ran out of memory."""
+"""The ways in which PyTorch and its libraries say that memory ran out. Probes and `explain` both go by this table."""
 
 import re
+from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 from gpu_catalog import MIB
 
@@ -13,45 +15,93 @@ class Failure(Enum):
     OTHER = auto()
 
 
-def _any_of(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns), re.IGNORECASE)
+# Between two words there may be a line break, and with it a frame or the next line's prefix.
+_GAP = r"(?:[^\S\n]*|[^\w\n]{0,200}\n.{0,80}?)"
 
 
-_HOST_MEMORY = _any_of("DefaultCPUAllocator", r"\bMemoryError\b", "std::bad_alloc", "Cannot allocate memory")
-_OUT_OF_MEMORY = _any_of(
-    "OutOfMemory",
-    r"(CUDA|HIP)( driver)?( error:)? out of memory",
-    "cudaErrorMemoryAllocation",
-    r"BLAS_STATUS_ALLOC_FAILED",
-    r"CUDNN_STATUS_\w*ALLOC\w*_FAILED",
-    "miopenStatusAllocFailed",
-    "HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+@dataclass(frozen=True)
+class Wording:
+    cue: str
+    """Letters that every match contains, in lower case. They let a reader skip most of a long log unread."""
+    pattern: str
+    """In lower case. A space stands for any gap between words."""
+    failure: Failure = Failure.OUT_OF_MEMORY
+    doubt: str = ""
+    """What else the words can mean. Empty where they can only mean that memory ran out."""
+
+    @cached_property
+    def regex(self) -> re.Pattern[str]:
+        return re.compile(self.pattern.replace(" ", _GAP), re.MULTILINE)
+
+
+_HOST = Failure.HOST_MEMORY
+_VAGUE = "The library fails like this when it cannot get memory, but also with a wrong install or an unsupported input."
+_RETRIED = "This is a warning: the allocator then frees its cache and tries again, so the job may have gone on."
+_KILLED = "A kill is mostly the system's answer to full RAM, but a person or a scheduler can send one too."
+
+WORDINGS = (
+    # Not `except OutOfMemoryError:` in a traceback's source line, and not Java's.
+    Wording("outofmemory", r"outofmemoryerror(?<!lang\.outofmemoryerror)(?=:[^\S\n]*\S|\s\(at\s|[^\S\n]*$)"),
+    Wording(
+        "outofmemory", r"(?:cuda|hip|xpu|npu|mps backend)(?: driver| runtime)?(?: error)?\W{0,3} out of memory(?!error)"
+    ),
+    Wording("outofmemory", r"(?:cuda|hip) (?:runtime error|failure|error)[^a-z\n]{1,12} out of memory"),
+    Wording("outofmemory", r"(?:cuda_?|hip|commandbuffercallback)error_?out_?of_?memory|\[(?:cuda|hip)\]: out of mem"),
+    Wording("outofdevicememory", r"out(?:_| )of(?:_| )device(?:_| )memory"),
+    Wording("triedtoallocate", r"tried to allocate [\d.]+ \w+\.? \(?[gn]pu"),
+    Wording("allocationondevice", r"allocation on device \d+ would exceed"),
+    Wording("largerthan", r"can not allocate memory block with size larger than"),
+    Wording("invalidbuffersize", r"invalid buffer size: [\d.]+ gi?b"),
+    Wording("memoryallocation", r"cudaerrormemoryallocation"),
+    Wording("cudacalloc", r"failed to cuda calloc"),
+    Wording("allocfailed", r"(?:cu|hip|roc|miopen)[a-z]*_?(?:status_?)?alloc_?failed"),
+    Wording("internalerror", r"cudnn_status_internal_error_device_allocation_failed"),
+    Wording("outofresources", r"hsa_status_error_out_of_resources"),
+    Wording("defaultcpuallocator", r"defaultcpuallocator: (?:can\W{0,2}t allocate|not enough) memory", _HOST),
+    Wording("notenoughmemory", r"torch: not enough memory", _HOST),
+    Wording("memoryerror", r"\b(?:_array)?memoryerror(?=:[^\S\n]*\S|\s\(at\s|[^\S\n]*$)", _HOST),
+    Wording("badalloc", r"std::bad_alloc", _HOST),
+    Wording("cannotallocatememory", r"cannot allocate memory(?! in static tls)", _HOST),
+    Wording("pagingfile", r"paging file is too small", _HOST),
+    Wording("internalerror", r"cudnn_status_internal_error_host_allocation_failed", _HOST),
+    Wording("oomkill", r"oom[-_]kill(?: event|er:|:)|invoked oom-killer|\boomkilled\b(?!\W{1,4}false)", _HOST),
+    Wording("outofmemory", r"out of memory: kill(?:ed)? process|task \d+: out of memory", _HOST),
+    Wording("sharedmemory", r"workers are out of shared memory|insufficient shared memory \(shm\)", _HOST),
+    Wording("bysignal", r"is killed by signal: bus error", _HOST),
+    Wording("bysignal", r"is killed by signal: killed", _HOST, _KILLED),
+    Wording(
+        "sigkill",
+        r"signal 9 \(sigkill\) received|(?:terminated with signal|died with <signals\.) sigkill",
+        _HOST,
+        _KILLED,
+    ),
+    Wording("withoom", r"memory (?:allocation|mapping) failed with oom on device", doubt=_RETRIED),
+    Wording("unabletofind", r"unable to find (?:an engine|a valid cudnn algorithm)", doubt=_VAGUE),
+    Wording("notinitialized", r"(?:cudnn|blas|cusolver|cusparse)_status_not_initialized", doubt=_VAGUE),
+    Wording("internalerror", r"(?:cudnn|blas|cusolver|cusparse|cufft)_(?:status_)?internal_error(?!_)", doubt=_VAGUE),
+    Wording("executionfailed", r"(?:cudnn|blas|cusolver|cusparse)_status_execution_failed", doubt=_VAGUE),
+    Wording("miopenstatus", r"miopenstatus(?:unknown|internal)error", doubt=_VAGUE),
+    Wording("outofresources", r"(?:ur_result|pi)_error_out_of_resources", doubt=_VAGUE),
 )
-_SIZE_LIMIT = _any_of(
-    "32-?bit ?index",
-    "INT_MAX",
-    "integer out of range",
-    r"numeric_limits<int(32_t)?>::max",
-    r"exceeds \(?65535",
-    "invalid configuration argument",
-)
-# Libraries fail like this when they cannot get memory, and for many other reasons too.
-_VAGUE = _any_of(
-    "unable to find an engine",
-    "Unable to find a valid cuDNN algorithm",
-    r"(CUDNN|BLAS|CUSOLVER|CUFFT)_(STATUS_)?(NOT_INITIALIZED|INTERNAL_ERROR|EXECUTION_FAILED)",
-    "miopenStatus(Unknown|Internal)Error",
+
+_SIZE_LIMIT = re.compile(
+    r"32-?bit ?index|int_max|integer out of range|numeric_limits<int(32_t)?>::max|exceeds \(?65535"
+    r"|invalid configuration argument"
 )
 _FULL_CARD_BYTES = 512 * MIB
 
 
 def classify(message: str, *, free_bytes: int | None = None, refused_allocations: int = 0) -> Failure:
     """A vague library error counts as out of memory only if the card was full or the allocator had just refused."""
-    if _OUT_OF_MEMORY.search(message):
-        return Failure.OUT_OF_MEMORY
-    if _HOST_MEMORY.search(message):
-        return Failure.HOST_MEMORY
-    if _SIZE_LIMIT.search(message):
+    text = message.lower()
+    found = [wording for wording in WORDINGS if wording.regex.search(text)]
+    certain = {wording.failure for wording in found if not wording.doubt}
+    if certain:
+        return Failure.OUT_OF_MEMORY if Failure.OUT_OF_MEMORY in certain else Failure.HOST_MEMORY
+    if _SIZE_LIMIT.search(text):
         return Failure.SIZE_LIMIT
+    possible = {wording.failure for wording in found}
     was_full = refused_allocations > 0 or (free_bytes is not None and free_bytes < _FULL_CARD_BYTES)
-    return Failure.OUT_OF_MEMORY if was_full and _VAGUE.search(message) else Failure.OTHER
+    if was_full and Failure.OUT_OF_MEMORY in possible:
+        return Failure.OUT_OF_MEMORY
+    return Failure.HOST_MEMORY if Failure.HOST_MEMORY in possible else Failure.OTHER

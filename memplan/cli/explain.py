@@ -1,0 +1,108 @@
+"""`memplan explain`"""
+
+import inspect
+import json
+import os
+import sys
+from io import BufferedReader
+from pathlib import Path
+from typing import Annotated, Any, cast
+
+import typer
+from typer import Argument, Option
+
+from gpu_catalog import MIB
+from memplan.cli.exit_codes import COULD_NOT_TELL, SUCCESS
+from memplan.cli.option_groups import with_options
+from memplan.cli.options import Json, workload_options
+from memplan.cli.progress import progress
+from memplan.diagnosis.causes import Cause
+from memplan.diagnosis.explanation import Explanation, explain
+from memplan.diagnosis.refit import Refit, refit
+from memplan.errors import BadInputError
+from memplan.reports.commands import advise_command, next_step, shell_line
+from memplan.reports.explain import explanation_to_dict, render_explanation
+from memplan.reports.text import printable, sections
+from memplan.workload import Workload, checked_count
+
+_Model = Annotated[str | None, Option("--model", metavar="MODEL", help="The job's model, to go on to `fit`.")]
+_SIZED_BY_FIT = (Cause.TOO_LARGE, Cause.FRAGMENTATION, Cause.MEMORY_CAP)
+
+
+def _workload_if_named(**flags: Any) -> Workload | None:
+    return None if flags["model"] is None else workload_options(**flags)
+
+
+# The usual flags of a workload, but here the model is one of them, and may be left out.
+_workload_if_named.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        parameter.replace(annotation=_Model, default=None) if name == "model" else parameter
+        for name, parameter in inspect.signature(workload_options).parameters.items()
+    ]
+)
+
+
+@with_options(workload=_workload_if_named)
+def command(
+    log: Annotated[
+        str, Argument(metavar="[FILE]", help="A log, or the message itself. The default is standard input.")
+    ] = "-",
+    *,
+    batch_size: Annotated[int | None, Option("--batch-size", "-b", metavar="N", help="The batch that failed.")] = None,
+    gpu: Annotated[str | None, Option(metavar="CARD", help="The card, where the log does not settle it.")] = None,
+    workload: Workload | None,
+    as_json: Json = False,
+) -> None:
+    """Find the out-of-memory error in a log, and say why it happened. Exits 3 if there is none."""
+    if workload is None and (batch_size is not None or gpu is not None):
+        raise BadInputError("--batch-size and --gpu are for going on to `fit`, which needs --model too.")
+    if batch_size is not None:
+        checked_count("--batch-size", batch_size)
+    found, after = _read(log), Refit()
+    if found.warning:
+        typer.echo(f"Warning: {printable(found.warning)}", err=True)
+    if found.found and workload:
+        with progress(f"Tracing {workload.name}"):
+            after = refit(found, workload, batch_size, gpu)
+    if as_json:
+        typer.echo(json.dumps(explanation_to_dict(found, after), indent=2))
+    else:
+        typer.echo(sections(render_explanation(found, after), _command_to_run(found, after, workload)))
+    raise typer.Exit(SUCCESS if found.found else COULD_NOT_TELL)
+
+
+def _read(log: str) -> Explanation:
+    if log == "-":
+        if sys.stdin is None:
+            raise BadInputError("There is no standard input to read. Name the log's file.")
+        if sys.stdin.isatty():
+            typer.echo("Paste the message, then press Ctrl-D on a line of its own.", err=True)
+        return explain(cast(BufferedReader, sys.stdin.buffer))
+    # Not Path.exists, which raises for a name as long as a message.
+    if not os.path.exists(log) and " " in log and (pasted := explain(log)).found:  # noqa: PTH110
+        return pasted
+    return explain(Path(log))
+
+
+def _command_to_run(found: Explanation, after: Refit, workload: Workload | None) -> str:
+    if workload is None and found.cause in _SIZED_BY_FIT and found.backend in ("cuda", "hip") and found.capacity_bytes:
+        command = shell_line(["memplan", "explain", "LOG", "--model", "MODEL", "--batch-size", "N"])
+        return f"For the batch size that fits on that card, run:\n{command}"
+    failed = after.estimate
+    if failed is None or failed.verdict not in ("oom", "tight"):
+        return ""
+    is_generic = failed.gpu == "generic"
+    return next_step(
+        advise_command(
+            failed.workload,
+            failed.batch_size,
+            gpu=None if is_generic else failed.gpu,
+            gpu_mem=_mebibytes(failed.capacity_bytes) if is_generic else None,
+            reserve=_mebibytes(found.other_processes_bytes),
+            allocator_cap=_mebibytes(found.allowed_bytes),
+        )
+    )
+
+
+def _mebibytes(size_bytes: int | None) -> str | None:
+    return f"{size_bytes // MIB}MiB" if size_bytes else None

@@ -1,0 +1,117 @@
+"""What a log says about running out of memory."""
+
+import io
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from memplan.diagnosis.cards import likely_cards
+from memplan.diagnosis.causes import Cause, find_cause, others_bytes
+from memplan.diagnosis.figures import Figures, read_figures
+from memplan.diagnosis.log import DamagedLogError, read_blocks
+from memplan.diagnosis.scanner import Message, find_messages
+from memplan.errors import BadInputError
+from memplan.probe.failures import Failure
+from memplan.results import SCHEMA
+
+_MOST_RANKS = 1024
+_LONGEST_QUOTE = 200
+_ERROR_NAME = re.compile(r"(?:[\w.]*(?:Error|Exception): .{0,80}|[\w.]*)$")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation(Figures):
+    """The field names are the keys of `--json`."""
+
+    found: bool = False
+    cause: Cause | None = None
+    doubt: str = ""
+    """What else the message can mean, where it does not plainly say that memory ran out."""
+    other_processes_bytes: int | None = None
+    likely_gpus: tuple[str, ...] = ()
+    message: str = ""
+    line: int | None = None
+    rank: int | None = None
+    ranks: tuple[int, ...] = ()
+    """All that ran out."""
+    occurrences: int = 0
+    warning: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        lists = {"likely_gpus": list(self.likely_gpus), "ranks": list(self.ranks)}
+        return {"schema": SCHEMA, "found": self.found, "cause": self.cause, **asdict(self), **lists}
+
+
+def explain(log: str | os.PathLike[str] | io.BufferedReader) -> Explanation:
+    """Find the out-of-memory error in a text, in the file at a `Path`, or in a binary stream.
+
+    Raises BadInputError for a file that cannot be read.
+    """
+    if isinstance(log, str):
+        return _explain(find_messages([log.encode(errors="ignore")]))
+    if not isinstance(log, os.PathLike):
+        return _explain(find_messages(read_blocks(log, "The input")))
+    try:
+        with Path(log).open("rb") as stream:
+            return _explain(find_messages(read_blocks(stream, os.fspath(log))))
+    except OSError as error:
+        raise BadInputError(f"Cannot read {os.fspath(log)[:_LONGEST_QUOTE]}: {error.strerror}.") from None
+
+
+@dataclass(frozen=True)
+class _Reading:
+    message: Message
+    figures: Figures
+
+    @property
+    def weight(self) -> tuple[bool, ...]:
+        """One rank's plain OOM makes the others fail in vaguer ways, so the message that says most is the root."""
+        wording, figures = self.message.wording, self.figures
+        stated = (figures.capacity_bytes, figures.allocated_bytes, figures.requested_bytes)
+        return not wording.doubt, wording.failure is Failure.OUT_OF_MEMORY, *(size is not None for size in stated)
+
+
+def _explain(messages: Iterable[Message]) -> Explanation:
+    """A process that fails twice got over the first time, so its last message counts. Of several, the first to fail."""
+    latest: dict[tuple[int | None, int | None], _Reading] = {}
+    occurrences, warning = 0, ""
+    try:
+        for message in messages:
+            occurrences += 1
+            reading = _Reading(message, read_figures(message))
+            process = message.rank, reading.figures.device
+            if process in latest and reading.weight >= latest[process].weight:
+                del latest[process]
+            if process not in latest and len(latest) < _MOST_RANKS:
+                latest[process] = reading
+    except DamagedLogError as error:
+        if not latest:
+            raise
+        warning = str(error)
+    if not latest:
+        return Explanation()
+    root = max(latest.values(), key=lambda reading: reading.weight)
+    return Explanation(
+        **asdict(root.figures),
+        found=True,
+        cause=find_cause(root.message, root.figures),
+        doubt=root.message.wording.doubt,
+        other_processes_bytes=others_bytes(root.figures) or None,
+        likely_gpus=tuple(card.id for card in likely_cards(root.figures)),
+        message=_quote(root.message),
+        line=root.message.line_number,
+        rank=root.message.rank,
+        ranks=tuple(sorted({rank for rank, _ in latest if rank is not None})),
+        occurrences=occurrences,
+        warning=warning,
+    )
+
+
+def _quote(message: Message) -> str:
+    """The message's first line, from the name of its exception on."""
+    name = _ERROR_NAME.search(message.lead)
+    line = " ".join(((name[0] if name else "") + message.text.partition("\n")[0]).split())
+    return line if len(line) <= _LONGEST_QUOTE else line[:_LONGEST_QUOTE].rpartition(" ")[0] + " ..."
