@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from gpu_catalog import CatalogError
-from memplan.cli import estimate, fit, gpus
+from memplan.cli import advise, estimate, explain, fit, gpus
 from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
 from memplan.cli.flag_order import OrderedCommand
 from memplan.errors import BadInputError
@@ -22,6 +22,8 @@ app = typer.Typer(
 )
 app.command("fit", cls=OrderedCommand)(fit.command)
 app.command("estimate", cls=OrderedCommand)(estimate.command)
+app.command("advise", cls=OrderedCommand)(advise.command)
+app.command("explain", cls=OrderedCommand)(explain.command)
 app.command("gpus")(gpus.command)
 
 

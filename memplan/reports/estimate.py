@@ -2,19 +2,21 @@
 
 from dataclasses import asdict
 
+from memplan.reports.bar import stacked_bar
 from memplan.reports.probes import render_probes
 from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
 from memplan.results import Estimate, Verdict
 
-_PART_NAMES = {
-    "parameters_bytes": "Parameters",
-    "gradients_bytes": "Gradients",
-    "optimizer_state_bytes": "Optimizer state",
-    "activations_bytes": "Activations",
-    "workspace_bytes": "Workspace",
-    "fragmentation_bytes": "Fragmentation",
-    "cuda_context_bytes": "CUDA context",
+PARTS = {
+    "parameters_bytes": ("Parameters", "P"),
+    "gradients_bytes": ("Gradients", "G"),
+    "optimizer_state_bytes": ("Optimizer state", "O"),
+    "activations_bytes": ("Activations", "#"),
+    "workspace_bytes": ("Workspace", "W"),
+    "fragmentation_bytes": ("Fragmentation", "~"),
+    "cuda_context_bytes": ("CUDA context", "C"),
 }
+"""The name of each part of a breakdown, and its symbol in the bar."""
 _VERDICT_WORDS = {
     Verdict.FITS: "FITS",
     Verdict.TIGHT: "TIGHT",
@@ -25,13 +27,21 @@ _VERDICT_WORDS = {
 
 def render_estimate(found: Estimate, layer_depth: int) -> str:
     return sections(
-        headline(found, f"batch {batch_text(found.workload, found.batch_size)}"),
-        paragraph(" ".join(filter(None, _verdict_sentences(found)))),
+        estimate_headline(found),
+        paragraph(verdict_text(found)),
         _breakdown(found),
         _layers(found, layer_depth),
         render_probes(found),
         assumption_list([found]),
     )
+
+
+def estimate_headline(found: Estimate) -> str:
+    return headline(found, f"batch {batch_text(found.workload, found.batch_size)}")
+
+
+def verdict_text(found: Estimate) -> str:
+    return " ".join(filter(None, _verdict_sentences(found)))
 
 
 def _verdict_sentences(found: Estimate) -> list[str]:
@@ -53,15 +63,17 @@ def _verdict_sentences(found: Estimate) -> list[str]:
 def _breakdown(found: Estimate) -> str:
     if found.breakdown is None or not found.total_bytes:
         return ""
-    parts = [(_PART_NAMES[name], size_bytes) for name, size_bytes in asdict(found.breakdown).items()]
+    parts = [(*PARTS[key], size_bytes) for key, size_bytes in asdict(found.breakdown).items()]
     rows = [
-        (name, size(part), f"{part / found.total_bytes:.0%}") for name, part in [*parts, ("Total", found.total_bytes)]
+        (symbol, name, size(part), f"{part / found.total_bytes:.0%}")
+        for name, symbol, part in [*parts, ("Total", "", found.total_bytes)]
     ]
+    bar = stacked_bar([(symbol, part) for _, symbol, part in parts], found.available_bytes)
     allocated, reserved = size(found.peak_allocated_bytes), size(found.peak_reserved_bytes)
     peaks = f"PyTorch would report {allocated} allocated and {reserved} reserved."
     if found.needed_bytes and found.total_bytes > 1.01 * found.needed_bytes:
         peaks += " The total exceeds the need because spare memory is used for caching and faster kernels."
-    return sections(table(rows, ["At the peak", "Memory", "Share"], "lrr"), paragraph(peaks))
+    return sections(bar, table(rows, ["", "At the peak", "Memory", "Share"], "llrr"), paragraph(peaks))
 
 
 def _layers(found: Estimate, depth: int) -> str:

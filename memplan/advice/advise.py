@@ -1,0 +1,140 @@
+"""What would make this job fit?"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from math import prod
+
+from gpu_catalog import Card, load_catalog
+from memplan.advice.changes import Case, describe
+from memplan.advice.combinations import Combination, least_upheaval_first
+from memplan.advice.options import Advice, Option
+from memplan.advice.plans import Plan, Traits
+from memplan.advice.remedies import Remedy, Shares, remedies_for
+from memplan.advice.simulator import Simulator
+from memplan.errors import BadInputError
+from memplan.planning.judging import reason_for_doubt
+from memplan.planning.search import largest_passing
+from memplan.planning.targets import Hardware, Size, resolve_hardware
+from memplan.planning.traces import Traces
+from memplan.probe.runner import OnProgress
+from memplan.results import Estimate
+from memplan.workload import Workload, checked_count
+
+DEFAULT_TOP = 4
+_STRONGEST = -1
+
+
+def advise(
+    workload: Workload,
+    batch_size: int,
+    gpu: str | Card | None = None,
+    *,
+    gpu_mem: str | float | None = None,
+    allocator_cap: Size | None = None,
+    reserve: Size = 0,
+    margin: float | None = None,
+    top: int = DEFAULT_TOP,
+    on_progress: OnProgress | None = None,
+) -> Advice:
+    """Judge one batch size and, unless it fits, find up to `top` fixes and the smallest card that would do.
+
+    With neither `gpu` nor `gpu_mem` the card is the local one.
+    Raises BadInputError for a question that makes no sense, or a model that fails.
+    """
+
+    def find_hardware(workload: Workload, card: Card | None) -> Hardware:
+        hardware = resolve_hardware(workload, card or gpu, None if card else gpu_mem, allocator_cap, reserve, margin)
+        if hardware is None:
+            raise BadInputError("This machine has no GPU to make the job fit on. Name one with --gpu or --gpu-mem.")
+        return hardware
+
+    asked, top = Plan(workload, checked_count("--batch-size", batch_size)), checked_count("--top", top)
+    traces = Traces(workload, with_layers=True)
+    simulator = Simulator(traces, find_hardware)
+    found = replace(simulator.estimate(asked), layers=())
+    if found.fits or found.breakdown is None:
+        return Advice(found)
+    cards = [target.card for target in find_hardware(workload, None).targets]
+    trace = traces.traced(cards[0], asked.batch_size)
+    if reason_for_doubt(trace, workload):  # no fix could be proven either
+        return Advice(found)
+    search = _Search(asked, found, Traits.of(workload, trace, cards), simulator, on_progress)
+    return Advice(found, (*islice(search.fixes(), top), *islice(search.larger_cards(), 1)))
+
+
+class _Search:
+    def __init__(
+        self, asked: Plan, found: Estimate, traits: Traits, simulator: Simulator, on_progress: OnProgress | None
+    ) -> None:
+        self._asked, self._found, self._traits, self._simulator = asked, found, traits, simulator
+        self._remedies = remedies_for(asked, traits)
+        self._on_progress = on_progress
+
+    def fixes(self) -> Iterator[Option]:
+        for combination in least_upheaval_first(self._remedies, self._trial):
+            remedies = sorted(combination, key=lambda remedy: -remedy.upheaval)
+            if option := self._proven(self._mildest(remedies), [remedy.name for remedy in remedies]):
+                yield option
+
+    def larger_cards(self) -> Iterator[Option]:
+        """Of the same maker, whose software the job is known to run on."""
+        capacity_bytes = self._found.capacity_bytes or 0
+        for card in sorted(load_catalog(), key=lambda card: card.capacity_bytes):
+            plan = replace(self._asked, card=card)
+            is_candidate = card.capacity_bytes > capacity_bytes and card.architecture.is_amd == self._traits.is_amd
+            if is_candidate and self._simulator.fits(plan) and (option := self._proven(plan, ["larger_card"])):
+                yield option
+
+    def _trial(self, combination: Combination) -> bool | None:
+        if _is_hopeless(combination, self._found):
+            return False
+        return self._seems_to_fit(self._plan(dict.fromkeys(combination, _STRONGEST)))
+
+    def _mildest(self, remedies: list[Remedy]) -> Plan:
+        """Lower each dose as far as the others allow, starting with the remedy that changes most."""
+        doses = dict.fromkeys(remedies, _STRONGEST)
+        for remedy in remedies:
+
+            def is_too_mild(count: int, remedy: Remedy = remedy) -> bool:
+                return not self._seems_to_fit(self._plan(doses | {remedy: count - 1}))
+
+            doses[remedy] = largest_passing(is_too_mild, 1, len(remedy.doses(self._asked, self._traits)) - 1)
+        return self._plan(doses)
+
+    def _plan(self, doses: dict[Remedy, int]) -> Plan:
+        plan = self._asked
+        for remedy in self._remedies:
+            if remedy in doses and (choices := remedy.doses(plan, self._traits)):
+                plan = choices[min(doses[remedy], len(choices) - 1)]
+        return plan
+
+    def _seems_to_fit(self, plan: Plan) -> bool | None:
+        """Each batch of a step after the second repeats it, so the search saves their time. `_proven` does not."""
+        self._say(plan)
+        return self._simulator.fits(plan.changed(accumulate=min(plan.workload.accumulate, 2)))
+
+    def _proven(self, plan: Plan, remedies: list[str]) -> Option | None:
+        self._say(plan)
+        estimate = replace(self._simulator.estimate(plan), layers=())
+        if not estimate.fits:
+            return None
+        case = Case(self._asked, plan, self._traits, estimate)
+        return Option(tuple(describe(name, case) for name in remedies), plan.flags_since(self._asked), estimate)
+
+    def _say(self, plan: Plan) -> None:
+        if self._on_progress:
+            self._on_progress(f"Simulating fixes: {' '.join(plan.flags_since(self._asked))}")
+
+
+def _is_hopeless(combination: Combination, found: Estimate) -> bool:
+    """Whether what the remedies must leave is already too much, at the peak or when the optimizer steps."""
+    parts = found.breakdown
+    assert parts is not None and found.available_bytes is not None and found.margin is not None
+    share = Shares(*map(prod, zip(*(remedy.least_shares for remedy in combination), strict=True)))
+    lasting_bytes = parts.parameters_bytes * share.parameters + parts.optimizer_state_bytes * share.optimizer_state
+    at_peak_bytes = parts.gradients_bytes * share.gradients + parts.activations_bytes * share.activations
+    # The peak can come before the gradients do, but no optimizer keeps more than twice their size.
+    at_step_bytes = parts.optimizer_state_bytes / 2 * share.gradients
+    room_bytes = (found.available_bytes - parts.cuda_context_bytes) * (1 - found.margin)
+    return lasting_bytes + max(at_peak_bytes, at_step_bytes) > room_bytes

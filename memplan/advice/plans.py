@@ -1,0 +1,63 @@
+"""A job as asked or as changed, and what is known of its model."""
+
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any, Self
+
+from gpu_catalog import Card
+from memplan.flags import flag, workload_flags
+from memplan.trace import Trace
+from memplan.workload import Workload
+from memplan.workspaces import ConvolutionWorkspace
+
+
+@dataclass(frozen=True)
+class Plan:
+    workload: Workload
+    batch_size: int
+    card: Card | None = None
+    """Another card than the one asked about."""
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.batch_size * self.workload.accumulate * self.workload.gpus
+
+    def changed(self, batch_size: int | None = None, **fields: Any) -> Self:
+        return replace(self, workload=replace(self.workload, **fields), batch_size=batch_size or self.batch_size)
+
+    def flags_since(self, asked: "Plan") -> tuple[str, ...]:
+        """Appended to the command that describes `asked`, these make it describe this plan."""
+        batch_size = None if self.batch_size == asked.batch_size else self.batch_size
+        workload = workload_flags(self.workload, asked.workload)
+        return *flag("batch_size", batch_size), *workload, *flag("gpu", self.card and self.card.id)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What decides whether a remedy applies."""
+
+    has_batch_norm: bool
+    """That takes statistics over the batch, as it does in training."""
+    has_convolutions: bool
+    takes_lora: bool
+    sample_rank: int
+    number_formats: frozenset[str]
+    """Those that every card in question supports."""
+    is_amd: bool
+
+    @classmethod
+    def of(cls, workload: Workload, trace: Trace, cards: list[Card]) -> Self:
+        """The trace must have its layers."""
+        kinds = {layer.type for layer in trace.layers}
+        # A Task says nothing of its samples, but a transformers model in it shows by its name.
+        is_language_model = trace.sample.endswith("tokens") or any(
+            kind.endswith(("LM", "LMHeadModel")) for kind in kinds
+        )
+        return cls(
+            has_batch_norm=workload.is_training and any("BatchNorm" in kind and "Frozen" not in kind for kind in kinds),
+            has_convolutions=any(isinstance(size, ConvolutionWorkspace) for size in trace.sizes),
+            takes_lora=is_language_model and find_spec("peft") is not None,
+            sample_rank=trace.sample.count("x") + 1,
+            number_formats=frozenset.intersection(*(frozenset(card.precisions) for card in cards)),
+            is_amd=any(card.architecture.is_amd for card in cards),
+        )

@@ -1,0 +1,150 @@
+"""The things that can be changed about a job. A new remedy is a function here, and its words in `changes.py`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from memplan.advice.plans import Plan, Traits
+from memplan.allocator import AllocatorSettings
+from memplan.workload import STRATEGIES
+
+LORA_RANK = 16
+_GPUS_IN_A_MACHINE = 8
+_MOST_GPUS = 512
+_MOST_SPLITS = 64
+_FINE_BATCH = 4
+
+Doses = Callable[[Plan, Traits], list[Plan]]
+"""The plan with the remedy applied, from the mildest dose to the strongest. Empty if it does not apply."""
+
+
+class Shares(NamedTuple):
+    """The least that a remedy can leave of each part. These only spare hopeless simulations, and prove nothing."""
+
+    parameters: float = 1
+    gradients: float = 1
+    optimizer_state: float = 1
+    activations: float = 1
+
+
+@dataclass(frozen=True)
+class Remedy:
+    name: str
+    doses: Doses
+    upheaval: int
+    """How much it changes the training. Only the order matters, of these and of their sums."""
+    least_shares: Shares
+    setting: str = ""
+    """Two remedies that change one setting exclude each other."""
+
+
+def remedies_for(plan: Plan, traits: Traits) -> list[Remedy]:
+    """In the order in which they are applied: sharding splits the batch before accumulation does."""
+    # Batch norm takes its statistics over each small batch, so splitting one is no longer the same training.
+    split = 25 if traits.has_batch_norm else 0
+    is_training, on_activations = plan.workload.is_training, Shares(activations=0)
+    remedies = [
+        Remedy("expandable_segments", _expandable_segments, 1, Shares()),
+        Remedy("fused_optimizer", _fused_optimizer, 2, Shares(), "optimizer"),
+        Remedy("channels_last", _channels_last, 3, on_activations),
+        Remedy("mixed_precision", _mixed_precision, 12, on_activations, "precision"),
+        Remedy("checkpointing", _checkpointing, 14, on_activations),
+        Remedy("half_weights", _half_weights, 150 if is_training else 13, Shares(0.5, 0.5, 0.5, 0), "precision"),
+        Remedy("sharding", _sharding_in_a_machine, 40 + split, Shares(0, 0, 0, 0), "strategy"),
+        Remedy("sharding", _sharding_over_machines, 120 + split, Shares(0, 0, 0, 0), "strategy"),
+        Remedy("accumulation", _accumulation, 10 + split, on_activations, "batch"),
+        Remedy("smaller_batch", _smaller_batch, 60 if is_training else 4, on_activations, "batch"),
+        Remedy("lora", _lora, 100, Shares(1, 0, 0, 0)),
+        Remedy("lighter_optimizer", _lighter_optimizer, 110, Shares(optimizer_state=0), "optimizer"),
+    ]
+    return [remedy for remedy in remedies if remedy.doses(plan, traits)]
+
+
+def _expandable_segments(plan: Plan, traits: Traits) -> list[Plan]:
+    options = plan.workload.alloc_conf
+    if traits.is_amd or AllocatorSettings.parse(options).expandable_segments:  # most ROCm builds ignore it
+        return []
+    kept = [option for option in (options or "").split(",") if option.strip() and "expandable_segments" not in option]
+    return [plan.changed(alloc_conf=",".join([*kept, "expandable_segments:True"]))]
+
+
+def _fused_optimizer(plan: Plan, _: Traits) -> list[Plan]:
+    applies = plan.workload.is_training and plan.workload.optimizer == "adamw"
+    return [plan.changed(optimizer="adamw-fused")] if applies else []
+
+
+def _channels_last(plan: Plan, traits: Traits) -> list[Plan]:
+    applies = traits.has_convolutions and traits.sample_rank in (3, 4) and not plan.workload.channels_last
+    return [plan.changed(channels_last=True)] if applies else []
+
+
+def _checkpointing(plan: Plan, _: Traits) -> list[Plan]:
+    return [plan.changed(checkpointing=True)] if plan.workload.is_training and not plan.workload.checkpointing else []
+
+
+def _mixed_precision(plan: Plan, traits: Traits) -> list[Plan]:
+    formats = [name for name in ("bf16", "fp16") if name in traits.number_formats]
+    return [plan.changed(precision=formats[0])] if formats and plan.workload.precision == "fp32" else []
+
+
+def _half_weights(plan: Plan, traits: Traits) -> list[Plan]:
+    # Weights in fp16 lose their updates to underflow, so that is for inference alone.
+    usable = ("bf16",) if plan.workload.is_training else ("bf16", "fp16")
+    formats = [name for name in usable if name in traits.number_formats]
+    applies = formats and not plan.workload.precision.endswith("-true")
+    return [plan.changed(precision=f"{formats[0]}-true")] if applies else []
+
+
+def _sharding_in_a_machine(plan: Plan, _: Traits) -> list[Plan]:
+    return _sharded(plan, 2, max(_GPUS_IN_A_MACHINE, plan.workload.gpus))
+
+
+def _sharding_over_machines(plan: Plan, _: Traits) -> list[Plan]:
+    return _sharded(plan, max(_GPUS_IN_A_MACHINE, plan.workload.gpus) + 1, _MOST_GPUS)
+
+
+def _sharded(plan: Plan, fewest_gpus: int, most_gpus: int) -> list[Plan]:
+    """Each GPU takes its part of the global batch, rounded up."""
+    workload = plan.workload
+    if "fsdp" not in STRATEGIES or not workload.is_training:
+        return []
+    factors = [2**power for power in range(workload.strategy == "fsdp", _MOST_GPUS.bit_length())]
+    return [
+        plan.changed(-(-plan.batch_size // factor), strategy="fsdp", gpus=workload.gpus * factor)
+        for factor in factors
+        if fewest_gpus <= workload.gpus * factor <= most_gpus
+    ]
+
+
+def _accumulation(plan: Plan, traits: Traits) -> list[Plan]:
+    """Only divisors keep the global batch."""
+    most = min(_MOST_SPLITS, plan.batch_size // _smallest_batch(traits)) if plan.workload.is_training else 1
+    return [
+        plan.changed(plan.batch_size // count, accumulate=plan.workload.accumulate * count)
+        for count in range(2, most + 1)
+        if plan.batch_size % count == 0
+    ]
+
+
+def _smaller_batch(plan: Plan, traits: Traits) -> list[Plan]:
+    """For inference, and for a batch that accumulation cannot split finely, such as a prime one."""
+    if any(split.batch_size <= _FINE_BATCH for split in _accumulation(plan, traits)):
+        return []
+    halves = (plan.batch_size >> count for count in range(1, plan.batch_size.bit_length()))
+    return [plan.changed(half) for half in halves if half >= _smallest_batch(traits)]
+
+
+def _smallest_batch(traits: Traits) -> int:
+    return 2 if traits.has_batch_norm else 1
+
+
+def _lighter_optimizer(plan: Plan, _: Traits) -> list[Plan]:
+    """Adam keeps two numbers for each weight, RMSprop and momentum one, and plain SGD none."""
+    lighter = {"sgd": ["sgd-plain"], "rmsprop": ["sgd-plain"], "sgd-plain": []}
+    names = lighter.get(plan.workload.optimizer, ["sgd", "sgd-plain"]) if plan.workload.is_training else []
+    return [plan.changed(optimizer=name) for name in names]
+
+
+def _lora(plan: Plan, traits: Traits) -> list[Plan]:
+    applies = traits.takes_lora and plan.workload.is_training and not plan.workload.lora_rank
+    return [plan.changed(lora_rank=LORA_RANK)] if applies else []

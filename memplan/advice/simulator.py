@@ -1,0 +1,46 @@
+"""Judges plans just as `estimate` would, sharing what traces it can."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpu_catalog import Card
+from memplan.advice.plans import Plan
+from memplan.errors import BadInputError, CouldNotTellError
+from memplan.planning.estimate import estimate_on
+from memplan.planning.judging import judge, replay_on
+from memplan.planning.targets import Hardware
+from memplan.planning.traces import Traces
+from memplan.results import Estimate, Verdict
+from memplan.workload import Workload
+
+FindHardware = Callable[[Workload, Card | None], Hardware]
+"""For a workload, on the card asked about or on another."""
+
+
+class Simulator:
+    def __init__(self, asked: Traces, find_hardware: FindHardware) -> None:
+        self._find_hardware = find_hardware
+        self._traces = {replace(asked.workload, alloc_conf=None): asked}
+
+    def fits(self, plan: Plan) -> bool | None:
+        """None where the model does not allow the plan, or memplan cannot follow it."""
+        workload, traces = plan.workload, self._traces_of(plan.workload)
+        try:
+            for target in self._find_hardware(workload, plan.card).targets:
+                replay = replay_on(target, traces.traced(target.card, plan.batch_size), workload)
+                if judge(replay, target, workload)[0] is not Verdict.FITS:
+                    return False
+        except (BadInputError, CouldNotTellError):
+            return None
+        return True
+
+    def estimate(self, plan: Plan) -> Estimate:
+        hardware = self._find_hardware(plan.workload, plan.card)
+        return estimate_on(hardware, self._traces_of(plan.workload), plan.batch_size, None)
+
+    def _traces_of(self, workload: Workload) -> Traces:
+        """The allocator's options change the replay and not the trace, so they share one store of traces."""
+        traces = copy.copy(self._traces.setdefault(replace(workload, alloc_conf=None), Traces(workload)))
+        traces.workload = workload
+        return traces

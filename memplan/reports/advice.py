@@ -1,0 +1,54 @@
+"""The report of `memplan advise`."""
+
+import shlex
+
+from memplan.advice.changes import Change
+from memplan.advice.options import Advice, Option
+from memplan.reports.estimate import estimate_headline, verdict_text
+from memplan.reports.text import assumption_list, paragraph, printable, sections, size
+from memplan.results import Verdict
+
+_INDENT = "   "
+
+
+def render_advice(advice: Advice) -> str:
+    return sections(
+        estimate_headline(advice.estimate),
+        paragraph(verdict_text(advice.estimate)),
+        paragraph(_introduction(advice)),
+        *(_option(number, option) for number, option in enumerate(advice.options, start=1)),
+        assumption_list([advice.estimate]),
+    )
+
+
+def _introduction(advice: Advice) -> str:
+    if advice.options:
+        return "Each of these fits in simulation, with the safety margin. Those that change least come first."
+    if advice.estimate.fits:
+        return "Nothing needs to change."
+    if advice.estimate.verdict is Verdict.UNKNOWN:
+        return "No fix can be proven."
+    return "No fix was found, and no catalogued card would do. Try a smaller input or a smaller model."
+
+
+def _option(number: int, option: Option) -> str:
+    estimate = option.estimate
+    lines = [
+        paragraph(option.title[0].upper() + option.title[1:], f"{number}. "),
+        _field("Memory", f"needs {size(estimate.needed_bytes)} of {size(estimate.available_bytes)}"),
+        _field("Flags", shlex.join(option.flags)),
+    ]
+    for change in option.changes:
+        lines += _change(change, is_alone=len(option.changes) == 1)
+    return "\n".join(lines)
+
+
+def _change(change: Change, is_alone: bool) -> list[str]:
+    lines = [_field("Cost", change.cost if is_alone else f"{change.title}: {change.cost}")]
+    if change.warning:
+        lines.append(_field("Warning", change.warning))
+    return lines + [f"{_INDENT}| {printable(line)}" for line in change.code]
+
+
+def _field(name: str, text: str) -> str:
+    return paragraph(text, f"{_INDENT}{name + ':':<9}")
