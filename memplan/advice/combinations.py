@@ -23,16 +23,16 @@ def least_upheaval_first(remedies: Sequence[Remedy], trial: Trial) -> Iterator[C
             known[combination] = trial(combination)
         return known[combination]
 
-    def is_implied(outcome: bool, combination: Combination) -> bool:
+    def is_implied(outcome: bool | None, combination: Combination) -> bool:
         others = (other for other, result in known.items() if result is outcome)
-        return any(other <= combination if outcome else combination <= other for other in others)
+        return any(combination <= other if outcome is False else other <= combination for other in others)
 
     # Most jobs need one remedy, and trying each alone also finds those that the model does not allow.
     usable = [remedy for remedy in remedies if passes(frozenset([remedy])) is not None]
     usable.sort(key=lambda remedy: remedy.upheaval)
     found: list[Combination] = []
     for combination in _all_combinations(usable):
-        if any(other <= combination for other in found):
+        if any(other <= combination for other in found) or is_implied(None, combination):
             continue
         if not known.get(combination) and is_implied(False, combination):
             continue

@@ -10,6 +10,7 @@ from memplan.cli.exit_codes import exit_code
 from memplan.cli.flag_order import in_typed_order
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import GPU_HELP, GPU_MEM_HELP, Json, Limits, ProbeTimeout, limit_options, workload_options
+from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
 from memplan.planning.fit import fit_on
 from memplan.planning.targets import resolve_hardware
@@ -19,7 +20,7 @@ from memplan.reports.fit import fits_to_dict, render_fits
 from memplan.workload import Workload
 
 
-@with_options(workload=workload_options, limits=limit_options)
+@with_options(workload=workload_options, limits=limit_options, pictures=picture_options)
 def command(
     context: typer.Context,
     gpu: Annotated[list[str] | None, Option(metavar="CARD", help=f"{GPU_HELP} Repeat for a row each.")] = None,
@@ -33,6 +34,7 @@ def command(
         Option("--probe/--no-probe", help="Insist on real steps, or skip them. By default they run if there is a GPU."),
     ] = None,
     probe_timeout: ProbeTimeout = DEFAULT_TIMEOUT_S,
+    pictures: Pictures,
     as_json: Json = False,
 ) -> None:
     """Find the largest batch that fits, and a safe one to use."""
@@ -40,11 +42,12 @@ def command(
         resolve_hardware(workload, name, size, **vars(limits))
         for name, size in _cards_as_typed(context, gpu or [], gpu_mem or []) or [(None, None)]
     ]
-    traces = Traces(workload)
+    traces = Traces(workload, detailed=pictures.are_wanted)
     with progress(f"Tracing {workload.name}") as on_progress:
         prober = Prober.if_wanted(probe, workload, probe_timeout, on_progress)
         fits = [fit_on(hardware, traces, multiple_of, prober) for hardware in rows]
     typer.echo(json.dumps(fits_to_dict(fits), indent=2) if as_json else render_fits(fits))
+    pictures.write_for_fits(fits, rows, traces)
     raise typer.Exit(exit_code(found.verdict for found in fits))
 
 

@@ -17,7 +17,7 @@ PARTS = {
     "cuda_context_bytes": ("CUDA context", "C"),
 }
 """The name of each part of a breakdown, and its symbol in the bar."""
-_VERDICT_WORDS = {
+VERDICT_WORDS = {
     Verdict.FITS: "FITS",
     Verdict.TIGHT: "TIGHT",
     Verdict.OOM: "DOES NOT FIT",
@@ -47,7 +47,7 @@ def verdict_text(found: Estimate) -> str:
 def _verdict_sentences(found: Estimate) -> list[str]:
     if found.verdict is None:
         return [f"It needs {size(found.needed_bytes)}.", "For a verdict, name a card with --gpu or --gpu-mem."]
-    ruling = _VERDICT_WORDS[found.verdict] + (f" on {card_label(found)}" if found.gpu else "")
+    ruling = VERDICT_WORDS[found.verdict] + (f" on {card_label(found)}" if found.gpu else "")
     sentences = [ruling + (", as a probe confirms." if found.confirmed and not found.imitated else "."), found.reason]
     if found.headroom_bytes is not None:
         verb = "is predicted to need" if found.probes else "needs"

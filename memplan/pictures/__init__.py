@@ -1,0 +1,1 @@
+"""Where the memory goes, as a page and as a snapshot for PyTorch's viewer."""

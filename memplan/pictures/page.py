@@ -1,0 +1,65 @@
+"""One page that needs no network and runs no script."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from memplan.allocator.history import Moment
+from memplan.pictures.charts import COLOURS, batch_chart, step_chart
+from memplan.pictures.growth import Growth
+from memplan.pictures.playback import Playback
+from memplan.pictures.timeline import timeline_of
+from memplan.reports.estimate import PARTS, VERDICT_WORDS, verdict_text
+from memplan.reports.text import batch_text, card_label, describe_workload, printable, size
+from memplan.results import Estimate, Fit
+from memplan.trace import Trace
+
+_LARGEST_TENSORS = 12
+
+
+def render_page(estimate: Estimate, playback: Playback | None, growth: Growth | None, fits: Sequence[Fit]) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(size=size, printable=printable, card_label=card_label)
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    workload = estimate.workload
+    description = describe_workload(workload, estimate.sample, f"batch {batch_text(workload, estimate.batch_size)}")
+    return template.render(
+        estimate=estimate,
+        fits=fits,
+        details=description.removeprefix(f"{workload.name}: "),
+        verdict=VERDICT_WORDS[estimate.verdict].capitalize() if estimate.verdict else "",
+        summary=verdict_text(estimate),
+        assumptions=dict.fromkeys(note for answer in (*fits, estimate) for note in answer.assumptions),
+        run=playback and _run(estimate, playback),
+        batch_chart=growth and batch_chart(growth, estimate, fits),
+    )
+
+
+def _run(estimate: Estimate, playback: Playback) -> dict[str, Any]:
+    assert estimate.breakdown is not None
+    alive, sizes = playback.alive_at_peak(), asdict(estimate.breakdown)
+    timeline = timeline_of(playback, estimate.workload.is_training)
+    peak_bytes = sum(moment.size_bytes for moment in alive)
+    return {
+        "parts": [{"name": PARTS[key][0], "colour": colour, "bytes": sizes[key]} for key, colour in COLOURS.items()],
+        "step_chart": step_chart(timeline, estimate, playback.target.overhead_bytes),
+        "peak_bytes": peak_bytes,
+        "peaks_in_warm_up": peak_bytes > 1.01 * max(sample.allocated_bytes for sample in timeline.samples),
+        "tensor_count": len(alive),
+        "tensors": [_tensor(moment, playback.trace) for moment in alive[:_LARGEST_TENSORS]],
+    }
+
+
+def _tensor(moment: Moment, trace: Trace) -> dict[str, Any]:
+    origin, part = trace.origins[moment.number], f"{trace.roles[moment.number]}_bytes"
+    return {
+        "bytes": moment.size_bytes,
+        "origin": origin,
+        "operator": re.sub(r"^aten\.(\w+)\.\w+$", r"\1", origin.operator),
+        "role": PARTS[part][0],
+        "colour": COLOURS[part],
+    }

@@ -1,0 +1,58 @@
+"""The run that an estimate describes, event by event."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from gpu_catalog import generic_card
+from memplan.allocator import UNLIMITED
+from memplan.allocator.history import Moment
+from memplan.planning.judging import replay_on
+from memplan.planning.targets import Hardware, Target, communication_bytes
+from memplan.planning.traces import Traces
+from memplan.results import Estimate, Verdict
+from memplan.trace import Trace
+
+
+@dataclass(frozen=True)
+class Playback:
+    target: Target
+    trace: Trace
+    moments: list[Moment]
+
+    @classmethod
+    def of(cls, estimate: Estimate, hardware: Hardware | None, traces: Traces) -> Self | None:
+        """A job that does not fit is played on a card just large enough. None if memplan could not follow it.
+
+        The traces must be detailed.
+        """
+        if estimate.needed_bytes is None:
+            return None
+        no_card = Target(generic_card(UNLIMITED), communication_bytes=communication_bytes(traces.workload))
+        target = next(t for t in hardware.targets if t.card.id == estimate.gpu) if hardware else no_card
+        replay = replay_on(target, traces.traced(target.card, estimate.batch_size), traces.workload)
+        cap_bytes = (
+            estimate.needed_bytes - target.overhead_bytes if estimate.verdict is Verdict.OOM else target.cap_bytes
+        )
+        return cls(target, replay.trace, replay.history(cap_bytes if replay.survives(cap_bytes) else UNLIMITED))
+
+    def alive_at_peak(self) -> list[Moment]:
+        """The allocations, largest first."""
+        alive_bytes = peak_bytes = peak_index = 0
+        for index, moment in enumerate(self.moments):
+            alive_bytes += allocated_change(moment)
+            if alive_bytes >= peak_bytes and moment.action == "alloc":
+                peak_bytes, peak_index = alive_bytes, index
+        return sorted(alive_after(self.moments[: peak_index + 1]), key=lambda moment: -moment.size_bytes)
+
+
+def allocated_change(moment: Moment) -> int:
+    return {"alloc": 1, "free": -1}.get(moment.action, 0) * moment.size_bytes
+
+
+def reserved_change(moment: Moment) -> int:
+    return {"segment_alloc": 1, "segment_free": -1}.get(moment.action, 0) * moment.size_bytes
+
+
+def alive_after(moments: list[Moment]) -> list[Moment]:
+    freed = {moment.number for moment in moments if moment.action == "free"}
+    return [moment for moment in moments if moment.action == "alloc" and moment.number not in freed]
