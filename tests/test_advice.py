@@ -12,6 +12,7 @@ from memplan.advice.advise import advise
 from memplan.advice.combinations import least_upheaval_first
 from memplan.advice.plans import Plan, Traits
 from memplan.advice.remedies import Remedy, Shares, remedies_for
+from memplan.workload import STRATEGIES
 
 SMALL = "resnet18 --input-shape 3,64,64"
 LLAMA = "hf:tests/data/configs/llama --seq-len 64"
@@ -55,6 +56,13 @@ def test_remedies_combine_where_none_is_enough_alone(proven):
     assert any("lora" in remedies_in(option) for option in options)
 
 
+@pytest.mark.skipif("fsdp" not in STRATEGIES, reason="needs --strategy fsdp")
+def test_sharding_keeps_the_global_batch(proven):
+    options = proven(f"{LLAMA} -b 8 --gpu a10 --allocator-cap 250MiB", top=1)
+    workload, batch_size = options[0]["estimate"]["workload"], options[0]["estimate"]["batch_size"]
+    assert "sharding" in remedies_in(options[0]) and batch_size * workload["gpus"] * workload["accumulate"] == 8
+
+
 def test_inference_gets_a_smaller_batch_first_and_nothing_for_training(proven):
     options = proven(f"{SMALL} --mode infer -b 8192 --gpu-mem 4GiB --reserve 100MiB", top=2)
     assert remedies_in(options[0]) == ["smaller_batch"]
@@ -81,6 +89,7 @@ def test_a_job_that_fits_needs_nothing(cli):
 def test_nothing_is_offered_that_cannot_be_proven(cli):
     done = cli(f"advise {SMALL} -b 9000 --gpu t4 --alloc-conf backend:cudaMallocAsync --json")
     assert done.returncode != 0 and json.loads(done.stdout)["options"] == []
+    assert "does not follow backend" in json.loads(done.stdout)["obstacle"]
 
 
 def test_a_failing_estimate_prints_a_command_that_asks_the_same_question(cli):

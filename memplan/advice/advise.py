@@ -54,11 +54,11 @@ def advise(
     simulator = Simulator(traces, find_hardware)
     found = replace(simulator.estimate(asked), layers=())
     if found.fits or found.breakdown is None:
-        return Advice(found)
+        return Advice(found, obstacle=found.reason)
     cards = [target.card for target in find_hardware(workload, None).targets]
     trace = traces.traced(cards[0], asked.batch_size)
-    if reason_for_doubt(trace, workload):  # no fix could be proven either
-        return Advice(found)
+    if doubt := reason_for_doubt(trace, workload):
+        return Advice(found, obstacle=doubt)
     search = _Search(asked, found, Traits.of(workload, trace, cards), simulator, on_progress)
     return Advice(found, (*islice(search.fixes(), top), *islice(search.larger_cards(), 1)))
 

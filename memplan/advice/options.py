@@ -36,6 +36,9 @@ class Advice:
     """Of the job as it was asked about."""
     options: tuple[Option, ...] = ()
     """Those that change the training least come first, and another card last."""
+    obstacle: str = ""
+    """Why no fix could be proven, whatever it were."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {**self.estimate.to_dict(), "options": [option.to_dict() for option in self.options]}
+        options = [option.to_dict() for option in self.options]
+        return {**self.estimate.to_dict(), "options": options, "obstacle": self.obstacle}

@@ -6,7 +6,6 @@ from memplan.advice.changes import Change
 from memplan.advice.options import Advice, Option
 from memplan.reports.estimate import estimate_headline, verdict_text
 from memplan.reports.text import assumption_list, paragraph, printable, sections, size
-from memplan.results import Verdict
 
 _INDENT = "   "
 
@@ -26,8 +25,8 @@ def _introduction(advice: Advice) -> str:
         return "Each of these fits in simulation, with the safety margin. Those that change least come first."
     if advice.estimate.fits:
         return "Nothing needs to change."
-    if advice.estimate.verdict is Verdict.UNKNOWN:
-        return "No fix can be proven."
+    if advice.obstacle:
+        return "No fix can be proven. " + ("" if advice.obstacle == advice.estimate.reason else advice.obstacle)
     return "No fix was found, and no catalogued card would do. Try a smaller input or a smaller model."
 
 
