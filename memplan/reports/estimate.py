@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 from memplan.reports.bar import stacked_bar
 from memplan.reports.probes import render_probes
+from memplan.reports.program import render_program
 from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
 from memplan.results import Estimate, Verdict
 
@@ -29,6 +30,7 @@ def render_estimate(found: Estimate, layer_depth: int) -> str:
     return sections(
         estimate_headline(found),
         paragraph(verdict_text(found)),
+        render_program(found),
         _breakdown(found),
         _layers(found, layer_depth),
         render_probes(found),
