@@ -36,6 +36,9 @@ WITHOUT_FIGURES = {
     "cuDNN error: CUDNN_STATUS_NOT_INITIALIZED": "unknown",
     "RuntimeError: FIND was unable to find an engine to execute this computation": "unknown",
     "RuntimeError: miopenStatusUnknownError": "unknown",
+    "cublas runtime error : resource allocation failed at THCGeneral.cpp:1": "unknown",
+    "RuntimeError: out of memory": "unknown",
+    "job.sh: line 9:  4711 Killed     python train.py": "host_memory",
     "HSA_STATUS_ERROR_OUT_OF_RESOURCES": "unknown",
     "CUDA error: CUBLAS_STATUS_EXECUTION_FAILED": "unknown",
     "cuFFT error: CUFFT_INTERNAL_ERROR": "unknown",
@@ -160,7 +163,7 @@ def test_causes(message, cause):
         (14.74, "CUDA", {"t4"}),
         (24, "CUDA", {"rtx3090", "rtx4090", "rtx-a5000"}),
         (23.98, "HIP", {"rx7900xtx"}),
-        (5.8, "CUDA", set()),
+        (11.17, "CUDA", set()),
         (15.77, "XPU", set()),
     ],
 )

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_catalog import GIB
-from memplan import Workload
+from memplan import Command, Workload
 from memplan.cli.pictures import Pictures
 from memplan.pictures.playback import Playback
 from memplan.pictures.timeline import timeline_of
@@ -21,6 +21,14 @@ from memplan.reports.bar import stacked_bar
 SMALL = "resnet18 --input-shape 3,64,64"
 MLP = "tests/factories.py:mlp --input-shape 1024"
 HOSTILE = "<img src=x onerror=alert(1)>$x^$"
+SCRIPT = """import torch
+model = torch.nn.Linear(512, 512).cuda()
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(4):
+    optimizer.zero_grad()
+    model(torch.randn(99999, 512, device="cuda")).sum().backward()
+    optimizer.step()
+"""
 
 
 def played(workload, batch_size):
@@ -59,7 +67,7 @@ def test_the_timeline_has_the_phases_and_the_peak_of_the_estimate(options, phase
     workload = Workload("resnet18", input_shape=(3, 64, 64), **options)
     estimate, hardware, traces = played(workload, 512)
     playback = Playback.of(estimate, hardware, traces)
-    timeline = timeline_of(playback, workload.is_training)
+    timeline = timeline_of(playback)
     assert [span.phase for span in timeline.spans] == phases
     assert timeline.positions == sorted(timeline.positions)
     peaks = max(s.allocated_bytes for s in timeline.samples), sum(m.size_bytes for m in playback.alive_at_peak())
@@ -90,11 +98,10 @@ def test_the_snapshot_tells_the_run_of_the_estimate(cli, tmp_path, flags):
 
 def test_pytorchs_own_tools_accept_the_snapshot(cli, tmp_path):
     cli(f"fit {SMALL} --gpu-mem 2GiB --snapshot", tmp_path / "run.pickle")
-    tools = [
-        subprocess.Popen([sys.executable, "-m", "torch.cuda._memory_viz", *arguments], cwd=tmp_path)
-        for arguments in (["stats", "run.pickle"], ["trace_plot", "run.pickle", "-o", "plot.html"])
-    ]
-    assert [tool.wait() for tool in tools] == [0, 0]
+    both_in_one_import = """import runpy, sys
+for sys.argv[1:] in (["stats", "run.pickle"], ["trace_plot", "run.pickle", "-o", "plot.html"]):
+    runpy.run_module("torch.cuda._memory_viz", run_name="__main__")"""
+    assert b"total_reserved" in subprocess.check_output([sys.executable, "-c", both_in_one_import], cwd=tmp_path)
     assert (tmp_path / "plot.html").stat().st_size > (tmp_path / "run.pickle").stat().st_size
 
 
@@ -155,11 +162,13 @@ def test_names_from_users_stay_text(cli, tmp_path, visit, monkeypatch):
     assert all(HOSTILE in page.text_content(part) for part in ("#step", "#batch", "#tensors", "#assumptions"))
 
 
-def test_the_page_does_without_other_batch_sizes(tmp_path):
-    run = played(Workload("tests/factories.py:mlp", input_shape=(1024,)), 8)
-    Pictures(tmp_path / "page.html", None).write(*run, by_batch=False)
+def test_the_page_of_a_program_has_its_lines_and_no_other_batch_sizes(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    run = played(Workload(Command([sys.executable, tmp_path / "train.py"])), 1)
+    Pictures(tmp_path / "page.html", tmp_path / "run.pickle").write(*run)
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
-    assert 'id="step"' in page and 'id="batch"' not in page and "://" not in page
+    assert ">backward<" in page and "train.py:6" in page and 'id="batch"' not in page and "://" not in page
+    assert b"train.py" in (tmp_path / "run.pickle").read_bytes()
 
 
 def test_a_job_that_cannot_be_followed_gets_its_reason_and_no_snapshot(cli, tmp_path):

@@ -12,6 +12,7 @@ from memplan.advice.options import Advice, Option
 from memplan.advice.plans import Plan, Traits
 from memplan.advice.remedies import Remedy, Shares, remedies_for
 from memplan.advice.simulator import Simulator
+from memplan.counts import checked_count
 from memplan.errors import BadInputError
 from memplan.planning.judging import reason_for_doubt
 from memplan.planning.search import largest_passing
@@ -19,7 +20,7 @@ from memplan.planning.targets import Hardware, Size, resolve_hardware
 from memplan.planning.traces import Traces
 from memplan.probe.runner import OnProgress
 from memplan.results import Estimate
-from memplan.workload import Workload, checked_count
+from memplan.workload import Workload
 
 DEFAULT_TOP = 4
 _STRONGEST = -1
@@ -49,6 +50,10 @@ def advise(
             raise BadInputError("This machine has no GPU to make the job fit on. Name one with --gpu or --gpu-mem.")
         return hardware
 
+    if workload.command:
+        raise BadInputError(
+            "advise cannot change a program. Give it a model, or let `fit` find the program's batch size."
+        )
     asked, top = Plan(workload, checked_count("--batch-size", batch_size)), checked_count("--top", top)
     traces = Traces(workload, with_layers=True)
     simulator = Simulator(traces, find_hardware)

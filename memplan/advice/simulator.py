@@ -8,7 +8,7 @@ from gpu_catalog import Card
 from memplan.advice.plans import Plan
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.planning.estimate import estimate_on
-from memplan.planning.judging import judge, replay_on
+from memplan.planning.judging import adapted, judge, replay_on
 from memplan.planning.targets import Hardware
 from memplan.planning.traces import Traces
 from memplan.results import Estimate, Verdict
@@ -27,7 +27,7 @@ class Simulator:
         """None where the model does not allow the plan, or memplan cannot follow it."""
         workload, traces = plan.workload, self._traces_of(plan.workload)
         try:
-            for target in self._find_hardware(workload, plan.card).targets:
+            for target in adapted(self._find_hardware(workload, plan.card), traces, plan.batch_size).targets:
                 replay = replay_on(target, traces.traced(target.card, plan.batch_size), workload)
                 if judge(replay, target, workload)[0] is not Verdict.FITS:
                     return False

@@ -12,6 +12,7 @@ from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, Limits, ProbeTimeout, limit_options, workload_options
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
+from memplan.counts import checked_count
 from memplan.planning.estimate import estimate_on
 from memplan.planning.targets import resolve_hardware
 from memplan.planning.traces import Traces
@@ -19,7 +20,7 @@ from memplan.probe.runner import DEFAULT_TIMEOUT_S, Prober
 from memplan.reports.commands import advise_command, next_step
 from memplan.reports.estimate import render_estimate
 from memplan.results import Verdict
-from memplan.workload import Workload, checked_count
+from memplan.workload import Workload
 
 
 @with_options(card=one_card_options, workload=workload_options, limits=limit_options, pictures=picture_options)

@@ -34,22 +34,13 @@ class Pictures:
         """If so, make the traces with `detailed=True`."""
         return bool(self.html or self.snapshot)
 
-    def write(
-        self,
-        estimate: Estimate,
-        hardware: Hardware | None,
-        traces: Traces,
-        fits: Sequence[Fit] = (),
-        *,
-        by_batch: bool = True,
-    ) -> None:
-        """`by_batch=False` leaves out the chart that needs traces at other batch sizes."""
+    def write(self, estimate: Estimate, hardware: Hardware | None, traces: Traces, fits: Sequence[Fit] = ()) -> None:
         playback = Playback.of(estimate, hardware, traces) if self.are_wanted else None
         if self.html:
             from memplan.pictures.page import render_page  # matplotlib is slow to import
 
             largest_card_bytes = max(answer.available_bytes or 0 for answer in (estimate, *fits))
-            growth = growth_of(estimate, playback.target, traces, largest_card_bytes) if playback and by_batch else None
+            growth = growth_of(estimate, playback.target, traces, largest_card_bytes) if playback else None
             _save(self.html, render_page(estimate, playback, growth, fits).encode())
         if not self.snapshot:
             return
@@ -58,7 +49,7 @@ class Pictures:
         elif (estimate.peak_reserved_bytes or 0) > _LARGEST_SNAPSHOT_BYTES:
             typer.echo(f"No snapshot was written: one can hold at most {size(_LARGEST_SNAPSHOT_BYTES)}.", err=True)
         else:
-            _save(self.snapshot, render_snapshot(playback, estimate.workload.alloc_conf))
+            _save(self.snapshot, render_snapshot(playback, estimate.workload))
 
     def write_for_fits(self, fits: Sequence[Fit], rows: Sequence[Hardware | None], traces: Traces) -> None:
         """Shows the row with the smallest recommendation, at that batch size."""

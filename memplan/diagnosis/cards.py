@@ -4,7 +4,7 @@ from gpu_catalog import GIB, Card, load_catalog
 from memplan.diagnosis.figures import Figures
 
 # The catalog has the lowest capacity seen for each card. Other drivers report a little more.
-_LEAST_RATIO, _MOST_RATIO = 0.99, 1.035
+_LEAST_EXCESS, _MOST_EXCESS, _MOST_ON_WINDOWS = -0.01, 0.016, 0.035
 _AS_NEAR = 0.002
 
 
@@ -13,19 +13,16 @@ def likely_cards(figures: Figures) -> list[Card]:
     capacity = figures.capacity_bytes
     if not capacity or figures.backend not in ("cuda", "hip", None):
         return []
-    is_amd = figures.backend == "hip"
-    near = [
-        card
-        for card in load_catalog()
-        if card.architecture.is_amd == is_amd and _LEAST_RATIO <= capacity / (card.capacity_bytes or 1) <= _MOST_RATIO
-    ]
 
-    def distance(card: Card) -> float:
-        return abs(capacity / card.capacity_bytes - 1)
+    def excess(card: Card) -> float:
+        return capacity / (card.capacity_bytes or 1) - 1
 
     def shows_size_as_sold(card: Card) -> bool:
         """As every card does on Windows."""
-        return card.sold_as_gb is not None and abs(capacity / (card.sold_as_gb * GIB) - 1) < _AS_NEAR
+        return abs(capacity - (card.sold_as_gb or 0) * GIB) < _AS_NEAR * capacity and excess(card) < _MOST_ON_WINDOWS
 
-    near.sort(key=distance)
-    return [card for card in near if distance(card) <= distance(near[0]) + _AS_NEAR or shows_size_as_sold(card)]
+    makers = (card for card in load_catalog() if card.architecture.is_amd == (figures.backend == "hip"))
+    cards = sorted(makers, key=lambda card: abs(excess(card)))
+    near = [card for card in cards if _LEAST_EXCESS <= excess(card) <= _MOST_EXCESS]
+    nearest = [card for card in near if abs(excess(card)) <= abs(excess(near[0])) + _AS_NEAR]
+    return [card for card in cards if card in nearest or shows_size_as_sold(card)]

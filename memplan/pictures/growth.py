@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from gpu_catalog import GIB, Card, load_catalog
+from memplan.counts import LARGEST_COUNT
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.planning.judging import least_cap_bytes, replay_on
 from memplan.planning.targets import Target
 from memplan.planning.traces import Traces
 from memplan.results import Estimate
-from memplan.workload import LARGEST_COUNT
 
 _POINTS = 5
 _COMMON_CARD_BYTES = 16 * GIB
@@ -24,9 +24,11 @@ class Growth:
 
 
 def growth_of(estimate: Estimate, target: Target, traces: Traces, largest_card_bytes: int) -> Growth | None:
-    """None for a model that runs at no other batch size."""
+    """None for a job that runs at no other batch size."""
     assert estimate.needed_bytes is not None
     workload, batch_size = traces.workload, estimate.batch_size
+    if workload.command and not workload.command.takes_batch:
+        return None
     top_bytes = _REACH * max(estimate.needed_bytes, largest_card_bytes or _COMMON_CARD_BYTES)
     try:
         low, high = (

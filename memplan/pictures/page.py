@@ -14,6 +14,7 @@ from memplan.pictures.growth import Growth
 from memplan.pictures.playback import Playback
 from memplan.pictures.timeline import timeline_of
 from memplan.reports.estimate import PARTS, VERDICT_WORDS, verdict_text
+from memplan.reports.program import render_program
 from memplan.reports.text import batch_text, card_label, describe_workload, printable, size
 from memplan.results import Estimate, Fit
 from memplan.trace import Trace
@@ -30,8 +31,9 @@ def render_page(estimate: Estimate, playback: Playback | None, growth: Growth | 
     return template.render(
         estimate=estimate,
         fits=fits,
-        details=description.removeprefix(f"{workload.name}: "),
+        details=description.removeprefix(workload.name).lstrip(":, "),
         verdict=VERDICT_WORDS[estimate.verdict].capitalize() if estimate.verdict else "",
+        program=render_program(estimate),
         summary=verdict_text(estimate),
         assumptions=dict.fromkeys(note for answer in (*fits, estimate) for note in answer.assumptions),
         run=playback and _run(estimate, playback),
@@ -42,7 +44,7 @@ def render_page(estimate: Estimate, playback: Playback | None, growth: Growth | 
 def _run(estimate: Estimate, playback: Playback) -> dict[str, Any]:
     assert estimate.breakdown is not None
     alive, sizes = playback.alive_at_peak(), asdict(estimate.breakdown)
-    timeline = timeline_of(playback, estimate.workload.is_training)
+    timeline = timeline_of(playback)
     peak_bytes = sum(moment.size_bytes for moment in alive)
     return {
         "parts": [{"name": PARTS[key][0], "colour": colour, "bytes": sizes[key]} for key, colour in COLOURS.items()],

@@ -7,10 +7,12 @@ from gpu_catalog import generic_card
 from memplan.allocator import UNLIMITED
 from memplan.allocator.history import Moment
 from memplan.planning.judging import replay_on
-from memplan.planning.targets import Hardware, Target, communication_bytes
+from memplan.planning.targets import Hardware, Target
 from memplan.planning.traces import Traces
 from memplan.results import Estimate, Verdict
 from memplan.trace import Trace
+
+_NO_CARD = Target(generic_card(UNLIMITED))
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,14 @@ class Playback:
         """
         if estimate.needed_bytes is None:
             return None
-        no_card = Target(generic_card(UNLIMITED), communication_bytes=communication_bytes(traces.workload))
-        target = next(t for t in hardware.targets if t.card.id == estimate.gpu) if hardware else no_card
-        replay = replay_on(target, traces.traced(target.card, estimate.batch_size), traces.workload)
+        target = next(t for t in hardware.targets if t.card.id == estimate.gpu) if hardware else _NO_CARD
+        trace = traces.traced(target.card, estimate.batch_size or 1)  # a program with no batch size is traced at 1
+        target = target.running(trace.usage)
+        replay = replay_on(target, trace, traces.workload)
         cap_bytes = (
             estimate.needed_bytes - target.overhead_bytes if estimate.verdict is Verdict.OOM else target.cap_bytes
         )
-        return cls(target, replay.trace, replay.history(cap_bytes if replay.survives(cap_bytes) else UNLIMITED))
+        return cls(target, trace, replay.history(cap_bytes if replay.survives(cap_bytes) else UNLIMITED))
 
     def alive_at_peak(self) -> list[Moment]:
         """The allocations, largest first."""

@@ -12,6 +12,7 @@ from memplan.allocator.caching import LARGEST_SMALL_BLOCK, SMALL_SEGMENT_BYTES
 from memplan.allocator.history import Moment
 from memplan.pictures.playback import Playback, alive_after
 from memplan.trace import Origin
+from memplan.workload import Workload
 
 Record = dict[str, Any]
 
@@ -21,9 +22,10 @@ _ACTIONS_IF_EXPANDABLE = _ACTIONS | {"segment_alloc": ("segment_map",), "segment
 _PROTOCOL = 4
 
 
-def render_snapshot(playback: Playback, alloc_conf: str | None) -> bytes:
+def render_snapshot(playback: Playback, workload: Workload) -> bytes:
     """As in a real snapshot, the segments are as they stand after the last event."""
-    trace, is_expandable = playback.trace, AllocatorSettings.parse(alloc_conf).expandable_segments
+    trace, alloc_conf = playback.trace, playback.trace.usage.alloc_conf or workload.alloc_conf
+    is_expandable = AllocatorSettings.parse(alloc_conf).expandable_segments
     actions, frames = _ACTIONS_IF_EXPANDABLE if is_expandable else _ACTIONS, cache(_frames)
 
     def provenance(moment: Moment) -> Record:

@@ -11,7 +11,7 @@ from memplan.trace import Phase, Role
 _POINTS = 1000
 # An optimizer can step with hardly an allocation, and must still be seen.
 _LEAST_WIDTH = 0.1
-_ENDING = "after training"
+_ENDING = "afterwards"
 
 
 class Sample(NamedTuple):
@@ -40,11 +40,11 @@ class Timeline:
     spans: list[Span]
 
 
-def timeline_of(playback: Playback, is_training: bool) -> Timeline:
+def timeline_of(playback: Playback) -> Timeline:
     samples = _samples(playback)
     runs = [list(run) for _, run in groupby(samples, key=lambda sample: sample.phase)]
     phases = [run[0].phase for run in runs]
-    if is_training and Phase.BACKWARD in phases and Phase.OPTIMIZER not in phases:
+    if Phase.BACKWARD in phases and Phase.OPTIMIZER not in phases:
         after = len(phases) - phases[::-1].index(Phase.BACKWARD)
         runs.insert(after, [runs[after - 1][-1]._replace(phase=Phase.OPTIMIZER)])
     timeline, start = Timeline([], [], []), 0.0
@@ -67,7 +67,8 @@ def _highest_of_each(run: list[Sample], count: int) -> list[Sample]:
 def _samples(playback: Playback) -> list[Sample]:
     trace = playback.trace
     samples: list[Sample] = []
-    steady, ending = set(trace.steady_step), set(trace.ending)
+    # A program that never repeats a step is shown whole.
+    steady, ending = set(trace.steady_step or trace.warm_up), set(trace.ending)
     by_role, reserved_bytes, phase = dict.fromkeys(Role, 0), 0, str(Phase.FORWARD)
     for moment in playback.moments:
         reserved_bytes += reserved_change(moment)

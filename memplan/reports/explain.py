@@ -10,7 +10,7 @@ from memplan.reports.fit import render_fits
 from memplan.reports.text import paragraph, sections, size, table
 
 _NOTHING_FOUND = (
-    "No out-of-memory error was found. A job that ends with only `Killed` mostly ran out of the host's memory: "
+    "No out-of-memory error was found. A job that ends without a word may have run out of the host's memory: "
     "look in `dmesg`, or in the scheduler's record of the job."
 )
 _TITLES = {
