@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from gpu_catalog import CatalogError
-from memplan.cli import check, estimate, fit, gpus, matrix, profile, run
+from memplan.cli import advise, check, estimate, explain, fit, gpus, matrix, profile, run
 from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
 from memplan.cli.flag_order import OrderedCommand
 from memplan.errors import BadInputError, CouldNotTellError
@@ -22,6 +22,8 @@ app = typer.Typer(
 )
 app.command("fit", cls=OrderedCommand)(fit.command)
 app.command("estimate", cls=OrderedCommand)(estimate.command)
+app.command("advise", cls=OrderedCommand)(advise.command)
+app.command("explain", cls=OrderedCommand)(explain.command)
 app.command("run", cls=OrderedCommand, context_settings={"allow_interspersed_args": False})(run.command)
 app.command("check", cls=OrderedCommand)(check.command)
 app.add_typer(profile.app, name="profile")
