@@ -5,6 +5,7 @@ from memplan.errors import BadInputError
 from memplan.planning.estimate import estimate
 from memplan.planning.fit import fit
 from memplan.planning.run import run
+from memplan.planning.world_size import fewest_gpus
 from memplan.results import Breakdown, Estimate, Fit, Probe, ProbeOutcome, Verdict
 from memplan.workload import Task, Workload
 
@@ -20,6 +21,7 @@ __all__ = [
     "Verdict",
     "Workload",
     "estimate",
+    "fewest_gpus",
     "fit",
     "run",
 ]

@@ -18,6 +18,8 @@ from memplan.errors import BadInputError
 
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _OUTPUT_TAIL_BYTES = 600
+OnProgress = Callable[[Any], float | None]
+"""It may return a new time limit, counted from now."""
 VIRTUAL_GPU_VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "-1",
@@ -71,9 +73,7 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(
-        self, function: str, *args: Any, timeout_s: float, on_progress: Callable[[Any], None] | None = None
-    ) -> Any:
+    def call(self, function: str, *args: Any, timeout_s: float, on_progress: OnProgress | None = None) -> Any:
         """Return what the function returns, or raise the memplan error that it raises.
 
         TimeoutError, ChildDiedError and an interrupt all leave the child closed.
@@ -111,7 +111,7 @@ class Child:
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
 
-    def _await_reply(self, deadline: float, on_progress: Callable[[Any], None] | None) -> tuple[str, Any]:
+    def _await_reply(self, deadline: float, on_progress: OnProgress | None) -> tuple[str, Any]:
         while time.monotonic() < deadline:
             try:
                 kind, value = self._replies.get(timeout=0.25)
@@ -123,8 +123,8 @@ class Child:
                 raise ChildDiedError(self._process.wait(), self._last_output())
             if kind != "progress":
                 return kind, value
-            if on_progress:
-                on_progress(value)
+            if on_progress and (new_timeout_s := on_progress(value)) is not None:
+                deadline = time.monotonic() + new_timeout_s
         raise TimeoutError
 
     def _read_replies(self) -> None:

@@ -9,7 +9,7 @@ import typer
 from gpu_catalog import CatalogError
 from memplan.cli import advise, check, estimate, explain, fit, gpus, matrix, profile, run
 from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
-from memplan.cli.flag_order import OrderedCommand
+from memplan.cli.flag_order import ModelOrProgramCommand, OrderedCommand
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.reports.text import printable
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command("fit", cls=OrderedCommand)(fit.command)
+app.command("fit", cls=ModelOrProgramCommand)(fit.command)
 app.command("estimate", cls=OrderedCommand)(estimate.command)
 app.command("advise", cls=OrderedCommand)(advise.command)
 app.command("explain", cls=OrderedCommand)(explain.command)

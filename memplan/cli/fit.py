@@ -1,6 +1,7 @@
 """`memplan fit`"""
 
 import json
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -9,18 +10,30 @@ from typer import Option
 from memplan.cli.exit_codes import exit_code
 from memplan.cli.flag_order import in_typed_order
 from memplan.cli.option_groups import with_options
-from memplan.cli.options import GPU_HELP, GPU_MEM_HELP, Json, Limits, ProbeTimeout, limit_options, workload_options
+from memplan.cli.options import (
+    GPU_HELP,
+    GPU_MEM_HELP,
+    Json,
+    Limits,
+    ProbeTimeout,
+    ProgramOptions,
+    limit_options,
+    program_options,
+    workload_options,
+)
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
+from memplan.errors import BadInputError
 from memplan.planning.fit import fit_on
 from memplan.planning.targets import resolve_hardware
 from memplan.planning.traces import Traces
+from memplan.planning.world_size import fewest_gpus
 from memplan.probe.runner import DEFAULT_TIMEOUT_S, Prober
-from memplan.reports.fit import fits_to_dict, render_fits
+from memplan.reports.fit import fits_to_dict, render_fits, render_world
 from memplan.workload import Workload
 
 
-@with_options(workload=workload_options, limits=limit_options, pictures=picture_options)
+@with_options(workload=workload_options, limits=limit_options, how=program_options, pictures=picture_options)
 def command(
     context: typer.Context,
     gpu: Annotated[list[str] | None, Option(metavar="CARD", help=f"{GPU_HELP} Repeat for a row each.")] = None,
@@ -29,6 +42,11 @@ def command(
     workload: Workload,
     limits: Limits,
     multiple_of: Annotated[int, Option(metavar="N", help="Recommend a multiple of this.")] = 1,
+    fewest_gpus_for: Annotated[
+        int | None, Option(metavar="BATCH", help="Find how many cards FSDP needs for this batch per GPU instead.")
+    ] = None,
+    how: ProgramOptions,
+    black_box: Annotated[bool, Option("--black-box", help="Probe a program that is not PyTorch, as it is.")] = False,
     probe: Annotated[
         bool | None,
         Option("--probe/--no-probe", help="Insist on real steps, or skip them. By default they run if there is a GPU."),
@@ -37,11 +55,24 @@ def command(
     pictures: Pictures,
     as_json: Json = False,
 ) -> None:
-    """Find the largest batch that fits, and a safe one to use."""
-    rows = [
-        resolve_hardware(workload, name, size, **vars(limits))
-        for name, size in _cards_as_typed(context, gpu or [], gpu_mem or []) or [(None, None)]
-    ]
+    """Find the largest batch that fits, and a safe one to use.
+
+    In place of MODEL, end with a script: -- python train.py -b {batch}
+    """
+    cards = _cards_as_typed(context, gpu or [], gpu_mem or []) or [(None, None)]
+    if workload.command:
+        workload, probe = Workload(replace(workload.command, black_box=black_box, **vars(how))), bool(probe)
+    elif flags := in_typed_order(context, "--steps", "--fake-data", "--timeout", "--black-box"):
+        raise BadInputError(f"{flags[0]} is for a script, given after --.")
+    if fewest_gpus_for is not None:
+        if len(cards) > 1 or pictures.are_wanted:
+            raise BadInputError("--fewest-gpus-for takes one card, and draws no pictures.")
+        with progress(f"Tracing {workload.name}"):
+            options = {"gpu_mem": cards[0][1], "probe": bool(probe), "probe_timeout": probe_timeout, **vars(limits)}
+            world = fewest_gpus(workload, fewest_gpus_for, cards[0][0], **options)
+        typer.echo(json.dumps(world.to_dict(), indent=2) if as_json else render_world(world))
+        raise typer.Exit(exit_code([world.verdict]))
+    rows = [resolve_hardware(workload, name, size, **vars(limits)) for name, size in cards]
     traces = Traces(workload, detailed=pictures.are_wanted)
     with progress(f"Tracing {workload.name}") as on_progress:
         prober = Prober.if_wanted(probe, workload, probe_timeout, on_progress)

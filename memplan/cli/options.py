@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from memplan.cli.flag_order import in_typed_order
-from memplan.command import DEFAULT_TIMEOUT_S
+from memplan.cli.flag_order import in_typed_order, typed_program
+from memplan.command import DEFAULT_TIMEOUT_S, Command
 from memplan.errors import BadInputError
 from memplan.workload import MODES, OPTIMIZERS, PRECISIONS, Workload
 
@@ -53,8 +53,9 @@ def workload_options(
     gpus: Annotated[int, Option(metavar="N", help="How many GPUs the strategy spans. Batch sizes are per GPU.")] = 1,
 ) -> Workload:
     last_flag = in_typed_order(context, "--precision", "--fp16", "--bf16")[-1] if fp16 or bf16 else "--precision"
+    program = typed_program(context)
     return Workload(
-        model,
+        Command(program, gpus=gpus) if program else model,
         precision=precision.lower() if last_flag == "--precision" else last_flag.removeprefix("--"),
         optimizer=optimizer.lower(),
         mode=mode.lower(),
@@ -67,7 +68,7 @@ def workload_options(
         lora_rank=lora_rank,
         alloc_conf=alloc_conf,
         strategy=strategy and strategy.lower(),
-        gpus=gpus,
+        gpus=1 if program else gpus,
         compile=compile,
         cuda_graph=cuda_graph,
     )

@@ -7,31 +7,38 @@ import typer
 from typer import Argument, Option
 
 from memplan.cli.exit_codes import exit_code
-from memplan.cli.flag_order import in_typed_order
+from memplan.cli.one_card import OneCard, one_card_options
 from memplan.cli.option_groups import with_options
-from memplan.cli.options import GPU_HELP, GPU_MEM_HELP, Json, Limits, ProgramOptions, limit_options, program_options
+from memplan.cli.options import Json, Limits, ProgramOptions, limit_options, program_options
+from memplan.cli.pictures import Pictures, picture_options
 from memplan.command import Command
-from memplan.planning.run import run
+from memplan.planning.estimate import estimate_on
+from memplan.planning.run import batch_size_for, without_batch
+from memplan.planning.targets import resolve_hardware
+from memplan.planning.traces import Traces
+from memplan.probe.runner import Prober
 from memplan.reports.estimate import render_estimate
+from memplan.workload import Workload
 
 
-@with_options(limits=limit_options, how=program_options)
+@with_options(card=one_card_options, how=program_options, limits=limit_options, pictures=picture_options)
 def command(
-    context: typer.Context,
     program: Annotated[list[str] | None, Argument(metavar="-- COMMAND...", help="Such as: -- python train.py")] = None,
-    gpu: Annotated[str | None, Option(metavar="CARD", help=GPU_HELP)] = None,
-    gpu_mem: Annotated[str | None, Option(metavar="SIZE", help=GPU_MEM_HELP)] = None,
     *,
+    card: OneCard,
     gpus: Annotated[int, Option(metavar="N", help="How many GPUs the script sees. The first is judged.")] = 1,
     how: ProgramOptions,
     limits: Limits,
     probe: Annotated[bool, Option("--probe/--no-probe", help="Also run it on the local GPU.")] = False,
+    pictures: Pictures,
     as_json: Json = False,
 ) -> None:
     """Say whether a training script fits, by running it unmodified on a virtual GPU."""
-    if gpu is not None and gpu_mem is not None:
-        gpu, gpu_mem = (gpu, None) if in_typed_order(context, "--gpu", "--gpu-mem")[-1] == "--gpu" else (None, gpu_mem)
-    script = Command(program or [], gpus=gpus, output="stderr" if as_json else "shown", **vars(how))
-    found = run(script, gpu, gpu_mem=gpu_mem, probe=probe, **vars(limits))
-    typer.echo(json.dumps(found.to_dict(), indent=2) if as_json else f"\n{render_estimate(found, 1)}")
+    workload = Workload(Command(program or [], gpus=gpus, output="stderr" if as_json else "shown", **vars(how)))
+    hardware, traces = resolve_hardware(workload, **vars(card), **vars(limits)), Traces(workload)
+    prober = Prober.if_wanted(probe, workload, how.timeout, None)
+    found = estimate_on(hardware, traces, batch_size_for(workload, None), prober)
+    answer = without_batch(found)
+    typer.echo(json.dumps(answer.to_dict(), indent=2) if as_json else f"\n{render_estimate(answer, 1)}")
+    pictures.write(found, hardware, traces)
     raise typer.Exit(exit_code([found.verdict]))

@@ -45,6 +45,8 @@ class _Session:
                 f"{self.prober.gpu.name}, capped at {format_bytes(self.target.cap_bytes)}, stood in for "
                 f"{self.target.card.name}. Their kernels may differ, so the lower of prediction and probe counts."
             )
+        if self.target.usage.ranks > 1:
+            notes.append("The probe ran one rank with no peers. Its kernels are real, and NCCL's share is assumed.")
         return replace(
             answer,
             confirmed=True,

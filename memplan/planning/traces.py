@@ -1,6 +1,7 @@
 """The traces of one workload, shared between the cards and batch sizes for which they are true."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from gpu_catalog import Card
 from memplan.attention_kernels import AttentionKernels
@@ -57,7 +58,9 @@ class Traces:
             return request_trace(self.workload, batch_size, card, self._detail)
         from memplan.scripts.tracing import trace_command
 
-        return trace_command(self.workload.command, batch_size, card)
+        # What it prints is worth seeing once.
+        command = replace(self.workload.command, output="hidden") if self._traced else self.workload.command
+        return trace_command(command, batch_size, card)
 
     def _known(self, card: Card) -> dict[int, Trace]:
         return {trace.batch_size: trace for scope, trace in self._traced if scope == _scope(trace, card)}

@@ -7,18 +7,13 @@ from typing import Any
 
 from gpu_catalog import Card
 from memplan.child import Child, ChildDiedError
+from memplan.child.process import VIRTUAL_GPU_VARIABLES
 from memplan.errors import CouldNotTellError
 from memplan.trace import Detail, Trace
 from memplan.workload import Workload
 
 TIME_LIMIT_S = 600
-_ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "HIP_VISIBLE_DEVICES": "-1",
-    "USE_HUB_KERNELS": "NO",
-    "TORCHDYNAMO_DISABLE": "1",
-    "OMP_NUM_THREADS": "1",
-}
+_ENVIRONMENT = {**VIRTUAL_GPU_VARIABLES, "OMP_NUM_THREADS": "1"}
 
 _lock = threading.Lock()
 _workers: dict[int, Child] = {}

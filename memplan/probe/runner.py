@@ -17,6 +17,7 @@ from memplan.workload import Workload
 
 DEFAULT_TIMEOUT_S = 600.0
 ENTRY_POINT = "memplan.probe.measure:measure"
+_COMPILE_S = 3600
 NO_GPU_HERE = "--probe needs a GPU, and this machine has none. Leave it out to get a prediction."
 OnProgress = Callable[[str], None]
 """Receives a line that says what is being done."""
@@ -32,24 +33,25 @@ def run_in_child(
     selection: Mapping[str, str] | None = None,
 ) -> Probe:
     """`selection` is the environment that picks the GPU."""
+    if request.workload.command:
+        from memplan.probe.programs import probe_program
+
+        return probe_program(request.workload.command, request, timeout_s, selection or {})
     # The workload's allocator settings replace any in the environment, so that probe and prediction agree.
     variables = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
     environment = {**dict.fromkeys(variables, request.workload.alloc_conf or ""), "USE_HUB_KERNELS": "NO"}
     environment |= selection or {}
-    if request.workload.command:
-        from memplan.probe.programs import probe_program
+    steps_done, compiles = 0, request.workload.compile
 
-        return probe_program(request.workload.command, request, timeout_s, environment)
-    steps_done = 0
-
-    def count(step: int) -> None:
+    def count(step: int) -> float | None:
         nonlocal steps_done
         steps_done = step
         on_step(step)
+        return timeout_s if compiles and step == 1 else None  # the first step compiles, and is not counted
 
     try:
         with Child(environment) as child:
-            return child.call(ENTRY_POINT, request, timeout_s=timeout_s, on_progress=count)
+            return child.call(ENTRY_POINT, request, timeout_s=timeout_s + compiles * _COMPILE_S, on_progress=count)
     except ChildDiedError as error:
         outcome, detail = ProbeOutcome.KILLED, str(error)
     except TimeoutError:
@@ -87,7 +89,7 @@ class Prober:
     @property
     def _local_target(self) -> Target:
         """A probe runs one rank alone, however many the job has."""
-        return Target(self.card, communication_bytes=NCCL_ALONE_BYTES if self.workload.strategy else 0)
+        return Target(self.card, communication_bytes=NCCL_ALONE_BYTES if self.workload.strategy == "ddp" else 0)
 
     def imitates(self, target: Target) -> bool:
         return target.card.id == "generic" or not self.gpu.is_a(target.card)
@@ -105,7 +107,7 @@ class Prober:
     def run(self, target: Target, batch_size: int) -> Probe:
         # On the target card itself, the real context takes its own share, which beats the catalog's figure.
         is_same_size = target.card.capacity_bytes >= self.gpu.capacity_bytes * 0.995
-        is_itself = not self.imitates(target) and is_same_size and self.workload.gpus == 1
+        is_itself = not self.imitates(target) and is_same_size and not target.communication_bytes
         request = ProbeRequest(
             workload=self.workload,
             batch_size=batch_size,

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from memplan.reports.estimate import render_estimate
 from memplan.reports.probes import render_probes
 from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
-from memplan.results import Fit, Verdict
+from memplan.results import Estimate, Fit, Verdict
 
 
 def fits_to_dict(fits: Sequence[Fit]) -> dict[str, Any]:
@@ -22,6 +23,16 @@ def render_fits(fits: Sequence[Fit]) -> str:
         *map(render_probes, fits),
         assumption_list(fits),
     )
+
+
+def render_world(found: Estimate) -> str:
+    """The answer to how many cards a job needs."""
+    gpus = found.workload.gpus
+    if found.verdict is Verdict.UNKNOWN:
+        return render_estimate(found, 1)
+    advice = "Each must hold one block and the activations: try --checkpointing, or a smaller batch."
+    answer = f"Use {gpus} x {card_label(found)}." if found.fits else f"Not even {gpus:,} cards are enough. {advice}"
+    return sections(paragraph(answer), render_estimate(found, 1))
 
 
 def _worst(fits: Sequence[Fit]) -> Fit:

@@ -5,9 +5,10 @@ is saved between them. `fusion.py` then runs the graphs as Inductor's code would
 piece runs eagerly, with a note.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -102,7 +103,8 @@ class _Compiled:
             keep_inference_input_mutations=False,
         )
         try:
-            with _tracing():
+            with _tracing(), warnings.catch_warnings():
+                warnings.filterwarnings("error", ".*autograd kernel was not registered")  # its gradient would be lost
                 graph(*(_free_copy(leaf) for leaf in leaves if isinstance(leaf, Tensor)))
         except Exception as error:  # anything that the model does with values, or that AOTAutograd lacks
             cause = describe_exception(error).partition(":")[0]
@@ -129,9 +131,21 @@ def _free_copy(tensor: Tensor) -> Tensor:
     return copy.requires_grad_(tensor.requires_grad)
 
 
+@cache
+def _mend_autograd_on_meta() -> None:
+    """While tracing, a composite that also has a meta kernel in Python would be taken for one with no derivative."""
+    keys = torch._C.DispatchKey
+    for table in torch._decomp.global_decomposition_table.values():
+        for overload in table:
+            has_kernel = getattr(overload, "has_kernel_for_dispatch_key", lambda key: False)
+            if has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.AutogradMeta):  # type: ignore[attr-defined]
+                overload.py_impl(keys.AutogradMeta)(overload.decompose)  # type: ignore[attr-defined]
+
+
 @contextmanager
 def _tracing() -> Iterator[None]:
     """Checkpoints need Dynamo to mark them, so their hooks end the attempt."""
+    _mend_autograd_on_meta()
     hooks_refused = torch.autograd.graph.disable_saved_tensors_hooks("checkpointing is not traced")
     with _disable_current_modes(), flag("in_kernel"), flag("is_compiling"), hooks_refused:
         torch.compiler._is_compiling_flag = True  # libraries then leave out their checks of values
