@@ -134,6 +134,20 @@ def _is_finite(input: Tensor) -> Tensor:
     return result
 
 
+@_composite(aten.ctc_loss.Tensor)
+def _ctc_loss(log_chances: Tensor, targets: Tensor, lengths: Tensor, target_lengths: Tensor, *options: Any) -> Tensor:
+    """Lengths that are not known are taken to be the longest possible."""
+
+    def on_host(given: Tensor, longest: int) -> list[int]:
+        return given.flatten().tolist() if values.is_known(given) else [longest] * given.numel()
+
+    steps = len(log_chances)
+    longest_target = min(steps, targets.shape[-1])
+    return aten.ctc_loss(
+        log_chances, targets, on_host(lengths, steps), on_host(target_lengths, longest_target), *options
+    )
+
+
 @_composite(aten.one_hot.default)
 def _one_hot(indices: Tensor, classes: int = -1) -> Tensor:
     classes = int(indices.max()) + 1 if classes == -1 else classes

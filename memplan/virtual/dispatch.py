@@ -10,7 +10,7 @@ from memplan.errors import ADVICE_ON_KERNELS, CouldNotTellError
 from memplan.trace import Role
 from memplan.virtual import host, readback, selections, values
 from memplan.virtual.composites import CUDA_COMPOSITES, run_composite
-from memplan.virtual.distributed import run_collective
+from memplan.virtual.distributed import run_collective, run_on_shards
 from memplan.virtual.kernel import RULES, Action, Fresh, Given, Kernel, Plan
 from memplan.virtual.operators import Operator, describe
 from memplan.virtual.rules.checks import CHECKS
@@ -55,7 +55,8 @@ class VirtualDispatch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(_is_wrapper, types)):
-            return NotImplemented  # it comes back with the plain tensors within
+            with self:  # given NotImplemented, the wrapper comes back with the plain tensors within it
+                return run_on_shards(func, args, kwargs or {})
         operator, kwargs = describe(func), kwargs or {}
         if torch._C._get_dispatch_mode(_FAKE_MODE):  # DTensor works out the shapes of its results in it
             return func(*args, **kwargs)

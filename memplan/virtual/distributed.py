@@ -11,6 +11,8 @@ from torch._ops import OpOverload
 from memplan.virtual import values
 from memplan.virtual.state import is_virtual, map_leaves, tensors_in
 
+_ON_LISTS = ("aten::_foreach_", "aten::_fused_")
+_MOST_GATHERED_VALUES = 1024
 _init_process_group = dist.init_process_group
 
 
@@ -47,9 +49,23 @@ def run_collective(overload: OpOverload, args: Any, kwargs: Any) -> Any:
     return map_leaves(torch.Tensor, lambda tensor: originals[id(tensor)][1], result)
 
 
+def run_on_shards(overload: OpOverload, args: Any, kwargs: Any) -> Any:
+    """An optimizer's element-wise operators on lists of DTensors. DTensor itself takes a minute to plan them."""
+    first = args[0][0] if args and isinstance(args[0], list) and args[0] else None
+    is_elementwise = overload.name().startswith(_ON_LISTS) and "norm" not in overload.name() and "max" not in overload.name()
+    if not is_elementwise or not hasattr(first, "_spec"):
+        return NotImplemented
+    local_args, local_kwargs = map_leaves(type(first), lambda tensor: tensor._local_tensor, (args, kwargs))
+    results = overload(*local_args, **local_kwargs)
+    if results is None:
+        return None
+    return [type(first)(local, whole._spec, requires_grad=False) for local, whole in zip(results, args[0], strict=True)]
+
+
 def _fill_from_peers(outputs: list[torch.Tensor], inputs: list[torch.Tensor], *, gathers: bool) -> None:
     """Ranks gather each other's sizes before they gather data, so known values must arrive."""
-    own = values.contents(inputs[0]) if gathers and len(inputs) == 1 and inputs[0].numel() else None
+    is_small = len(inputs) == 1 and 0 < inputs[0].numel() <= _MOST_GATHERED_VALUES
+    own = values.contents(inputs[0]) if gathers and is_small else None
     for output in filter(is_virtual, outputs):
         if own is None or output.nbytes != output.untyped_storage().nbytes():
             values.forget([output])
