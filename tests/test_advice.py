@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from memplan import Workload
 from memplan.advice.advise import advise
+from memplan.advice.bounds import Shares
 from memplan.advice.combinations import least_upheaval_first
 from memplan.advice.plans import Plan, Traits
-from memplan.advice.remedies import Remedy, Shares, remedies_for
-from memplan.workload import STRATEGIES
+from memplan.advice.remedies import Remedy, remedies_for
 
 SMALL = "resnet18 --input-shape 3,64,64"
 LLAMA = "hf:tests/data/configs/llama --seq-len 64"
-ANY_MODEL = Traits(True, True, True, 3, frozenset({"fp32", "fp16", "bf16"}), is_amd=False)
+ANY_MODEL = Traits(True, True, True, 3, frozenset({"fp32", "fp16", "bf16"}), is_amd=False, state_share=0.1)
 
 
 def remedies_in(option):
@@ -51,16 +51,15 @@ def test_a_convolutional_network_on_a_card_without_bf16(proven):
 
 
 def test_remedies_combine_where_none_is_enough_alone(proven):
-    options = proven(f"{LLAMA} -b 8 --gpu a10 --allocator-cap 200MiB", top=2)
-    assert options and all(len(option["changes"]) > 1 for option in options)
-    assert any("lora" in remedies_in(option) for option in options)
+    (option,) = proven("resnet18 --input-shape 3,2048,2048 -b 2 --gpu a10 --allocator-cap 1700MiB", top=1)
+    assert {"mixed_precision", "checkpointing"} <= set(remedies_in(option))
 
 
-@pytest.mark.skipif("fsdp" not in STRATEGIES, reason="needs --strategy fsdp")
-def test_sharding_keeps_the_global_batch(proven):
-    options = proven(f"{LLAMA} -b 8 --gpu a10 --allocator-cap 250MiB", top=1)
-    workload, batch_size = options[0]["estimate"]["workload"], options[0]["estimate"]["batch_size"]
-    assert "sharding" in remedies_in(options[0]) and batch_size * workload["gpus"] * workload["accumulate"] == 8
+def test_a_language_model_gets_sharding_with_the_same_global_batch_then_lora(proven):
+    sharded, adapted = proven(f"{LLAMA} -b 4 --gpu a10 --allocator-cap 250MiB", top=2)
+    assert (remedies_in(sharded), remedies_in(adapted)) == (["sharding"], ["lora"])
+    assert sharded["estimate"]["batch_size"] * sharded["estimate"]["workload"]["gpus"] == 4
+    assert not sharded["changes"][0]["warning"]
 
 
 def test_inference_gets_a_smaller_batch_first_and_nothing_for_training(proven):

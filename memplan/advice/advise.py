@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
-from math import prod
 
 from gpu_catalog import Card, load_catalog
+from memplan.advice.bounds import is_hopeless
 from memplan.advice.changes import Case, describe
 from memplan.advice.combinations import Combination, least_upheaval_first
 from memplan.advice.options import Advice, Option
 from memplan.advice.plans import Plan, Traits
-from memplan.advice.remedies import Remedy, Shares, remedies_for
+from memplan.advice.remedies import Remedy, remedies_for
 from memplan.advice.simulator import Simulator
 from memplan.counts import checked_count
 from memplan.errors import BadInputError
@@ -64,7 +64,7 @@ def advise(
     trace = traces.traced(cards[0], asked.batch_size)
     if doubt := reason_for_doubt(trace, workload):
         return Advice(found, obstacle=doubt)
-    search = _Search(asked, found, Traits.of(workload, trace, cards), simulator, on_progress)
+    search = _Search(asked, found, Traits.of(found, trace, cards), simulator, on_progress)
     return Advice(found, (*islice(search.fixes(), top), *islice(search.larger_cards(), 1)))
 
 
@@ -92,9 +92,7 @@ class _Search:
                 yield option
 
     def _trial(self, combination: Combination) -> bool | None:
-        if _is_hopeless(combination, self._found):
-            return False
-        return self._seems_to_fit(self._plan(dict.fromkeys(combination, _STRONGEST)))
+        return self._seems_to_fit(dict.fromkeys(combination, _STRONGEST))
 
     def _mildest(self, remedies: list[Remedy]) -> Plan:
         """Lower each dose as far as the others allow, starting with the remedy that changes most."""
@@ -102,7 +100,7 @@ class _Search:
         for remedy in remedies:
 
             def is_too_mild(count: int, remedy: Remedy = remedy) -> bool:
-                return not self._seems_to_fit(self._plan(doses | {remedy: count - 1}))
+                return not self._seems_to_fit(doses | {remedy: count - 1})
 
             doses[remedy] = largest_passing(is_too_mild, 1, len(remedy.doses(self._asked, self._traits)) - 1)
         return self._plan(doses)
@@ -114,8 +112,11 @@ class _Search:
                 plan = choices[min(doses[remedy], len(choices) - 1)]
         return plan
 
-    def _seems_to_fit(self, plan: Plan) -> bool | None:
+    def _seems_to_fit(self, doses: dict[Remedy, int]) -> bool | None:
         """Each batch of a step after the second repeats it, so the search saves their time. `_proven` does not."""
+        plan = self._plan(doses)
+        if is_hopeless(self._found, plan.workload, (remedy.least_shares for remedy in doses)):
+            return False
         self._say(plan)
         return self._simulator.fits(plan.changed(accumulate=min(plan.workload.accumulate, 2)))
 
@@ -130,16 +131,3 @@ class _Search:
     def _say(self, plan: Plan) -> None:
         if self._on_progress:
             self._on_progress(f"Simulating fixes: {' '.join(plan.flags_since(self._asked))}")
-
-
-def _is_hopeless(combination: Combination, found: Estimate) -> bool:
-    """Whether what the remedies must leave is already too much, at the peak or when the optimizer steps."""
-    parts = found.breakdown
-    assert parts is not None and found.available_bytes is not None and found.margin is not None
-    share = Shares(*map(prod, zip(*(remedy.least_shares for remedy in combination), strict=True)))
-    lasting_bytes = parts.parameters_bytes * share.parameters + parts.optimizer_state_bytes * share.optimizer_state
-    at_peak_bytes = parts.gradients_bytes * share.gradients + parts.activations_bytes * share.activations
-    # The peak can come before the gradients do, but no optimizer keeps more than twice their size.
-    at_step_bytes = parts.optimizer_state_bytes / 2 * share.gradients
-    room_bytes = (found.available_bytes - parts.cuda_context_bytes) * (1 - found.margin)
-    return lasting_bytes + max(at_peak_bytes, at_step_bytes) > room_bytes

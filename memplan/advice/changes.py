@@ -34,6 +34,11 @@ def describe(remedy: str, case: Case) -> Change:
 _Words = tuple[str, str, str, str]
 
 
+def _note(case: Case, beginning: str) -> str:
+    """The assumptions say how the simulation did a thing, and the user must do it the same way."""
+    return next((note for note in case.estimate.assumptions if note.startswith(beginning)), "")
+
+
 def _expandable_segments(case: Case) -> _Words:
     code = f'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "{case.fixed.workload.alloc_conf}"\n# before the first use of CUDA'
     return "expandable segments", "None to the training. It needs Linux and torch 2.1 or later.", code, ""
@@ -51,7 +56,7 @@ def _channels_last(case: Case) -> _Words:
 
 
 def _checkpointing(case: Case) -> _Words:
-    how = next((note for note in case.estimate.assumptions if note.startswith("Checkpointing is")), "")
+    how = _note(case, "Checkpointing is")
     if "gradient_checkpointing_enable" in how:
         code = 'model.gradient_checkpointing_enable({"use_reentrant": False})'
     elif "set_grad_checkpointing" in how:
@@ -73,6 +78,8 @@ def _mixed_precision(case: Case) -> _Words:
             f'scaler = torch.amp.GradScaler("cuda")  # once\n{code}\n'
             "scaler.scale(loss).backward()\nscaler.step(optimizer)\nscaler.update()"
         )
+    if _note(case, "Mixed precision is FSDP's policy"):
+        code = f"# in place of autocast, give fully_shard a MixedPrecisionPolicy for {workload.precision}"
     cost = "Rounding differs a little. On a card with tensor cores it is mostly faster."
     return f"mixed precision ({workload.precision})", cost, code, ""
 
@@ -86,9 +93,15 @@ def _half_weights(case: Case) -> _Words:
 
 def _sharding(case: Case) -> _Words:
     fixed, before, after = case.fixed, case.asked.global_batch_size, case.fixed.global_batch_size
+    policy, option = "", ""
+    if _note(case, "Mixed precision is FSDP's policy"):
+        policy = f"policy = MixedPrecisionPolicy({_DTYPES[fixed.workload.precision]}, reduce_dtype=torch.float32)\n"
+        option = ", mp_policy=policy"
     code = (
-        f"# on each of {fixed.workload.gpus} ranks under torchrun, with batch_size={fixed.batch_size}\n"
-        "for block in blocks:\n    torch.distributed.fsdp.fully_shard(block)\ntorch.distributed.fsdp.fully_shard(model)"
+        f"# under torchrun: {fixed.workload.gpus} ranks, each with batches of {fixed.batch_size}\n"
+        f'with torch.device("meta"):\n    model = build()\n{policy}'
+        f"for part in [*blocks, model]:\n    torch.distributed.fsdp.fully_shard(part{option})\n"
+        'model.to_empty(device="cuda")  # then load or initialise the weights'
     )
     warnings = [
         f"The global batch grows from {before:,} to {after:,}." if after != before else "",

@@ -28,19 +28,21 @@ def least_upheaval_first(remedies: Sequence[Remedy], trial: Trial) -> Iterator[C
         return any(combination <= other if outcome is False else other <= combination for other in others)
 
     # Most jobs need one remedy, and trying each alone also finds those that the model does not allow.
-    usable = [remedy for remedy in remedies if passes(frozenset([remedy])) is not None]
+    usable = [remedy for remedy in remedies if remedy.is_slow or passes(frozenset([remedy])) is not None]
     usable.sort(key=lambda remedy: remedy.upheaval)
-    found: list[Combination] = []
+    quick = [remedy for remedy in usable if not remedy.is_slow]
+    found: list[set[str]] = []
     for combination in _all_combinations(usable):
-        if any(other <= combination for other in found) or is_implied(None, combination):
+        names = {remedy.name for remedy in combination}
+        if any(other <= names for other in found) or is_implied(None, combination):
             continue
         if not known.get(combination) and is_implied(False, combination):
             continue
         if passes(combination):
-            found.append(combination)
+            found.append(names)
             yield combination
         elif len(combination) > 1:
-            for remedy in usable:
+            for remedy in quick:
                 grown = combination | {remedy}
                 if _is_consistent(grown) and not is_implied(True, grown) and passes(grown) is False:
                     combination = grown

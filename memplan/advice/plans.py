@@ -5,7 +5,9 @@ from importlib.util import find_spec
 from typing import Any, Self
 
 from gpu_catalog import Card
+from memplan.advice.bounds import state_share
 from memplan.flags import flag, workload_flags
+from memplan.results import Estimate
 from memplan.trace import Trace
 from memplan.workload import Workload
 from memplan.workspaces import ConvolutionWorkspace
@@ -44,9 +46,10 @@ class Traits:
     number_formats: frozenset[str]
     """Those that every card in question supports."""
     is_amd: bool
+    state_share: float
 
     @classmethod
-    def of(cls, workload: Workload, trace: Trace, cards: list[Card]) -> Self:
+    def of(cls, found: Estimate, trace: Trace, cards: list[Card]) -> Self:
         """The trace must have its layers."""
         kinds = {layer.type for layer in trace.layers}
         # A Task says nothing of its samples, but a transformers model in it shows by its name.
@@ -54,10 +57,12 @@ class Traits:
             kind.endswith(("LM", "LMHeadModel")) for kind in kinds
         )
         return cls(
-            has_batch_norm=workload.is_training and any("BatchNorm" in kind and "Frozen" not in kind for kind in kinds),
+            has_batch_norm=found.workload.is_training
+            and any("BatchNorm" in kind and "Frozen" not in kind for kind in kinds),
             has_convolutions=any(isinstance(size, ConvolutionWorkspace) for size in trace.sizes),
             takes_lora=is_language_model and find_spec("peft") is not None,
             sample_rank=trace.sample.count("x") + 1,
             number_formats=frozenset.intersection(*(frozenset(card.precisions) for card in cards)),
             is_amd=any(card.architecture.is_amd for card in cards),
+            state_share=state_share(found),
         )

@@ -2,29 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
+from memplan.advice.bounds import Shares
 from memplan.advice.plans import Plan, Traits
 from memplan.allocator import AllocatorSettings
-from memplan.workload import STRATEGIES
 
 LORA_RANK = 16
 _GPUS_IN_A_MACHINE = 8
 _MOST_GPUS = 512
+# Below this share of the card, all that more GPUs do is split the batch, which accumulation does on one.
+_LEAST_SHARE_TO_SHARD = 0.2
 _MOST_SPLITS = 64
 _FINE_BATCH = 4
 
 Doses = Callable[[Plan, Traits], list[Plan]]
 """The plan with the remedy applied, from the mildest dose to the strongest. Empty if it does not apply."""
-
-
-class Shares(NamedTuple):
-    """The least that a remedy can leave of each part. These only spare hopeless simulations, and prove nothing."""
-
-    parameters: float = 1
-    gradients: float = 1
-    optimizer_state: float = 1
-    activations: float = 1
 
 
 @dataclass(frozen=True)
@@ -36,6 +28,8 @@ class Remedy:
     least_shares: Shares
     setting: str = ""
     """Two remedies that change one setting exclude each other."""
+    is_slow: bool = False
+    """To simulate, so it is tried only when its turn comes."""
 
 
 def remedies_for(plan: Plan, traits: Traits) -> list[Remedy]:
@@ -50,8 +44,8 @@ def remedies_for(plan: Plan, traits: Traits) -> list[Remedy]:
         Remedy("mixed_precision", _mixed_precision, 12, on_activations, "precision"),
         Remedy("checkpointing", _checkpointing, 14, on_activations),
         Remedy("half_weights", _half_weights, 150 if is_training else 13, Shares(0.5, 0.5, 0.5, 0), "precision"),
-        Remedy("sharding", _sharding_in_a_machine, 40 + split, Shares(0, 0, 0, 0), "strategy"),
-        Remedy("sharding", _sharding_over_machines, 120 + split, Shares(0, 0, 0, 0), "strategy"),
+        Remedy("sharding", _sharding_in_a_machine, 40 + split, on_activations, "strategy", is_slow=True),
+        Remedy("sharding", _sharding_over_machines, 120 + split, on_activations, "strategy", is_slow=True),
         Remedy("accumulation", _accumulation, 10 + split, on_activations, "batch"),
         Remedy("smaller_batch", _smaller_batch, 60 if is_training else 4, on_activations, "batch"),
         Remedy("lora", _lora, 100, Shares(1, 0, 0, 0)),
@@ -95,18 +89,18 @@ def _half_weights(plan: Plan, traits: Traits) -> list[Plan]:
     return [plan.changed(precision=f"{formats[0]}-true")] if applies else []
 
 
-def _sharding_in_a_machine(plan: Plan, _: Traits) -> list[Plan]:
-    return _sharded(plan, 2, max(_GPUS_IN_A_MACHINE, plan.workload.gpus))
+def _sharding_in_a_machine(plan: Plan, traits: Traits) -> list[Plan]:
+    return _sharded(plan, traits, 2, max(_GPUS_IN_A_MACHINE, plan.workload.gpus))
 
 
-def _sharding_over_machines(plan: Plan, _: Traits) -> list[Plan]:
-    return _sharded(plan, max(_GPUS_IN_A_MACHINE, plan.workload.gpus) + 1, _MOST_GPUS)
+def _sharding_over_machines(plan: Plan, traits: Traits) -> list[Plan]:
+    return _sharded(plan, traits, max(_GPUS_IN_A_MACHINE, plan.workload.gpus) + 1, _MOST_GPUS)
 
 
-def _sharded(plan: Plan, fewest_gpus: int, most_gpus: int) -> list[Plan]:
+def _sharded(plan: Plan, traits: Traits, fewest_gpus: int, most_gpus: int) -> list[Plan]:
     """Each GPU takes its part of the global batch, rounded up."""
     workload = plan.workload
-    if "fsdp" not in STRATEGIES or not workload.is_training:
+    if workload.cuda_graph or not workload.is_training or traits.state_share < _LEAST_SHARE_TO_SHARD:
         return []
     factors = [2**power for power in range(workload.strategy == "fsdp", _MOST_GPUS.bit_length())]
     return [
