@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from gpu_catalog import CatalogError
-from memplan.cli import advise, estimate, explain, fit, gpus, run
+from memplan.cli import advise, check, estimate, explain, fit, gpus, matrix, profile, run
 from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
-from memplan.cli.flag_order import OrderedCommand
-from memplan.errors import BadInputError
+from memplan.cli.flag_order import ModelOrProgramCommand, OrderedCommand
+from memplan.errors import BadInputError, CouldNotTellError
 from memplan.reports.text import printable
 
 app = typer.Typer(
@@ -20,11 +20,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.command("fit", cls=OrderedCommand)(fit.command)
+app.command("fit", cls=ModelOrProgramCommand)(fit.command)
 app.command("estimate", cls=OrderedCommand)(estimate.command)
 app.command("advise", cls=OrderedCommand)(advise.command)
 app.command("explain", cls=OrderedCommand)(explain.command)
 app.command("run", cls=OrderedCommand, context_settings={"allow_interspersed_args": False})(run.command)
+app.command("check", cls=OrderedCommand)(check.command)
+app.add_typer(profile.app, name="profile")
+app.command("matrix", cls=OrderedCommand)(matrix.command)
 app.command("gpus")(gpus.command)
 
 
@@ -56,6 +59,9 @@ def main() -> None:
             typer.echo(printable(line), err=True)
         typer.echo(f"Error: {printable(str(error))}", err=True)
         sys.exit(BAD_INPUT)
+    except CouldNotTellError as error:
+        typer.echo(f"Could not tell: {printable(str(error))}", err=True)
+        sys.exit(COULD_NOT_TELL)
     except Exception:  # Python's own exit code for a crash is 1, which here would mean "does not fit"
         typer.echo(f"{traceback.format_exc()}This is a bug in memplan. Please report it.", err=True)
         sys.exit(COULD_NOT_TELL)
