@@ -1,6 +1,9 @@
 """Will this PyTorch job fit on that GPU? Importing this package never imports torch."""
 
+from memplan.advice.advise import advise
+from memplan.advice.options import Advice
 from memplan.command import Command
+from memplan.diagnosis.explanation import Explanation, explain
 from memplan.errors import BadInputError
 from memplan.planning.estimate import estimate
 from memplan.planning.fit import fit
@@ -10,17 +13,21 @@ from memplan.results import Breakdown, Estimate, Fit, Probe, ProbeOutcome, Verdi
 from memplan.workload import Task, Workload
 
 __all__ = [
+    "Advice",
     "BadInputError",
     "Breakdown",
     "Command",
     "Estimate",
+    "Explanation",
     "Fit",
     "Probe",
     "ProbeOutcome",
     "Task",
     "Verdict",
     "Workload",
+    "advise",
     "estimate",
+    "explain",
     "fewest_gpus",
     "fit",
     "run",

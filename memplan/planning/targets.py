@@ -27,7 +27,7 @@ Size = int | str
 MEASURED_MARGIN = 0.03
 _MARGIN_FOR_OTHER_KERNELS = 0.04
 _MARGIN_FOR_ROCM = 0.08
-_MARGIN_FOR_COMPILER = 0.1
+_MARGIN_FOR_COMPILER = 0.08
 _OVERHEAD_DOUBT_BYTES = 128 * MIB
 # Outside the allocator: measured on an H100 with one rank, and the most that public logs of several ranks show.
 NCCL_ALONE_BYTES, _NCCL_WITH_PEERS_BYTES = 564 * MIB, 1115 * MIB

@@ -76,7 +76,6 @@ class _Compiled:
     def _traced(self, leaves: list[Any], structure: pytree.TreeSpec) -> Callable[..., Any] | None:
         from torch._functorch.aot_autograd import aot_function
         from torch._functorch.partitioners import min_cut_rematerialization_partition
-        from torch._inductor.decomposition import select_decomp_table
 
         from memplan.virtual.fusion import as_inductor_would
 
@@ -99,7 +98,7 @@ class _Compiled:
             call,
             as_inductor_would,
             partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
-            decompositions=select_decomp_table(),
+            decompositions=_decompositions(),
             keep_inference_input_mutations=False,
         )
         try:
@@ -129,6 +128,16 @@ def _free_copy(tensor: Tensor) -> Tensor:
     device = META if tensor.is_meta else "cpu"
     copy = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
     return copy.requires_grad_(tensor.requires_grad)
+
+
+@cache
+def _decompositions() -> dict[Any, Any]:
+    import torch._inductor.lowering  # some decompositions look into it
+    from torch._inductor.decomposition import select_decomp_table
+
+    # Before torch 2.14 this one stays whole and keeps its input alive, which is the higher case.
+    whole = torch.ops.aten.max_pool2d_with_indices_backward.default
+    return {operator: function for operator, function in select_decomp_table().items() if operator is not whole}
 
 
 @cache

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from memplan.virtual.operators import describe
-from memplan.virtual.state import CUDA, META, map_leaves, thread
+from memplan.virtual.state import CUDA, META, map_leaves, tensors_in, thread
 from memplan.virtual.values import forget
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -28,6 +28,7 @@ _FUSED_THOUGH_UNTAGGED = {
     *(aten.select_scatter, aten.full, aten.empty, aten.scalar_tensor, aten.arange, aten.lift_fresh_copy),
     *(aten.avg_pool2d, aten.avg_pool2d_backward, aten.max_pool2d_with_indices_backward),
 }
+_WEIGHT_POSITIONS: dict[Any, int] = {aten.convolution.default: 1, aten.convolution_backward.default: 2}
 # Inductor writes a value down, and does not compute it again for each user, once that would take many reads.
 _MOST_READS = 4
 
@@ -69,6 +70,8 @@ class _Schedule:
         self._freed_after: dict[Node, list[Node]] = defaultdict(list)
         for value, reader in last_reader.items():
             self._freed_after[reader].append(value)
+        self._convolutions = [node for node in self._nodes if node.target in _WEIGHT_POSITIONS]
+        self._is_channels_last = not any(map(_is_slow_channels_last, self._convolutions))
 
     def _write(self, node: Node) -> None:
         while self._kinds[node] is _Kind.VIEW:
@@ -90,14 +93,26 @@ class _Schedule:
         placeholders = [node for node in self._nodes if node.op == "placeholder"]
         values = dict(zip(placeholders, inputs, strict=True))
         inputs.clear()
+        for node in self._convolutions if self._is_channels_last else ():
+            for operand in node.all_input_nodes[:2] if node.target is aten.convolution.default else ():
+                if operand in values and values[operand].dim() == 4:
+                    values[operand] = values[operand].contiguous(memory_format=torch.channels_last)
         for node in self._nodes:
             if node.op == "output":
                 return map_arg(node.args[0], values.__getitem__)
             if self._exists[node] and node not in values:
+                values.pop(self._overwritten_by(node), None)
                 values[node] = self._value(node, values)
             for value in self._freed_after[node]:
-                del values[value]
+                values.pop(value, None)
         raise AssertionError("a graph ends with its output")
+
+    def _overwritten_by(self, node: Node) -> Any:
+        """An element-wise kernel works in place on an operand of its own size that nothing else will read."""
+        if self._kinds[node] is not _Kind.WRITTEN or _kind_of(node) is not _Kind.FUSED:
+            return None
+        dying = (value for value in self._freed_after[node] if value is not node)
+        return next((value for value in dying if _bytes(value) == _bytes(node)), None)
 
     def _value(self, node: Node, values: dict[Node, Any]) -> Any:
         if self._kinds[node] is _Kind.WRITTEN or node.op == "get_attr":
@@ -105,6 +120,8 @@ class _Schedule:
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target in (aten.view.default, aten._unsafe_view.default):
             return args[0].reshape(args[1])  # a kernel rule may have laid its result out otherwise than in the trace
+        if self._is_channels_last and node.target in _WEIGHT_POSITIONS:
+            return _convolve_channels_last(node, args)
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
@@ -122,6 +139,35 @@ def _kind_of(node: Node) -> _Kind:
         return _Kind.WRITTEN
     is_fused = torch.Tag.pointwise in node.target.tags or packet in _FUSED_THOUGH_UNTAGGED
     return _Kind.FUSED if is_fused or node.target.namespace == "prims" else _Kind.LIBRARY
+
+
+def _is_slow_channels_last(convolution: Node) -> bool:
+    """Inductor makes a whole graph channels-last unless it has a grouped or a narrowing convolution."""
+    is_forward = convolution.target is aten.convolution.default
+    weight = convolution.args[_WEIGHT_POSITIONS[convolution.target]].meta["val"]  # type: ignore[union-attr]
+    groups: Any = convolution.args[-1 if is_forward else -2]
+    is_narrowing = 2 * weight.shape[0] <= weight.shape[1] and weight.shape[2] > 1
+    return weight.dim() != 4 or (groups > 1 and weight.shape[1] > 1) or is_narrowing
+
+
+def _convolve_channels_last(node: Any, args: Any) -> Any:
+    """The results get the strides that they have in the trace, on which its later views rely."""
+    result = node.target(*map_leaves(Tensor, _seen_as_channels_last, args))
+    for tensor, example in zip(tensors_in([result]), tensors_in([node.meta["val"]]), strict=False):
+        if tensor.shape == example.shape:
+            tensor.as_strided_(example.shape, example.stride())
+    return result
+
+
+def _seen_as_channels_last(tensor: Tensor) -> Tensor:
+    """Generated kernels write whichever layout is wanted, so the change costs no copy."""
+    if tensor.dim() != 4 or not tensor.is_contiguous():
+        return tensor
+    return tensor.as_strided(tensor.shape, torch._prims_common.make_channels_last_2d_strides_for(tensor.shape))
+
+
+def _bytes(node: Node) -> int:
+    return _elements(node) and _elements(node) * node.meta["val"].element_size()
 
 
 def _elements(node: Node) -> int:
