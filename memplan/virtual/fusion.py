@@ -108,10 +108,10 @@ class _Schedule:
         raise AssertionError("a graph ends with its output")
 
     def _overwritten_by(self, node: Node) -> Any:
-        """An element-wise kernel works in place on an operand of its own size that nothing else will read."""
+        """An element-wise kernel works in place on an intermediate of its own size that nothing else will read."""
         if self._kinds[node] is not _Kind.WRITTEN or _kind_of(node) is not _Kind.FUSED:
             return None
-        dying = (value for value in self._freed_after[node] if value is not node)
+        dying = (value for value in self._freed_after[node] if value is not node and not _is_input(value))
         return next((value for value in dying if _bytes(value) == _bytes(node)), None)
 
     def _value(self, node: Node, values: dict[Node, Any]) -> Any:
@@ -164,6 +164,10 @@ def _seen_as_channels_last(tensor: Tensor) -> Tensor:
     if tensor.dim() != 4 or not tensor.is_contiguous():
         return tensor
     return tensor.as_strided(tensor.shape, torch._prims_common.make_channels_last_2d_strides_for(tensor.shape))
+
+
+def _is_input(node: Node) -> bool:
+    return _is_input(node.all_input_nodes[0]) if _kind_of(node) is _Kind.VIEW else _kind_of(node) is _Kind.INPUT
 
 
 def _bytes(node: Node) -> int:

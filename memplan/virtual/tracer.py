@@ -40,6 +40,8 @@ def trace_workload(workload: Workload, batch_size: int, card: Card, detail: Deta
 def _reconcile(low: Trace | Exception, high: Trace | Exception, invented: set[str]) -> Trace:
     """Choose between two runs that were given different values for what the program read back."""
     traces = [trace for trace in (low, high) if isinstance(trace, Trace)]
+    if isinstance(low, Exception) and str(low) == str(high):
+        raise low
     if not traces:
         raise CouldNotTellError(f"The model reads values that depend on its data, and fails on invented ones. {low}")
     if len(traces) == 2 and traces[0].sizes == traces[1].sizes:

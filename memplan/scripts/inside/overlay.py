@@ -42,7 +42,7 @@ class Overlay:
     def install(self) -> None:
         wrap(builtins, "open", self._open)
         io.open = builtins.open
-        for name in ("stat", "lstat", "access", "chmod", "utime"):
+        for name in ("stat", "lstat", "access", "chmod", "utime", "listxattr", "getxattr", "setxattr"):
             wrap(os, name, self._reading)
         wrappers = {
             "remove unlink rmdir": self._delete,
