@@ -99,6 +99,16 @@ def test_prefer_fp16_uses_only_flags_that_the_program_is_known_to_take(safe):
     assert written[3]["args"] == {"--arch": "alexnet", "--batch-size": safe}
 
 
+def test_prefer_fp16_leaves_a_shared_variable_alone(safe):
+    script = f"P=fp32\n{TRAIN} -b 32 --precision $P\n{TRAIN} -b {safe + 64} --precision "
+    assert trim("p.sh", script + "$P", prefer_fp16=True).content.decode() == script + "fp16"
+
+
+def test_an_entry_that_runs_only_inside_the_margin_is_kept_at_its_smallest(cli, tmp_path):
+    done = cli(f"profile trim {CARD} --margin 90%", write_json(tmp_path / "p.json", entry("a", batch=2048)))
+    assert done.returncode == 3 and json.loads((tmp_path / "3gib.json").read_text())[0]["args"]["--batch-size"] == 2
+
+
 def test_a_yaml_override_keeps_heirs_and_definitions_as_they_were(tmp_path, safe):
     profile = tmp_path / "config" / "all.yaml"
     profile.parent.mkdir()

@@ -1,5 +1,6 @@
 """The `memplan` command. Results go to stdout; progress and errors go to stderr."""
 
+import io
 import sys
 import traceback
 from typing import Annotated
@@ -50,6 +51,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an entry's name need not be in the terminal's encoding
     try:
         app(prog_name="memplan")
     except (BadInputError, CatalogError) as error:

@@ -75,7 +75,7 @@ def trim(
     fates = [_save(found.output, found.content, dry_run, like=file) for found in trims]
     reports = [json.dumps(trims_to_dict(trims, fates), indent=2)] if as_json else map(render_trim, trims, fates)
     typer.echo(sections(*reports))
-    raise typer.Exit(exit_code(d.current.verdict_as_read for found in trims for d in found.decisions if d.obstacle))
+    raise typer.Exit(exit_code(decision.remaining_verdict for found in trims for decision in found.decisions))
 
 
 @app.command("new", cls=OrderedCommand)

@@ -38,6 +38,13 @@ class Decision:
         return self.current.entry
 
     @property
+    def remaining_verdict(self) -> Verdict | None:
+        """Of a run that is still too large."""
+        if not self.obstacle:
+            return None
+        return self.current.verdict_as_read if self.batch_size == self.entry.batch_size else Verdict.TIGHT
+
+    @property
     def is_changed(self) -> bool:
         return self.is_dropped or bool(self.switch) or self.batch_size != self.before.entry.batch_size
 
@@ -87,12 +94,12 @@ class Trimmer:
         known_flags = fp16_flags_by_program(self.profile.entries)
         switched: dict[Decision, Entry] = {}
         for anchor, group in _by_entry(decisions).items():
-            found = [self._switch(decision.entry, known_flags) for decision in group]
-            switches = [pair for pair in found if pair]
-            for decision in group if len(switches) < len(group) else ():
-                is_fp32 = decision.entry.workload and decision.entry.workload.precision == "fp32"
-                decision.remark = "No flag is known that switches it to fp16." if is_fp32 else ""
-            if len(switches) < len(group) or not any(decision.current.is_too_large for decision in group):
+            if not any(decision.current.is_too_large and _is_fp32(decision.entry) for decision in group):
+                continue
+            switches = [found for decision in group if (found := self._switch(decision.entry, known_flags))]
+            if len(switches) < len(group):
+                for decision in group:
+                    decision.remark = "No flag is known that switches it to fp16."
                 continue
             for decision, (switch, entry) in zip(group, switches, strict=True):
                 decision.switch, switched[decision] = str(switch.argument), entry
@@ -104,12 +111,12 @@ class Trimmer:
             decision.current = row
 
     def _switch(self, entry: Entry, known_flags: dict[str, str]) -> tuple[Switch, Entry] | None:
-        if entry.workload is None or entry.workload.precision != "fp32":
+        if not _is_fp32(entry):
             return None
         run, description = entry.run, self.config.describe(entry.run.name)
         switch = find_switch(run, description.fp16_flag or run.fp16_flag or known_flags.get(run.program, ""))
         after = interpret(switch.run, description) if switch else entry
-        return (switch, after) if switch and after.workload and after.workload.number_format != "fp32" else None
+        return (switch, after) if switch and after.workload and not _is_fp32(after) else None
 
     def _drop_hopeless(self, decisions: list[Decision], changes: Changes) -> None:
         for anchor, group in _by_entry(decisions).items():
@@ -137,13 +144,17 @@ class Trimmer:
         judged = [d for d in group if d in needy or d.current.verdict_as_read is Verdict.FITS]
         questions = [self._search(decision) for decision in judged]
         batch_size = safe_batch_size(questions, self.survey, self.rounding, ceiling)
-        if not batch_size or spot is None:
-            for decision in needy:
-                why_not = self.survey.fit(self._search(decision), probed=True).reason or "No batch is known to be safe."
-                by_hand = (
-                    f"Its batch size is not written where memplan can change it; {batch_size * entry.shares} is safe."
-                )
-                decision.obstacle = by_hand if batch_size else why_not
+        if not batch_size:
+            fits = [self.survey.fit(self._search(decision), probed=True) for decision in needy]
+            for decision, found in zip(needy, fits, strict=True):
+                decision.obstacle = found.reason or "No batch is known to be safe."
+            if spot is None or any(found.verdict is not Verdict.TIGHT for found in fits):
+                return
+            # It runs, though with no margin. Batch norm can refuse a batch of 1, so that is the last resort.
+            batch_size = min(2, ceiling + 1, *(found.max_batch_size for found in fits))
+        elif spot is None:
+            advice = f"{batch_size * entry.shares} is safe"
+            needy[0].obstacle = f"Its batch size is not written where memplan can change it; {advice}."
             return
         changes.replacements[spot] = str(batch_size * entry.shares)
         for decision in group:
@@ -160,6 +171,10 @@ class Trimmer:
                 f"{self.profile.source.path} cannot be trimmed into {written.path} without changing more than "
                 "its batch sizes. Give each entry a batch size of its own, or write the result beside it."
             )
+
+
+def _is_fp32(entry: Entry) -> bool:
+    return entry.workload is not None and entry.workload.precision == "fp32"
 
 
 def _by_entry(decisions: Iterable[Decision]) -> dict[Hashable, list[Decision]]:

@@ -133,18 +133,19 @@ _HARMLESS_WORDS = re.compile(
     r"|workers?|threads|cpus|pin|shuffle|loader|sampler|data|dataset|dataroot|datadir|split|download|synthetic|dummy"
     r"|dir|directory|path|root|folder|home|scratch|out|outdir|output|results?|save|checkpoints?|ckpt|cache|tmpdir"
     r"|log|logs|logdir|logging|print|report|verbose|quiet|stdout|progress|freq|frequency|interval|every|metric"
-    r"|wandb|tensorboard|mlflow|project|experiment|exp|name|id|tags?|comment|port|addr|rank|cuda|gpu|tf32"
+    r"|wandb|tensorboard|mlflow|project|experiment|exp|name|id|tags?|comment|port|addr|rank|tf32"
     r"|aug|augment|aa|mixup|cutmix|smoothing|reprob|remode|recount|erase|jitter|[hv]flip|interpolation|mean|std"
     r"|drop|dropout|clip|syncbn|sync|threshold"
 )
 _RISKY_WORDS = re.compile(
     r"ema|swa|teacher|distill\w*|kd|config|cfg|batch\w*|bs|res|resolution|img|image|crops?|views|splits|frames|len"
     r"|length|stride|dim|channels|features|classes|deepspeed|fsdp|lora|kwargs|args|opts|flags|extra|prefetch\w*|dali"
-    r"|size"
+    r"|size|gpu|cuda|graphs?|compile|backbone|encoder|decoder|layers|depth|width|hidden|heads|type|dtype"
 )
 _HARMLESS_FLAGS = re.compile(
     r"j|p|(max|num|total|train|maxtrain|eval)?steps|(do)?(train|eval|evaluate|validate)|(no)?checks|maxgradnorm"
-    r"|(lr)?stepsize|valresizesize"
+    r"|(lr)?stepsize|valresizesize|croppct|(use)?(cuda|gpu)|gpuid|noprefetcher|(static|dynamic)?lossscale"
+    r"|(img|image)s?(dir|path|folder|root)|(lr)?schedulertype"
 )
 _UNRESOLVED = re.compile(r"[$`{]")
 

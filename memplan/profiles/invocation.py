@@ -36,8 +36,8 @@ class Word:
     offsets: Sequence[int] = ()
     """Where each character was written. Empty or negative if it is not in the file as such."""
     holder: Hashable = None
-    reference: Spot | None = None
-    """The `$VARIABLE` through which a number came into the word."""
+    reference: tuple[Spot, str] | None = None
+    """The `$VARIABLE` in the word, and the text that it stands for."""
 
     def __getitem__(self, part: slice) -> "Word":
         return Word(self.text[part], self.offsets[part], self.holder, self.reference)
@@ -47,7 +47,7 @@ class Word:
         start = self.offsets[0] if self.offsets else -1
         is_in_one_piece = start >= 0 and list(self.offsets) == list(range(start, start + len(self.text)))
         written = [Spot(start, start + len(self.text), self.holder)] if is_in_one_piece else []
-        return (*written, *filter(None, [self.reference]))
+        return (*written, self.reference[0]) if self.reference and self.reference[1] == self.text else tuple(written)
 
 
 class Argument(NamedTuple):

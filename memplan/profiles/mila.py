@@ -57,7 +57,7 @@ def _runs(source: Source, entry: Node, number: int, most_runs: int) -> Iterator[
     for chosen in product(*choices):
         varying = [arguments for arguments, options in zip(chosen, choices, strict=True) if len(options) > 1]
         yield Invocation(
-            name=entry.get("name").text or f"entry {number + 1}",
+            name=entry.get("name").text.strip() or f"entry {number + 1}",
             location=entry.get("name").location,
             anchor=number,
             arguments=(*fixed, *(argument for arguments in chosen for argument in arguments)),
@@ -94,7 +94,7 @@ def _options(source: Source, flag: str, values: Node) -> list[list[Argument]]:
 def _word(source: Source, node: Node) -> Word:
     written = source.text[node.start : node.end]
     if not isinstance(node.value, str):
-        return Word("" if node.value is None else written, range(node.start, node.end))
+        return Word(written, range(node.start, node.end))
     start = node.start + written.startswith('"')
     word = Word(node.value, range(start, start + len(node.value)) if "\\" not in written else ())
     return word[1:-1] if re.fullmatch(r"'.*'|\".*\"", word.text) else word

@@ -53,6 +53,8 @@ class Reading:
             return
         if meaning:
             self._given.setdefault(meaning, {})[squeeze(argument.flag)] = argument
+        elif "dali" in text_of(argument).split("-"):  # a loader that decodes on the GPU
+            self.unread.append(argument)
         elif not (is_harmless(argument.flag) if argument.flag else _is_harmless_positional(str(argument))):
             self.unread.append(argument)
 
@@ -64,11 +66,13 @@ class Reading:
         defaults = {Meaning.HALF: "fp16", Meaning.BFLOAT: "bf16", Meaning.AMP: named[-1] if named else "fp16"}
         readings = ["fp32" for argument in self.given(Meaning.NO_AMP) if is_on(argument)]
         for argument in self.given(Meaning.PRECISION, *defaults):
-            text, meaning = text_of(argument), meaning_of(argument.flag)
+            # A bare --mixed-precision is a switch.
+            text = text_of(argument) or "mixed" * ("mixed" in argument.flag)
+            meaning = meaning_of(argument.flag)
             if meaning in defaults and is_on(argument) is False:
                 continue
             is_plain_switch = meaning in defaults and is_on(argument)
-            precision = defaults[meaning] if is_plain_switch and meaning else flags.PRECISIONS.get(text or "fp16")
+            precision = defaults[meaning] if is_plain_switch and meaning else flags.PRECISIONS.get(text)
             if precision is None and is_unresolved(text):
                 self.notes["precision"] = f"{argument} could be anything, so it is sized for fp32."
             elif precision is None:

@@ -106,11 +106,11 @@ class Variables:
         if choices is None:
             return [(Word(re.sub(r"\s", "", text)),)]
         here = Spot(node.end_byte - len(text), node.end_byte)
+        # A reference that stands for several words cannot be replaced by one.
+        references = [(here, value[0].text) if len(value) == 1 else None for value in choices]
         return [
-            tuple(
-                replace(word, reference=here if word.text.isdecimal() and len(value) == 1 else None) for word in value
-            )
-            for value in choices
+            tuple(replace(word, reference=reference) for word in value)
+            for value, reference in zip(choices, references, strict=True)
         ]
 
     def _look_up(self, node: Node, match: re.Match[str]) -> Choices | None:
@@ -169,6 +169,4 @@ def _join(words: Iterable[Word], separator: str = "") -> Word:
         text += gap + word.text
         offsets += [_NOT_IN_FILE] * len(gap) + list(word.offsets or [_NOT_IN_FILE] * len(word.text))
         references += [word.reference] if word.reference else []
-    # A reference stands for the word's number only if that is all the number there is.
-    is_the_number = len(references) == 1 and len(re.findall("[0-9]+", text)) == 1
-    return Word(text, tuple(offsets), reference=references[0] if is_the_number else None)
+    return Word(text, tuple(offsets), reference=references[0] if len(references) == 1 else None)
