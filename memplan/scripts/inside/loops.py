@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from memplan.patching import wrap
 from memplan.scripts.inside.pacing import LoopRecord, Pacer
 from memplan.scripts.protocol import STEADY_STEPS
+from memplan.virtual.invention import InventedFloat
 from memplan.virtual.user_code import here, is_user_file
 
 _STARTS_A_LOOP = re.compile(r"^\s*for\b|tqdm\w*\(")
@@ -80,15 +81,12 @@ class _Turns:
 
     def __iter__(self) -> Iterator[int]:
         pacer, record = self._pacer, LoopRecord(len(self._turns))
-        steps, backward_passes, evaluations = pacer.steps, pacer.backward_passes, pacer.evaluations
+        steps, passes, evaluations = pacer.steps, pacer.backward_passes, pacer.evaluations
         for done, turn in enumerate(self._turns):
             record.marks.append(pacer.clock())
-            trains = (
-                pacer.steps - steps >= pacer.pace.batches and (pacer.fewest_steps() or STEADY_STEPS) >= STEADY_STEPS
-            )
-            evaluates = (
-                pacer.evaluations - evaluations >= pacer.pace.batches and pacer.backward_passes == backward_passes
-            )
+            is_steady = (pacer.fewest_steps() or STEADY_STEPS) >= STEADY_STEPS
+            trains = is_steady and pacer.steps - steps >= pacer.pace.batches
+            evaluates = pacer.evaluations - evaluations >= pacer.pace.batches and pacer.backward_passes == passes
             if done >= 2 and (trains or (evaluates and not pacer.pace.is_gentle and self._repeats(record.marks))):
                 yield from self._the_rest(self._turns[done - 1 :], record, pacer.steps - steps)
                 return
@@ -115,9 +113,7 @@ def _turning_points(turns: range) -> Iterator[int]:
     variable, tests = _tests_in_loop(frame.f_code.co_filename, frame.f_lineno)
     names = {**frame.f_globals, **frame.f_locals}
     for test in tests:
-        if any(
-            isinstance(names.get(name), torch.Tensor) or hasattr(names.get(name), "place") for name in test.co_names
-        ):
+        if any(isinstance(names.get(name), torch.Tensor | InventedFloat) for name in test.co_names):
             continue
         outcomes = (bool(eval(test, names, {variable: turn})) for turn in turns[:_MOST_TURNS_SEARCHED])
         try:
