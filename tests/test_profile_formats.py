@@ -55,6 +55,7 @@ def test_with_no_suffix_the_content_tells_the_format(name):
         ("p.sh", "\npython t.py --model 'alexnet", "p.sh:2: not valid shell"),
         ("p.sh", "python t.py -a alexnet -b 8 \\ \n  --img-size 999", "p.sh:2: .*backslash"),
         ("p.sh", "f() { f; }; f", "nested more than 32"),
+        ("p.sh", "for a in 1 2 3 4 5 6 7 8 9; do " * 9 + "A=1; " + "done; " * 9, "too many to follow"),
         ("p.sh", "A=xx\n" + "A=$A$A\n" * 60, "grows past"),
     ],
     ids=lambda value: repr(value)[:30],

@@ -93,7 +93,9 @@ def test_a_pre_empted_job_is_unknown(start, tmp_path):
 def test_a_job_that_fails_or_is_refused_is_unknown(start):
     crashed, refused, *predicted_oom = rows_of(start("t4,l4", 13, 13_000))
     assert {row["verdict"] for row in (crashed, refused, *predicted_oom)} == {"unknown"}
-    assert "(FAILED)" in crashed["reason"] and "refused by Slurm" in refused["reason"]
+    assert (
+        "(FAILED)" in crashed["reason"] and "refused by Slurm" in refused["reason"] and "partition" in refused["reason"]
+    )
 
 
 def test_a_node_without_the_card_confirms_nothing(start):

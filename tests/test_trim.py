@@ -189,11 +189,15 @@ def test_trim_then_read_changes_only_what_trim_reported(tmp_path_factory, name, 
 
 @pytest.mark.parametrize("name", ["new.json", "new.yaml", "new.sh", "new.toml"])
 def test_check_passes_on_a_new_profile(cli, tmp_path, safe, name):
-    done = cli(f"profile new alexnet vgg16 --precision fp32,fp16 {CARD} -o", tmp_path / name)
-    assert done.returncode == 0 and "left out" in done.stdout
+    assert cli(f"profile new alexnet --precision fp32,fp16 {CARD} -o", tmp_path / name).returncode == 0
     fp32, fp16 = summary(read(name, (tmp_path / name).read_text()))
     assert fp32 == ("alexnet", safe) and fp16[1] > safe
     assert cli(f"check {CARD}", tmp_path / name).returncode == 0
+
+
+def test_a_model_that_cannot_fit_is_left_out(cli):
+    done = cli(f"profile new alexnet vgg16 {CARD}")
+    assert [each["name"] for each in json.loads(done.stdout)] == ["alexnet_fp32"] and "left out" in done.stderr
 
 
 def test_a_template_is_sized_as_it_will_be_read(cli, tmp_path, safe):

@@ -36,8 +36,10 @@ _ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED"
 def slurm_stations(settings: SlurmSettings) -> Iterator[list[Station]]:
     """A station for each configured card. Jobs that are left when the block ends, as with Ctrl-C, are cancelled."""
     cluster = _Cluster(settings)
-    # A CI system stops a command with SIGTERM, which would otherwise skip the clean-up.
-    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # These come from a CI system and from a lost connection, and would otherwise skip the clean-up.
+    fatal_signals = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]
+    for number in fatal_signals:
+        signal.signal(number, signal.default_int_handler)
     try:
         yield [
             Station(
@@ -50,7 +52,8 @@ def slurm_stations(settings: SlurmSettings) -> Iterator[list[Station]]:
         ]
     finally:
         cluster.close()
-        signal.signal(signal.SIGTERM, earlier_handler)
+        for number in fatal_signals:
+            signal.signal(number, signal.SIG_DFL)
 
 
 class _Cluster:
@@ -144,11 +147,9 @@ def measure_on_node(request: ProbeRequest, card: Card, timeout_s: float) -> Prob
     if gpu is None or not gpu.is_a(card):
         return _failed(request, f"was given {gpu.name if gpu else 'no GPU'} by Slurm, in place of {card.name}")
     probe = run_in_child(replace(request, capacity_bytes=gpu.capacity_bytes), timeout_s, lambda step: None)
-    return (
-        _failed(request, f"could not run on its node: {probe.detail}")
-        if probe.outcome is ProbeOutcome.NO_GPU
-        else probe
-    )
+    if probe.outcome is ProbeOutcome.NO_GPU:  # of one node, which says nothing of the others
+        return _failed(request, f"could not run on its node: {probe.detail}")
+    return probe
 
 
 def _failed(request: ProbeRequest, detail: str) -> Probe:

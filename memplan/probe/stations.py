@@ -51,7 +51,11 @@ class Stations:
         """Waits for a GPU of the target's own kind or, if there is none at all, for one that can stand in."""
         probers = {station: self._prober(station, workload, on_progress) for station in self._stations}
         ranks = {
-            station: (bool(prober.obstacle(target, target.cap_bytes)), prober.imitates(target))
+            station: (
+                bool(prober.obstacle(target, target.cap_bytes)),
+                prober.imitates(target),
+                station.card.id != target.card.id,
+            )
             for station, prober in probers.items()
         }
         suitable = [station for station, rank in ranks.items() if rank == min(ranks.values())]

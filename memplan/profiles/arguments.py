@@ -41,7 +41,9 @@ def _is_value(flag: str, text: str) -> bool:
     if meaning_of(flag) is None and (assignment := _ASSIGNMENT.match(text)):
         return is_harmless(assignment[0])
     # After a flag that may take no value, `$EXTRA_ARGS` is more likely flags than a value.
-    return meaning_of(flag) is not None or not (is_unresolved(text) and re.search("args|opts|flags", text.lower()))
+    return meaning_of(flag) is not None or not (
+        is_unresolved(text) and re.search("args|opts|options|flags|params|extra", text.lower())
+    )
 
 
 def _take_value(waiting: deque[Word]) -> Word:

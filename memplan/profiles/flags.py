@@ -27,10 +27,13 @@ class Meaning(StrEnum):
     CHANNELS_LAST = auto()
     CHECKPOINTING = auto()
     CUDNN_BENCHMARK = auto()
+    CUDA_GRAPH = auto()
+    COMPILE = auto()
     FUSER = auto()
     INFER = auto()
     MODE = auto()
     DISTRIBUTED = auto()
+    FSDP = auto()
     STRATEGY = auto()
     GPUS = auto()
     DEVICE = auto()
@@ -69,10 +72,13 @@ _SPELLINGS = {
     Meaning.CHANNELS_LAST: "channels-last channel-last nhwc",
     Meaning.CHECKPOINTING: "grad-checkpointing gradient-checkpointing activation-checkpointing",
     Meaning.CUDNN_BENCHMARK: "cudnn-benchmark",
+    Meaning.CUDA_GRAPH: "cuda-graph cuda-graphs use-cuda-graph use-cuda-graphs",
+    Meaning.COMPILE: "compile torch-compile use-compile",
     Meaning.FUSER: "torchscript fuser jit",
     Meaning.INFER: "eval-only test-only inference",
     Meaning.MODE: "mode",
     Meaning.DISTRIBUTED: "ddp distributed multiprocessing-distributed multi-gpu data-parallel dist-url dist-backend",
+    Meaning.FSDP: "fsdp use-fsdp",
     Meaning.STRATEGY: "strategy",
     Meaning.GPUS: "gpus ngpu ngpus n-gpu num-gpu num-gpus world-size devices device-ids gpu-ids",
     Meaning.DEVICE: "device accelerator",
@@ -86,6 +92,7 @@ SWITCHES = {
     Meaning.CHANNELS_LAST,
     Meaning.CHECKPOINTING,
     Meaning.CUDNN_BENCHMARK,
+    Meaning.CUDA_GRAPH,
     Meaning.INFER,
     Meaning.NO_GPU,
 }

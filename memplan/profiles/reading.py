@@ -13,7 +13,7 @@ from memplan.profiles.invocation import Argument, Invocation
 ALL_GPUS = 2
 """Stands for a number that the file does not give. Under DDP, one rank needs the same with 2 as with more."""
 _LARGEST_FIRST = ("fp32", "bf16", "fp16", "bf16-true", "fp16-true")
-_PLAIN_SWITCHES = (Meaning.CHANNELS_LAST, Meaning.CHECKPOINTING, Meaning.CUDNN_BENCHMARK)
+_PLAIN_SWITCHES = (Meaning.CHANNELS_LAST, Meaning.CHECKPOINTING, Meaning.CUDNN_BENCHMARK, Meaning.CUDA_GRAPH)
 _INFERENCE = ("infer", "inference", "eval", "test", "predict")
 
 
@@ -34,6 +34,7 @@ class Reading:
         self._read_shape()
         self._read_counts()
         self._read_switches()
+        self._read_mode()
         self._read_parallelism()
 
     def given(self, *meanings: Meaning) -> list[Argument]:
@@ -53,9 +54,7 @@ class Reading:
             return
         if meaning:
             self._given.setdefault(meaning, {})[squeeze(argument.flag)] = argument
-        elif "dali" in text_of(argument).split("-"):  # a loader that decodes on the GPU
-            self.unread.append(argument)
-        elif not (is_harmless(argument.flag) if argument.flag else _is_harmless_positional(str(argument))):
+        elif not _has_no_bearing(argument):
             self.unread.append(argument)
 
     def _cannot_read(self, field: str, argument: Argument) -> None:
@@ -131,8 +130,14 @@ class Reading:
                 self.settings[meaning] = bool(is_on(argument))
                 if is_on(argument) is None:
                     self._cannot_read(meaning, argument)
+        for argument in self.given(Meaning.COMPILE):
+            self.settings["compile"] = bool(is_on(argument)) or text_of(argument) == "inductor"
+            if not self.settings["compile"] and is_on(argument) is None:
+                self._cannot_read("compile", argument)
         for argument in self.given(Meaning.FUSER):
             self.notes["fuser"] = f"{argument.flag} is not followed: the figures are those of the eager step."
+
+    def _read_mode(self) -> None:
         if any(map(is_on, self.given(Meaning.INFER))):
             self.settings["mode"] = "infer"
         for argument in self.given(Meaning.MODE):
@@ -143,15 +148,20 @@ class Reading:
             self.notes.pop("optimizer", None)
 
     def _read_parallelism(self) -> None:
-        spans = self._run.spans_gpus or any(
-            is_on(argument) is not False for argument in self.given(Meaning.DISTRIBUTED)
-        )
-        spans |= any(text_of(argument) not in ("0", "1") for argument in self.given(Meaning.GPUS))
-        for argument in self.given(Meaning.STRATEGY):
-            spans |= text_of(argument) != "auto"
-            if not re.match("ddp|dp|auto", text_of(argument)):
+        given = self.given(Meaning.DISTRIBUTED, Meaning.FSDP, Meaning.STRATEGY)
+        asked = [argument for argument in given if is_on(argument) is not False and text_of(argument) != "auto"]
+        counts = [count_in(argument) for argument in self.given(Meaning.GPUS) if text_of(argument) not in ("0", "1")]
+        is_sharded = False
+        for argument in asked:
+            meaning, text = meaning_of(argument.flag), text_of(argument)
+            if (meaning is Meaning.FSDP and is_on(argument)) or re.fullmatch("fsdp2?|full_shard( auto_wrap)?", text):
+                is_sharded = True
+            elif meaning is not Meaning.DISTRIBUTED and not re.match("ddp|dp", text):
                 self._cannot_read("strategy", argument)
-        if spans and "gpus" not in self.settings:
+        if is_sharded and (gpus := self.settings.get("gpus") or min(filter(None, counts), default=0)):
+            self.settings |= {"strategy": "fsdp", "gpus": gpus}
+            self.notes["strategy"] = "FSDP is taken to shard block by block."
+        elif (self._run.spans_gpus or asked or counts) and "gpus" not in self.settings:
             self.settings |= {"strategy": "ddp", "gpus": ALL_GPUS}
             self.notes["strategy"] = "It spans several GPUs, so it is sized as DDP with the whole batch on each."
 
@@ -184,9 +194,15 @@ def _image_shape(text: str) -> tuple[int, ...] | None:
     return (sizes[2], *sizes[:2]) if len(sizes) == 3 and sizes[2] <= 4 < sizes[0] else sizes
 
 
+def _has_no_bearing(argument: Argument) -> bool:
+    if not argument.flag:
+        return _is_harmless_positional(str(argument))
+    return is_harmless(argument.flag) and "dali" not in text_of(argument).split("-")  # that loader works on the GPU
+
+
 def _is_harmless_positional(text: str) -> bool:
     """A folder of data or a subcommand, but not a file of settings, a number or a variable that may hold flags."""
-    if re.search(r"\.(ya?ml|json|toml|py|cfg|ini|gin)$|^@|^[\N{EN DASH}\N{EM DASH}]", text):
+    if re.search(r"\.(ya?ml|json|toml|py|cfg|ini|gin)$|^[@\N{EN DASH}\N{EM DASH}]|^(\$\(|`).*[)`]$", text):
         return False
     if "/" in text or "\\" in text or text.startswith((".", "~")):
         return True

@@ -18,7 +18,8 @@ from memplan.profiles.shell_variables import Choices, Variables, either, unknown
 from memplan.profiles.source import Source
 from memplan.profiles.tree import DEEPEST_NESTING
 
-_MOST_STEPS = 500_000
+_SPARE_STEPS = 50_000
+"""For loops and calls, beyond one step for each character of the script."""
 _ENVIRONMENT_SETUP = re.compile(r"activate|conda|mamba|bashrc|profile|modules?\b|/init/")
 
 
@@ -94,7 +95,7 @@ class _Script:
         self._steps, self._depth = self._steps + 1, self._depth + 1
         if self._depth > 2 * DEEPEST_NESTING:  # a block is a statement and its body
             raise self._source.error(node.start_byte, f"blocks or calls are nested more than {DEEPEST_NESTING} deep")
-        if self._steps > _MOST_STEPS or len(self._runs) > MOST_RUNS:
+        if self._steps > len(self._source.text) + _SPARE_STEPS or len(self._runs) > MOST_RUNS:
             raise self._source.error(node.start_byte, "the script's loops and calls are too many to follow")
         self._handlers.get(node.type, self._children)(node)
         self._depth -= 1
