@@ -158,6 +158,7 @@ def test_nothing_in_a_profile_is_run(tmp_path):
         ("if [ -n $BIG ]; then B=16; else B=8; fi; TRAIN -b $B", [16, 8]),
         ("B=8; [ -n $BIG ] && B=16; TRAIN -b $B", [16, 8]),
         ("B=8; while true; do TRAIN -b $B; B=$((B * 2)); done", [8, None]),
+        ("B=(1 2 3 4 5 6 7); TRAIN -b ${B[$I]}${B[$J]}${B[$K]}", [None]),
         ("B=8; ((B *= 2)); TRAIN -b $B", [None]),
         ("B=8; run() { TRAIN -b $B; }; B=16; run", [16]),
         ("run() { TRAIN -b $1; }; run 8; run 16", [8, 16]),

@@ -202,7 +202,7 @@ class _Script:
 
     def _run(self, node: Node, end: int, words: Sequence[Word], environment: list[Word]) -> None:
         name, variables = words[0].text, self._variables
-        if re.match(r"--?\w", name):
+        if re.match(r"--?\w", variables.text_of(node)):
             cause = f"{name} starts a command; the line before it should end with a backslash, and nothing after that"
             raise self._source.error(node.start_byte, cause)
         if name in self._functions:
@@ -271,6 +271,6 @@ def _telling(arguments: Sequence[Argument]) -> tuple[Argument, ...]:
 
 
 def _first_error(node: Node) -> Node:
-    while not node.is_error and (child := next((c for c in node.children if c.has_error), None)):
+    while child := next((child for child in node.children if child.has_error), None):
         node = child
     return node

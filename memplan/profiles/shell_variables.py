@@ -1,9 +1,10 @@
 """Expands the words of a shell script as far as the script itself decides them. Nothing is run."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import chain, islice, product
+from itertools import chain, product
 
 from tree_sitter import Node
 
@@ -16,7 +17,7 @@ Value = tuple[Word, ...]
 Choices = list[Value]
 """Every value that something can have, since a loop or a branch leaves several possible."""
 
-MOST_CHOICES = 1000
+_MOST_CHOICES = 256
 _LONGEST_VALUE = 20_000
 _NAME = r"(?P<name>\w+|[@*])"
 _REFERENCE = re.compile(rf"\$\{{?{_NAME}(?:\[(?P<index>[^]]*)\])?(?:(?P<operator>:?[-=?]).*)?\}}?", re.DOTALL)
@@ -46,7 +47,7 @@ class Variables:
         if target.type == "subscript":
             choices = unknown(name)
         elif node.children[1].type == "+=":
-            pairs = self.combine(node, [self.values.get(name, [()]), choices])
+            pairs = _combinations([self.values.get(name, [()]), choices])
             choices = [(*old, *new) if is_array else (_join([*old, *new]),) for old, new in pairs]
         if any(sum(len(word.text) + 1 for word in words) > _LONGEST_VALUE for words in choices):
             raise self._source.error(node.start_byte, f"{name} grows past {_LONGEST_VALUE:,} characters")
@@ -55,16 +56,10 @@ class Variables:
     def fields(self, nodes: Sequence[Node]) -> Choices:
         """The words that these nodes become."""
         parts = [self._joined([node], is_quoted=False) for node in nodes if node.type != "comment"]
-        return [tuple(chain(*values)) for values in self.combine(nodes[0], parts)] if parts else [()]
-
-    def combine(self, node: Node, parts: Sequence[Choices]) -> list[tuple[Value, ...]]:
-        combinations = list(islice(product(*parts), MOST_CHOICES + 1))
-        if len(combinations) > MOST_CHOICES:
-            raise self._source.error(node.start_byte, f"loops and branches give this over {MOST_CHOICES:,} readings")
-        return combinations
+        return [tuple(chain(*values)) for values in _combinations(parts)] if parts else [()]
 
     def _joined(self, nodes: Sequence[Node], *, is_quoted: bool) -> Choices:
-        return [_run_together(pieces) for pieces in self.combine(nodes[0], [self._piece(n, is_quoted) for n in nodes])]
+        return [_run_together(pieces) for pieces in _combinations([self._piece(n, is_quoted) for n in nodes])]
 
     def _piece(self, node: Node, is_quoted: bool) -> Choices:
         start, end = node.start_byte, node.end_byte
@@ -90,7 +85,7 @@ class Variables:
                 parts += [[(self._literal(done, start),)], self._piece(child, is_quoted=True)]
                 done = child.end_byte
         parts.append([(self._literal(done, node.end_byte - 1),)])
-        return [_run_together(pieces) for pieces in self.combine(node, parts)]
+        return [_run_together(pieces) for pieces in _combinations(parts)]
 
     def _literal(self, start: int, end: int, *, has_escapes: bool = True) -> Word:
         text = self._source.text[start:end]
@@ -152,6 +147,13 @@ def either(states: Sequence[dict[str, Choices]]) -> dict[str, Choices]:
         is_same = all(choices is paths[0] for choices in paths)
         merged[name] = paths[0] if is_same else list(dict.fromkeys(chain(*paths)))
     return merged
+
+
+def _combinations(parts: Sequence[Choices]) -> list[tuple[Value, ...]]:
+    """When they are too many to follow, the parts that vary count as unknown."""
+    if math.prod(map(len, parts)) > _MOST_CHOICES:
+        parts = [choices if len(choices) == 1 else unknown("(too many values)") for choices in parts]
+    return list(product(*parts))
 
 
 def _run_together(pieces: Iterable[Value]) -> Value:

@@ -10,7 +10,7 @@ from memplan.reports.text import printable
 
 def markdown_text(text: str) -> str:
     """Nothing becomes markup, a link or a mention. An underscore within a word is inert, and is left to read well."""
-    escaped = re.sub(r"[\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])|^[-+#]", r"\\\g<0>", printable(text))
+    escaped = re.sub(r"[\\`*\[\]|~$!]|(?<![^\W_])_|_(?![^\W_])|^[-+#](?=#*\s)", r"\\\g<0>", printable(text))
     escaped = escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     # GitHub looks for these after it has undone the escapes, so only an invisible character stops it.
     return re.sub(r"@|#(?=[0-9])|:(?=//)|\bwww(?=\.)", r"\g<0>&#8203;", escaped)
