@@ -32,7 +32,7 @@ def check(cli, monkeypatch, tmp_path):
 
     def run(flags, *batches):
         profile = write_json(tmp_path / "p.json", *(entry(f"b{batch}", batch=batch) for batch in batches))
-        done = cli(f"check --probe --json -j 1 {flags}", profile)
+        done = cli(f"check --probe --json -j 1 --allocator-cap 2300MiB {flags}", profile)
         return done, json.loads(done.stdout)["entries"]
 
     return run
@@ -63,15 +63,15 @@ def test_probes_run_side_by_side_one_a_gpu_and_on_their_own_kind(check, tmp_path
 
 
 def test_a_card_that_is_not_here_is_imitated_on_one_that_is_large_enough(check, tmp_path):
-    _, (row,) = check("--gpu v100-32gb", 8)
+    _, (row,) = check("--gpu v100-32gb --allocator-cap 30GiB", 8)
     assert row["imitated"] and [note["gpu"] for note in started(tmp_path)] == ["2"]
 
 
 def test_a_probe_overrules_the_prediction_in_check_and_in_trim(check, cli, tmp_path):
-    card = "--gpu t4 --allocator-cap 2300MiB --multiple-of 8"
+    card = "--gpu t4 --multiple-of 8"
     done, (row,) = check(card, 184)
     assert (done.returncode, row["verdict"]) == (1, "oom") and row["headroom_bytes"] > 0
-    assert cli(f"profile trim {card} --probe -j 1", tmp_path / "p.json").returncode == 0
+    assert cli(f"profile trim {card} --allocator-cap 2300MiB --probe -j 1", tmp_path / "p.json").returncode == 0
     batch = json.loads((tmp_path / "t4.json").read_text())[0]["args"]["--batch-size"]
     assert batch == row["recommended_batch_size"] <= 180 and batch in [note["batch"] for note in started(tmp_path)]
 

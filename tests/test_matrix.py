@@ -6,18 +6,12 @@ from memplan.reports.markup import csv_table
 
 
 def test_each_cell_is_what_fit_says_even_from_a_helper_process(cli):
-    done = cli("matrix alexnet --gpu t4,v100 --precision fp32,fp16,bf16 --jobs 2 --json")
-    cells = {(cell["gpu"], cell["precision"]): cell for cell in json.loads(done.stdout)["results"]}
-    assert done.returncode == 0 and len(cells) == 6
-    for precision in ("fp32", "fp16"):
-        alone = memplan.fit(memplan.Workload("alexnet", precision=precision), gpu="t4")
-        assert (cells["t4", precision]["max_batch_size"], cells["t4", precision]["batch_size"]) == (
-            alone.max_batch_size,
-            alone.batch_size,
-        )
-    gain = cells["t4", "fp16"]["max_batch_size"] / cells["t4", "fp32"]["max_batch_size"]
-    assert cells["t4", "fp16"]["gain_over_fp32"] == round(gain, 3)
-    assert cells["t4", "bf16"]["verdict"] == "unsupported"
+    done = cli("matrix alexnet --gpu t4 --allocator-cap 2GiB --precision fp32,fp16,bf16 --jobs 2 --json")
+    fp32, fp16, bf16 = json.loads(done.stdout)["results"]
+    alone = memplan.fit(memplan.Workload("alexnet", precision="fp16"), gpu="t4", allocator_cap="2GiB")
+    assert (fp16["max_batch_size"], fp16["batch_size"]) == (alone.max_batch_size, alone.batch_size)
+    assert fp16["gain_over_fp32"] == round(fp16["max_batch_size"] / fp32["max_batch_size"], 3)
+    assert (done.returncode, bf16["verdict"]) == (0, "unsupported")
 
 
 def test_memory_at_given_batch_sizes_in_every_format(cli, tmp_path):

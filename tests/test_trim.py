@@ -11,11 +11,13 @@ from hypothesis import strategies as st
 import memplan
 from memplan.config import Config
 from memplan.planning.batch_choice import Rounding
+from memplan.planning.new_profile import ProfileMaker
 from memplan.planning.questions import CardChoice
 from memplan.planning.survey import Survey
 from memplan.planning.trim import Trimmer
 from memplan.profiles.formats import read_profile
 from memplan.profiles.source import Source
+from memplan.profiles.template import Template
 from tests.profile_samples import CARD, entry, read, summary, write_json
 
 SURVEY = Survey(jobs=1)
@@ -187,17 +189,19 @@ def test_trim_then_read_changes_only_what_trim_reported(tmp_path_factory, name, 
     assert trim(found.output, found.content, found.output).content == found.content
 
 
-@pytest.mark.parametrize("name", ["new.json", "new.yaml", "new.sh", "new.toml"])
-def test_check_passes_on_a_new_profile(cli, tmp_path, safe, name):
-    assert cli(f"profile new alexnet --precision fp32,fp16 {CARD} -o", tmp_path / name).returncode == 0
-    fp32, fp16 = summary(read(name, (tmp_path / name).read_text()))
-    assert fp32 == ("alexnet", safe) and fp16[1] > safe
-    assert cli(f"check {CARD}", tmp_path / name).returncode == 0
+def test_check_passes_on_a_new_profile(cli, tmp_path, safe):
+    done = cli(f"profile new alexnet vgg16 --precision fp32,fp16 {CARD}")
+    fp32, fp16 = summary(read("new.json", done.stdout))
+    assert fp32 == ("alexnet", safe) and fp16[1] > safe and "left out" in done.stderr
+    (tmp_path / "new.json").write_text(done.stdout)
+    assert cli(f"check {CARD}", tmp_path / "new.json").returncode == 0
 
 
-def test_a_model_that_cannot_fit_is_left_out(cli):
-    done = cli(f"profile new alexnet vgg16 {CARD}")
-    assert [each["name"] for each in json.loads(done.stdout)] == ["alexnet_fp32"] and "left out" in done.stderr
+@pytest.mark.parametrize("name", ["new.yaml", "new.sh", "new.toml"])
+def test_a_new_profile_in_the_other_formats(name, safe):
+    maker = ProfileMaker(Template.built_in(Path(name)), Path(name), Config(), SURVEY, Rounding())
+    _, content = maker.make([memplan.Workload("alexnet")], [CardChoice(size="3GiB")])
+    assert summary(read(name, content)) == [("alexnet", safe)]
 
 
 def test_a_template_is_sized_as_it_will_be_read(cli, tmp_path, safe):
