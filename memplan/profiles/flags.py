@@ -27,10 +27,13 @@ class Meaning(StrEnum):
     CHANNELS_LAST = auto()
     CHECKPOINTING = auto()
     CUDNN_BENCHMARK = auto()
+    CUDA_GRAPH = auto()
+    COMPILE = auto()
     FUSER = auto()
     INFER = auto()
     MODE = auto()
     DISTRIBUTED = auto()
+    FSDP = auto()
     STRATEGY = auto()
     GPUS = auto()
     DEVICE = auto()
@@ -69,10 +72,13 @@ _SPELLINGS = {
     Meaning.CHANNELS_LAST: "channels-last channel-last nhwc",
     Meaning.CHECKPOINTING: "grad-checkpointing gradient-checkpointing activation-checkpointing",
     Meaning.CUDNN_BENCHMARK: "cudnn-benchmark",
+    Meaning.CUDA_GRAPH: "cuda-graph cuda-graphs use-cuda-graph use-cuda-graphs",
+    Meaning.COMPILE: "compile torch-compile use-compile",
     Meaning.FUSER: "torchscript fuser jit",
     Meaning.INFER: "eval-only test-only inference",
     Meaning.MODE: "mode",
     Meaning.DISTRIBUTED: "ddp distributed multiprocessing-distributed multi-gpu data-parallel dist-url dist-backend",
+    Meaning.FSDP: "fsdp use-fsdp",
     Meaning.STRATEGY: "strategy",
     Meaning.GPUS: "gpus ngpu ngpus n-gpu num-gpu num-gpus world-size devices device-ids gpu-ids",
     Meaning.DEVICE: "device accelerator",
@@ -86,6 +92,7 @@ SWITCHES = {
     Meaning.CHANNELS_LAST,
     Meaning.CHECKPOINTING,
     Meaning.CUDNN_BENCHMARK,
+    Meaning.CUDA_GRAPH,
     Meaning.INFER,
     Meaning.NO_GPU,
 }
@@ -133,18 +140,19 @@ _HARMLESS_WORDS = re.compile(
     r"|workers?|threads|cpus|pin|shuffle|loader|sampler|data|dataset|dataroot|datadir|split|download|synthetic|dummy"
     r"|dir|directory|path|root|folder|home|scratch|out|outdir|output|results?|save|checkpoints?|ckpt|cache|tmpdir"
     r"|log|logs|logdir|logging|print|report|verbose|quiet|stdout|progress|freq|frequency|interval|every|metric"
-    r"|wandb|tensorboard|mlflow|project|experiment|exp|name|id|tags?|comment|port|addr|rank|cuda|gpu|tf32"
+    r"|wandb|tensorboard|mlflow|project|experiment|exp|name|id|tags?|comment|port|addr|rank|tf32"
     r"|aug|augment|aa|mixup|cutmix|smoothing|reprob|remode|recount|erase|jitter|[hv]flip|interpolation|mean|std"
     r"|drop|dropout|clip|syncbn|sync|threshold"
 )
 _RISKY_WORDS = re.compile(
     r"ema|swa|teacher|distill\w*|kd|config|cfg|batch\w*|bs|res|resolution|img|image|crops?|views|splits|frames|len"
     r"|length|stride|dim|channels|features|classes|deepspeed|fsdp|lora|kwargs|args|opts|flags|extra|prefetch\w*|dali"
-    r"|size"
+    r"|size|gpu|cuda|graphs?|compile|backbone|encoder|decoder|layers|depth|width|hidden|heads|type|dtype"
 )
 _HARMLESS_FLAGS = re.compile(
     r"j|p|(max|num|total|train|maxtrain|eval)?steps|(do)?(train|eval|evaluate|validate)|(no)?checks|maxgradnorm"
-    r"|(lr)?stepsize|valresizesize"
+    r"|(lr)?stepsize|valresizesize|croppct|(use)?(cuda|gpu)|gpuid|noprefetcher|(static|dynamic)?lossscale"
+    r"|(img|image)s?(dir|path|folder|root)|(lr)?schedulertype"
 )
 _UNRESOLVED = re.compile(r"[$`{]")
 
