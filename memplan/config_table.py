@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from memplan.counts import LARGEST_COUNT
 from memplan.errors import BadInputError, did_you_mean
 from memplan.profiles.invocation import Location
 from memplan.profiles.source import Source
-from memplan.workload import LARGEST_COUNT
 
 
 class Table:

@@ -17,7 +17,7 @@ def weights_on_meta() -> AbstractContextManager[object]:
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
         return None if weight is None or weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
 
-    return register_module_parameter_registration_hook(to_meta)
+    return register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
 
 
 def shard(job: Job, compute_dtype: torch.dtype | None) -> tuple[list[nn.Module], bool]:
@@ -61,7 +61,7 @@ def _repeated(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         is_listed = isinstance(module, nn.ModuleList | nn.Sequential)
         is_plain_list = type(child) in (nn.ModuleList, nn.Sequential, nn.ModuleDict)
-        if is_listed and not is_plain_list and list(child.children()) and list(child.parameters()):
+        if is_listed and not is_plain_list and next(child.children(), None) is not None and list(child.parameters()):
             yield child
         else:
             yield from _repeated(child)

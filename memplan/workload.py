@@ -6,7 +6,7 @@ from typing import Any
 
 from memplan.allocator.settings import AllocatorSettings
 from memplan.command import Command
-from memplan.counts import LARGEST_COUNT, checked_count  # noqa: F401
+from memplan.counts import checked_count
 from memplan.errors import BadInputError
 
 PRECISIONS = ("fp32", "fp16", "bf16", "fp16-true", "bf16-true")

@@ -15,7 +15,7 @@ for _ in range(3):
         {"boxes": torch.cat([corner, corner + 120], 1).cuda(), "labels": torch.randint(1, 21, (8,)).cuda()}
         for corner in corners
     ]
-    loss = sum(model(images, targets).values())
+    loss = torch.stack(list(model(images, targets).values())).sum()
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

@@ -10,7 +10,7 @@ model = nn.ModuleList([front, recurrent, head]).cuda()
 optimizer = torch.optim.RMSprop(model.parameters(), 1e-4)
 lengths = torch.linspace(400, 250, 48).long()
 
-for _ in range(4):
+for _step in range(4):
     frames = front(torch.randn(48, 80, 800).cuda()).relu().transpose(1, 2)
     hidden, _ = pad_packed_sequence(recurrent(pack_padded_sequence(frames, lengths, batch_first=True))[0])
     words = torch.randint(1, 500, (48, 60)).cuda()

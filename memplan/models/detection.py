@@ -45,7 +45,7 @@ def detection_job(model: Any, workload: Workload) -> Job:
     return Job(
         model,
         make_batch,
-        loss=lambda detector, batch: sum(detector(*batch).values()),
+        loss=lambda detector, batch: torch.stack(list(detector(*batch).values())).sum(),
         predict=lambda detector, batch: detector(batch[0]),
         sample="x".join(map(str, shape)),
         notes=[note],

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from memplan.counts import LARGEST_COUNT
 from memplan.planning.questions import Question
 from memplan.planning.survey import Survey
 from memplan.results import Verdict
-from memplan.workload import LARGEST_COUNT
 
 DEFAULT_MULTIPLE = 8
 

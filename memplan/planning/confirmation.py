@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from gpu_catalog import format_bytes
+from memplan.counts import LARGEST_COUNT
 from memplan.errors import BadInputError
 from memplan.planning.search import largest_passing
 from memplan.planning.targets import Target
 from memplan.probe.runner import Prober
 from memplan.results import Answer, Estimate, Fit, Probe, ProbeOutcome, Verdict
-from memplan.workload import LARGEST_COUNT
 
 _Answer = TypeVar("_Answer", bound=Answer)
 _GUESS_WITHOUT_A_PREDICTION = 8

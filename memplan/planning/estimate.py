@@ -5,6 +5,7 @@ from dataclasses import replace
 from gpu_catalog import Card, generic_card
 from memplan.allocator import UNLIMITED
 from memplan.allocator.replay import Replay
+from memplan.counts import checked_count
 from memplan.errors import CouldNotTellError
 from memplan.planning.confirmation import confirm_estimate
 from memplan.planning.judging import (
@@ -21,7 +22,7 @@ from memplan.planning.targets import Hardware, Size, Target, communication_bytes
 from memplan.planning.traces import Traces
 from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
 from memplan.results import Breakdown, Estimate, Verdict
-from memplan.workload import Workload, checked_count
+from memplan.workload import Workload
 
 _WORST_FIRST = (Verdict.OOM, Verdict.UNKNOWN, Verdict.TIGHT, Verdict.FITS)
 _ENDLESS_CARD = replace(generic_card(UNLIMITED), name="generic card")

@@ -7,6 +7,7 @@ from functools import cache
 from gpu_catalog import Card, format_bytes
 from memplan.allocator.replay import Replay
 from memplan.command import PLACEHOLDER
+from memplan.counts import LARGEST_COUNT, checked_count
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.planning import judging
 from memplan.planning.confirmation import confirm_fit
@@ -15,7 +16,7 @@ from memplan.planning.targets import Hardware, Size, Target, resolve_hardware
 from memplan.planning.traces import FIRST_BATCH_SIZES, Traces
 from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
 from memplan.results import Fit, Verdict
-from memplan.workload import LARGEST_COUNT, Workload, checked_count
+from memplan.workload import Workload
 
 Test = Callable[[Replay, Target], bool]
 

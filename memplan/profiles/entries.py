@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass, replace
 
 from memplan.config import Description
+from memplan.counts import LARGEST_COUNT
 from memplan.errors import BadInputError
 from memplan.profiles.flags import Meaning, is_risky, is_unresolved
 from memplan.profiles.invocation import Invocation, Spot
 from memplan.profiles.model_names import find_model
 from memplan.profiles.reading import Reading, count_in, names_of, text_of
-from memplan.workload import LARGEST_COUNT, Workload
+from memplan.workload import Workload
 
 _DEFAULT_CLASSES = {"classification": 1000, "segmentation": 21, "detection": 2, "video": 400}
 

@@ -21,8 +21,8 @@ from memplan.virtual.state import META, flag, is_virtual, process, thread
 
 
 def install() -> None:
-    torch.compile = _compile  # type: ignore[assignment]
-    nn.Module.compile = lambda self, **options: setattr(self, "forward", _compile(self.forward, **options))  # type: ignore[method-assign, assignment]
+    torch.compile = _compile
+    nn.Module.compile = lambda self, **options: setattr(self, "forward", _compile(self.forward, **options))  # type: ignore[method-assign]
 
 
 def _compile(model: Any = None, *, disable: bool = False, mode: str | None = None, **options: Any) -> Any:
@@ -96,7 +96,7 @@ class _Compiled:
             )
         graph = aot_function(
             call,
-            as_inductor_would,
+            as_inductor_would,  # type: ignore[arg-type]
             partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
             decompositions=_decompositions(),
             keep_inference_input_mutations=False,

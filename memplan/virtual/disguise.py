@@ -44,7 +44,7 @@ def install() -> None:
     torch.nn.RNNBase.flatten_parameters = lambda self: None  # type: ignore[method-assign]
     # An encoder then takes its padded path in inference, which needs at least as much as the nested one.
     torch._nested_tensor_from_mask_left_aligned = lambda *tensors: False
-    torch.UntypedStorage.resize_ = _resize_storage  # type: ignore[method-assign]
+    torch.UntypedStorage.resize_ = _resize_storage  # type: ignore[assignment, method-assign]
     torch._C._group_tensors_by_device_and_dtype = _keyed_by_cuda(torch._C._group_tensors_by_device_and_dtype)
 
 

@@ -51,7 +51,7 @@ def run_collective(overload: OpOverload, args: Any, kwargs: Any) -> Any:
 
 def run_on_shards(overload: OpOverload, args: Any, kwargs: Any) -> Any:
     """An optimizer's element-wise operators on lists of DTensors. DTensor itself takes a minute to plan them."""
-    first = args[0][0] if args and isinstance(args[0], list) and args[0] else None
+    first: Any = args[0][0] if args and isinstance(args[0], list) and args[0] else None
     is_elementwise = (
         overload.name().startswith(_ON_LISTS) and "norm" not in overload.name() and "max" not in overload.name()
     )

@@ -117,6 +117,7 @@ class _Schedule:
     def _value(self, node: Node, values: dict[Node, Any]) -> Any:
         if self._kinds[node] is _Kind.WRITTEN or node.op == "get_attr":
             return map_leaves(Tensor, _buffer_like, node.meta.get("val", getattr(self._module, str(node.target), None)))
+        args: Any
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target in (aten.view.default, aten._unsafe_view.default):
             return args[0].reshape(args[1])  # a kernel rule may have laid its result out otherwise than in the trace

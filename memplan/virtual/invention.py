@@ -189,4 +189,4 @@ def install(inventor: ScriptInventor) -> None:
     override(arithmetic, lambda method: lambda self, *others: _tainted(method(self, *others), self.place))
     override("int trunc floor ceil round", counting)
     override("lt le gt ge", comparing)
-    Tensor.item, Tensor.__bool__ = tainting_item, branching_truth  # type: ignore[method-assign]
+    Tensor.item, Tensor.__bool__ = tainting_item, branching_truth  # type: ignore[assignment, method-assign]

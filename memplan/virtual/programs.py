@@ -28,7 +28,7 @@ def install(gpu: VirtualGpu) -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(lambda optimizer, *_: gpu.recorder.after_step(optimizer))
     # The fused kernels of SyncBatchNorm keep what those of plain batch norm do.
-    nn.SyncBatchNorm.forward = nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign, assignment]
+    nn.SyncBatchNorm.forward = nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign]
     for name in ("script", "trace"):
         wrap(torch.jit, name, _run_eagerly)
     if torch.version.cuda is None:

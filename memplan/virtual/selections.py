@@ -56,7 +56,7 @@ _COUNTS_OF_MARKS: dict[OpOverload, Callable[..., int]] = {
     aten.zeros_like.default: lambda *_: 0,
     aten.index_put_.default: _marks_after_writing,
     aten.bitwise_or.Tensor: lambda a, b: _marks(a) + _marks(b) if a.shape == b.shape else ANY_NUMBER,
-    aten.cat.default: lambda parts, *_: sum(map(_marks, parts)),
+    aten.cat.default: lambda *args: sum(map(_marks, args[0])),
 }
 
 

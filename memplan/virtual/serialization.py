@@ -18,9 +18,9 @@ _restorers: list[_Restore] = []
 
 def install() -> None:
     reduce = Tensor.__reduce_ex__
-    Tensor.__reduce_ex__ = lambda self, proto: _reduce(self) if is_virtual(self) else reduce(self, proto)  # type: ignore[method-assign, assignment]
+    Tensor.__reduce_ex__ = lambda self, proto: _reduce(self) if is_virtual(self) else reduce(self, proto)  # type: ignore[method-assign]
     torch.serialization.default_restore_location = _restore_location
-    torch.serialization._load = partial(_load, torch.serialization._load)  # type: ignore[assignment]
+    torch.serialization._load = partial(_load, torch.serialization._load)
     torch.serialization.add_safe_globals([rebuild])
     torch.UntypedStorage.cuda = lambda self, *args, **kwargs: _on_gpu(self)  # type: ignore[method-assign]
 

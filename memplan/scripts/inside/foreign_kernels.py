@@ -55,6 +55,7 @@ def refuse_foreign_kernels(doubts: list[str]) -> None:
     wrap(torch.Tensor, "data_ptr", address)
     wrap(torch.Tensor, "__dlpack__", export)
     when_imported("triton.runtime.jit", lambda jit: wrap(jit.KernelInterface, "__getitem__", launch))
-    when_imported("torch.utils.cpp_extension", lambda tools: [wrap(tools, n, build) for n in ("load", "load_inline")])  # type: ignore[arg-type]
+    when_imported("torch.utils.cpp_extension", lambda tools: wrap(tools, "load", build))
+    when_imported("torch.utils.cpp_extension", lambda tools: wrap(tools, "load_inline", build))
     for name in _OTHER_ALLOCATORS:
         when_imported(name, partial(doubt_if_the_users, name))

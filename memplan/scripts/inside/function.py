@@ -10,7 +10,7 @@ from memplan.scripts.inside import session
 from memplan.scripts.protocol import STEADY_STEPS
 
 if __name__ == "__main__":
-    _, file, *search_path = sys.argv
+    file, *search_path = sys.argv[1:]
     sys.path[:0], sys.argv[1:] = search_path, []
     function, arguments = pickle.loads(Path(file).read_bytes())
     session.current().stands_for_a_long_run = True

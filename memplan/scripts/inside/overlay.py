@@ -44,7 +44,7 @@ class Overlay:
         io.open = builtins.open
         for name in ("stat", "lstat", "access", "chmod", "utime", "listxattr", "getxattr", "setxattr"):
             wrap(os, name, self._reading)
-        wrappers = {
+        wrappers: dict[str, Callable[..., Any]] = {
             "remove unlink rmdir": self._delete,
             "rename replace": self._rename,
             "symlink link": self._link,

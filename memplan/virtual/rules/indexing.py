@@ -42,7 +42,7 @@ def _label_loss(kernel: Kernel, input: Tensor, target: Tensor, *_: Any) -> None:
 
 @rule(aten._ctc_loss.default)
 def _ctc_loss(kernel: Kernel, log_chances: Tensor, targets: Tensor, lengths: Any, target_lengths: Any, *_: Any) -> None:
-    steps, batch, _ = log_chances.shape
+    steps, batch = log_chances.shape[:2]
     kernel.result = empty(batch), empty(batch, steps, 2 * max(target_lengths) + 1)
 
 
