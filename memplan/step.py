@@ -15,7 +15,7 @@ from memplan.sharding import shard, weights_on_meta
 from memplan.workload import Workload
 
 _AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.Adam,
     "adamw-fused": partial(torch.optim.AdamW, fused=True),
@@ -109,4 +109,4 @@ class Loop:
         if not trainable:
             raise BadInputError(f"{workload.name} has no parameters to train. Did you mean --mode infer?")
         options = {"capturable": True} if workload.cuda_graph and not workload.optimizer.startswith("sgd") else {}
-        return _OPTIMIZERS[workload.optimizer](trainable, lr=_LEARNING_RATE, **options)
+        return OPTIMIZERS[workload.optimizer](trainable, lr=_LEARNING_RATE, **options)
