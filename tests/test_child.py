@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from memplan import BadInputError
-from memplan.child import Child, ChildDiedError
+from memplan.child import Child, ChildDiedError, spares
 
 
 def is_running(pid):
@@ -86,3 +86,15 @@ def test_stopping_the_command_leaves_no_child(tmp_path, stop, exit_code):
     assert b"Traceback" not in command.communicate()[1]
     assert command.returncode == exit_code
     assert wait_until(lambda: not is_running(int(pid_file.read_text())))
+
+
+def test_a_spare_has_done_its_imports_and_serves_only_its_own_environment(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 3)
+    monkeypatch.setattr(spares, "KEPT_FOR_S", 3)
+    has_imported = "'colorsys' in __import__('sys').modules"
+    spares.start_spares({"SETTING": "1"}, "no_such_module", "colorsys")
+    with spares.fresh_child({"SETTING": "1"}) as first, spares.fresh_child({"SETTING": "2"}) as other:
+        assert first.call("builtins:eval", has_imported, timeout_s=60)
+        assert not other.call("builtins:eval", has_imported, timeout_s=60)
+    (replacement,) = spares._spares
+    assert wait_until(lambda: not is_running(replacement.child.pid))

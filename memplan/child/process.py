@@ -63,6 +63,7 @@ class Child:
             start_new_session=True,  # Ctrl-C then reaches the parent alone, which ends the child's whole group
         )
         self._replies: queue.Queue[tuple[str, Any]] = queue.Queue()
+        self._unwanted_replies = 0
         threading.Thread(target=self._read_replies, daemon=True).start()
 
     @property
@@ -73,6 +74,11 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
+    def preload(self, *modules: str) -> None:
+        """Have the child import these while the caller does something else."""
+        self._send("memplan.child.server:preload", pickle.dumps(modules))
+        self._unwanted_replies += 1
+
     def call(self, function: str, *args: Any, timeout_s: float, on_progress: OnProgress | None = None) -> Any:
         """Return what the function returns, or raise the memplan error that it raises.
 
@@ -80,7 +86,7 @@ class Child:
         """
         payload = pickled(args)
         try:
-            self._send((function, payload, str(Path.cwd()), sys.path))
+            self._send(function, payload)
             kind, value = self._await_reply(time.monotonic() + timeout_s, on_progress)
         except BaseException:
             self.close()
@@ -105,8 +111,9 @@ class Child:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _send(self, request: object) -> None:
+    def _send(self, function: str, payload: bytes) -> None:
         assert self._process.stdin is not None
+        request = function, payload, str(Path.cwd()), sys.path
         with suppress(OSError):  # a dead child is reported when its reply does not come
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
@@ -121,6 +128,9 @@ class Child:
                 kind, value = "closed", None  # a process that it forked still holds the pipe
             if kind == "closed":
                 raise ChildDiedError(self._process.wait(), self._last_output())
+            if self._unwanted_replies:
+                self._unwanted_replies -= 1
+                continue
             if kind != "progress":
                 return kind, value
             if on_progress and (new_timeout_s := on_progress(value)) is not None:

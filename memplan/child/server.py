@@ -8,6 +8,7 @@ import queue
 import signal
 import sys
 import threading
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 from memplan.errors import BadInputError, CouldNotTellError
@@ -34,16 +35,29 @@ def report_progress(value: Any) -> None:
     _reply("progress", value)
 
 
+def preload(*modules: str) -> None:
+    for module in modules:
+        with suppress(Exception):  # the call that needs it reports that better
+            _import(module)
+
+
+def _import(module: str) -> None:
+    if module in sys.modules:
+        return
+    # Importing torch makes a million objects that never die; looking through them again and again is slow.
+    gc.disable()
+    try:
+        importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run(function: str, payload: bytes, directory: str, search_path: list[str]) -> Any:
     os.chdir(directory)
     sys.path[:] = [*search_path, *(entry for entry in sys.path if entry not in search_path)]
     module, _, name = function.partition(":")
-    if module not in sys.modules:
-        # Importing torch makes a million objects that never die; looking through them again and again is slow.
-        gc.disable()
-        importlib.import_module(module)
-        gc.freeze()
-        gc.enable()
+    _import(module)
     try:
         args = pickle.loads(payload)
     except Exception as error:  # unpickling imports the user's own modules
