@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from benchmarks.operator_cases import CASES as OPERATOR_CASES
 from memplan import Workload
@@ -32,11 +33,21 @@ WORKLOAD_CASES = {
 NAMES = [*OPERATOR_CASES, *WORKLOAD_CASES]
 
 
+def _parse(name: str) -> tuple[Workload, int]:
+    """Such as `timm:convnext_tiny,precision=fp16,channels_last=1,batch_size=8`."""
+    model, *pairs = name.split(",")
+    fields: dict[str, Any] = {
+        key: int(value) if value.isdecimal() else value for key, _, value in (pair.partition("=") for pair in pairs)
+    }
+    batch_size = fields.pop("batch_size", 8)
+    return Workload(model, **fields), batch_size
+
+
 def prepare(name: str, while_building: AbstractContextManager[None] | None = None) -> Callable[[], object]:
     """Do what the case needs on the host, and return the part that uses the GPU."""
     if name in OPERATOR_CASES:
         return OPERATOR_CASES[name]
-    workload, batch_size = WORKLOAD_CASES[name]
+    workload, batch_size = WORKLOAD_CASES.get(name) or _parse(name)
     with while_building or nullcontext():
         job = job_for(workload)
 

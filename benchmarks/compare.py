@@ -5,24 +5,25 @@ python -m benchmarks.compare [PATTERN]
 
 import argparse
 import re
+from dataclasses import replace
+from pathlib import Path
 
 from benchmarks import cases
-from benchmarks.history import Event, comparable, first_difference, load_recordings, peak_bytes
-from gpu_catalog import load_catalog
+from benchmarks.history import RECORDINGS, Event, comparable, describe_difference, load_recordings
+from gpu_catalog import Architecture, load_catalog
 from memplan.virtual.gpu import VirtualGpu
 from memplan.workspaces import ConvolutionWorkspace
 
 
-def virtual_history(name: str) -> list[Event]:
-    card = load_catalog().find("h100-80gb")
+def virtual_history(name: str, architecture: str = "sm_90") -> list[Event]:
+    card = replace(load_catalog().find("h100-80gb"), architecture=Architecture(architecture))
     with VirtualGpu(card).running() as gpu:
         cases.prepare(name, while_building=gpu.weightless())()
     events = []
     for event in gpu.recorder.events:
         number = max(event, ~event)
-        size = gpu.recorder.sizes[number]
-        if not isinstance(size, ConvolutionWorkspace):
-            size_bytes = size if isinstance(size, int) else size.size_bytes(card.architecture)
+        if not isinstance(gpu.recorder.sizes[number], ConvolutionWorkspace):
+            size_bytes = gpu.bytes_of(number)
             events.append((size_bytes if event >= 0 else -size_bytes, gpu.recorder.operators[number]))
     return comparable(events)
 
@@ -30,18 +31,15 @@ def virtual_history(name: str) -> list[Event]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="compare the cases whose name matches")
-    pattern = parser.parse_args().pattern
-    recordings = {name: events for name, events in load_recordings().items() if re.search(pattern, name)}
+    parser.add_argument("--recordings", type=Path, default=RECORDINGS)
+    options = parser.parse_args()
+    recorded = load_recordings(options.recordings)
+    recordings = {name: events for name, events in recorded.items() if re.search(options.pattern, name)}
     identical = 0
     for name, real in recordings.items():
-        virtual = virtual_history(name)
-        index = first_difference(real, virtual)
-        if index is None:
-            identical += 1
-            continue
-        print(f"{name}: the peak is off by {peak_bytes(virtual) / max(peak_bytes(real), 1) - 1:+.1%}")
-        for side, events in (("real", real), ("virtual", virtual)):
-            print(f"  {side:8}", *(f"{size:+,} {operator};" for size, operator in events[index : index + 4]))
+        if difference := describe_difference(name, real, virtual_history(name)):
+            print(difference)
+        identical += not difference
     print(f"{identical} of {len(recordings)} cases are identical")
 
 

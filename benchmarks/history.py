@@ -3,6 +3,7 @@
 import gzip
 import json
 from collections.abc import Iterable
+from importlib.metadata import version
 from itertools import accumulate, groupby
 from pathlib import Path
 
@@ -32,6 +33,27 @@ def first_difference(real: list[Event], virtual: list[Event]) -> int | None:
     return min(len(real), len(virtual)) if index is None and len(real) != len(virtual) else index
 
 
-def load_recordings() -> dict[str, list[Event]]:
-    recorded = json.loads(gzip.decompress(RECORDINGS.read_bytes()))["cases"]
+def describe_difference(name: str, real: list[Event], virtual: list[Event]) -> str:
+    """Empty if there is none."""
+    index = first_difference(real, virtual)
+    if index is None:
+        return ""
+    lines = [f"{name}: the peak is off by {peak_bytes(virtual) / max(peak_bytes(real), 1) - 1:+.1%}"]
+    for side, events in (("real", real), ("virtual", virtual)):
+        lines.append(
+            f"  {side:8} " + " ".join(f"{size:+,} {operator};" for size, operator in events[index : index + 4])
+        )
+    return "\n".join(lines)
+
+
+def load_recordings(path: Path = RECORDINGS) -> dict[str, list[Event]]:
+    recorded = json.loads(gzip.decompress(path.read_bytes()))["cases"]
     return {name: [(size, operator) for size, operator in events] for name, events in recorded.items()}
+
+
+def save_recordings(path: Path, recorded: dict[str, list[Event]], gpu_name: str) -> None:
+    """Cases that the file has and `recorded` lacks are kept."""
+    cases = (load_recordings(path) if path.exists() else {}) | recorded
+    path.write_bytes(
+        gzip.compress(json.dumps({"gpu": gpu_name, "torch": version("torch"), "cases": cases}).encode(), mtime=0)
+    )

@@ -5,8 +5,6 @@ python -m benchmarks.record [--output FILE]
 
 import argparse
 import gc
-import gzip
-import json
 import multiprocessing
 import os
 import re
@@ -17,7 +15,7 @@ from typing import Any
 import torch
 
 from benchmarks import cases
-from benchmarks.history import RECORDINGS, Event, comparable
+from benchmarks.history import RECORDINGS, Event, comparable, save_recordings
 
 _ALLOCATING_HELPERS = re.compile(r"empty|empty_strided|empty_like|resize_")
 # The size of these workspaces is cuDNN's choice, and is tested apart.
@@ -67,14 +65,15 @@ def _events(history: list[dict[str, Any]], operators: list[str]) -> list[Event]:
     return events
 
 
+def record_all(names: list[str]) -> dict[str, list[Event]]:
+    with multiprocessing.get_context("spawn").Pool(min(6, os.cpu_count() or 1, len(names))) as pool:
+        return dict(pool.imap(record, names, chunksize=1 + len(names) // 128))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=RECORDINGS)
-    output = parser.parse_args().output
-    with multiprocessing.get_context("spawn").Pool(min(6, os.cpu_count() or 1)) as pool:
-        recorded = dict(pool.imap(record, reversed(cases.NAMES), chunksize=4))
-    machine = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
-    output.write_bytes(gzip.compress(json.dumps({**machine, "cases": recorded}).encode(), mtime=0))
+    save_recordings(parser.parse_args().output, record_all(cases.NAMES[::-1]), torch.cuda.get_device_name())
 
 
 if __name__ == "__main__":

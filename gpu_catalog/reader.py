@@ -22,7 +22,7 @@ _PRECISIONS = ("fp32", "fp16", "bf16")
 
 def read_cards(path: Path, known: Callable[[str], Card | None] = lambda card_id: None) -> list[Card]:
     """A table with the id of a `known` card corrects it, and needs only the keys that change."""
-    tables = _read_toml(path)
+    tables = tomllib.loads(read_text(path))
     if tables.pop("format", FORMAT_VERSION) != FORMAT_VERSION:
         raise CatalogError(f"{path}: this release reads only format = {FORMAT_VERSION}.")
     cards = []
@@ -35,7 +35,8 @@ def read_cards(path: Path, known: Callable[[str], Card | None] = lambda card_id:
     return cards
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_text(path: Path) -> str:
+    """The text of a file that is sound TOML."""
     try:
         with path.open("rb") as file:
             data = file.read(LARGEST_FILE_BYTES + 1)
@@ -44,7 +45,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
     if len(data) > LARGEST_FILE_BYTES:
         raise CatalogError(f"{path} is larger than the {LARGEST_FILE_BYTES // MIB} MiB that a catalog may be.")
     try:
-        return tomllib.loads(re.sub(r"\r\n?", "\n", _decode(data)))
+        tomllib.loads(text := re.sub(r"\r\n?", "\n", _decode(data)))
+        return text
     except (ValueError, RecursionError) as error:
         raise CatalogError(f"{path} is not valid TOML: {error}.") from None
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_catalog import MIB
+from memplan.command import DEFAULT_TIMEOUT_S, PLACEHOLDER, Command
 from memplan.config_table import Table
 from memplan.errors import BadInputError
 from memplan.profiles.invocation import Location
@@ -183,7 +184,10 @@ def _own_workload(table: Table) -> OwnWorkload:
     own = OwnWorkload(_settings(table), table.counts("batch_size"), table.location())
     table.refuse_other_keys()
     if "model" not in own.settings:
-        raise table.error("model", "it must be given")
+        raise table.error("model", "it must be given, or else a `command`")
+    command = own.settings["model"]
+    if isinstance(command, Command) and command.takes_batch != bool(own.batch_sizes):
+        raise table.error("batch_size", f"a command needs both this and a {PLACEHOLDER}, or neither")
     return own
 
 
@@ -195,6 +199,8 @@ def _settings(table: Table) -> dict[str, Any]:
         read = next((reader for kind, reader in readers.items() if kind in str(known.type)), table.text)
         if (value := read(known.name)) is not None:
             settings[known.name] = value
+    if command := _command(table, settings):
+        return {"model": command}
     if "model" in settings:
         settings["model"] = _model(settings["model"], table.source.path.parent)
     if settings.get("strategy") == "none":
@@ -206,6 +212,29 @@ def _settings(table: Table) -> dict[str, Any]:
     except BadInputError as error:
         raise table.location().error(f"[{table.name}]: {error}") from None
     return settings
+
+
+def _command(table: Table, settings: dict[str, Any]) -> Command | None:
+    """The only commands that memplan ever runs are these, which the user has written into the config."""
+    words, steps, timeout = table.texts("command"), table.count("steps"), table.count("timeout")
+    fake_data = table.switch("fake_data")
+    if not words:
+        for key in table.values.keys() & {"steps", "timeout", "fake_data"}:
+            raise table.error(key, "it is for a `command`")
+        return None
+    for key in settings.keys() - {"gpus"}:
+        raise table.error(key, "a `command` decides that for itself")
+    try:
+        return Command(
+            words[0] if isinstance(table.values["command"], str) else words,
+            steps=steps,
+            fake_data=bool(fake_data),
+            gpus=settings.get("gpus", 1),
+            timeout=timeout or DEFAULT_TIMEOUT_S,
+            directory=str(table.source.path.parent.resolve()),
+        )
+    except BadInputError as error:
+        raise table.error("command", str(error)) from None
 
 
 def _model(name: str, folder: Path) -> str:

@@ -185,3 +185,22 @@ def test_the_github_action_passes_on_the_exit_code_and_writes_the_summary(tmp_pa
     outputs = dict(line.split("=", 1) for line in (tmp_path / "out").read_text().splitlines())
     assert Path(outputs["markdown"]).read_text() == (tmp_path / "summary").read_text()
     assert json.loads(Path(outputs["json"]).read_text())["counts"]["unknown"] == 2
+
+
+def test_a_command_runs_only_if_the_config_declares_it(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "job.py").write_text(
+        "import sys, torch\nassert sys.argv[1:3] == ['--model', 'Mine'], sys.argv\nopen('ran', 'w')\n"
+        "torch.empty(int(sys.argv[-1]), 2**22, device='cuda')"
+    )
+    job = {"name": "own", "cmd": f"{sys.executable} job.py", "args": {"--model": "Mine", "--batch-size": 512}}
+    profile = write_json(tmp_path / "p.json", job)
+    assert cli(f"check {CARD}", profile).returncode == 3 and not (tmp_path / "ran").exists()
+    (tmp_path / "memplan.toml").write_text(f"[entries.own]\ncommand = {[sys.executable, 'job.py', '{args}']}")
+    assert cli(f"profile trim {CARD} -o small.json", profile).returncode == 0
+    # Each sample takes 16 MiB of the 2.2 GiB that the allocator may have.
+    assert json.loads((tmp_path / "small.json").read_text())[0]["args"]["--batch-size"] == 128
+
+
+def test_a_failing_check_says_what_to_run_next(check):
+    assert "memplan advise alexnet" in check("", LARGE).stdout

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from gpu_catalog import CatalogError
-from memplan.cli import advise, check, estimate, explain, fit, gpus, matrix, profile, run
+from memplan.cli import advise, calibrate, check, estimate, explain, fit, gpus, matrix, profile, run
 from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
 from memplan.cli.flag_order import ModelOrProgramCommand, OrderedCommand
 from memplan.errors import BadInputError, CouldNotTellError
@@ -30,6 +30,7 @@ app.command("check", cls=OrderedCommand)(check.command)
 app.add_typer(profile.app, name="profile")
 app.command("matrix", cls=OrderedCommand)(matrix.command)
 app.command("gpus")(gpus.command)
+app.command("calibrate")(calibrate.command)
 
 
 def _print_version(wanted: bool) -> None:

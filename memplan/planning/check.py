@@ -114,6 +114,8 @@ def _posed(cases: Iterable[Case]) -> Iterable[Row]:
             yield row
             continue
         batch_size = entry.batch_size and entry.per_gpu(entry.batch_size)
+        if entry.workload.command and not entry.workload.command.takes_batch:
+            batch_size = 1  # it runs as it is written
         try:
             yield replace(row, question=Question(entry.workload, hardware_for(card, entry.workload), batch_size))
         except BadInputError as error:  # the card lacks the precision

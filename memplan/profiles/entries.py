@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
+from memplan.command import PLACEHOLDER, Command
 from memplan.config import Description
 from memplan.counts import LARGEST_COUNT
 from memplan.errors import BadInputError
@@ -12,6 +13,7 @@ from memplan.profiles.model_names import find_model
 from memplan.profiles.reading import Reading, count_in, names_of, text_of
 from memplan.workload import Workload
 
+_ARGS = "{args}"
 _DEFAULT_CLASSES = {"classification": 1000, "segmentation": 21, "detection": 2, "video": 400}
 
 
@@ -46,6 +48,8 @@ def interpret(run: Invocation, description: Description) -> Entry:
     if skip := description.skip or run.skip or ("" if reading.uses_gpu else "It does not use the GPU."):
         return replace(entry, skip=skip)
     settings = {**reading.settings, **description.settings}
+    if isinstance(settings.get("model"), Command):
+        return _as_command(entry, reading, settings["model"])
     is_declared = "model" in settings
     doubts = [*run.doubts]
     if not is_declared:
@@ -73,6 +77,21 @@ def interpret(run: Invocation, description: Description) -> Entry:
     return replace(
         entry, workload=workload, shares=shares, is_declared=is_declared, notes=tuple(notes), doubts=tuple(doubts)
     )
+
+
+def _as_command(entry: Entry, reading: Reading, declared: Command) -> Entry:
+    """`{args}` in the config's command stands for the entry's own arguments."""
+    batch_arguments, own_words = reading.given(Meaning.BATCH_SIZE), []
+    for argument in entry.run.arguments:
+        value = PLACEHOLDER if argument in batch_arguments else argument.value and argument.value.text
+        own_words += [word for word in (argument.flag, value) if word]
+    words = declared.words(PLACEHOLDER)
+    command = replace(declared, program=[part for word in words for part in (own_words if word == _ARGS else [word])])
+    doubts = _batch_doubts(entry, reading)[:1] if command.takes_batch and entry.batch_size is None else []
+    if entry.batch_size and not command.takes_batch:
+        doubts.append(f"Its command in the config has no {PLACEHOLDER} or {_ARGS}, so it would miss the batch size.")
+    notes = (f"It is judged by running: {command}",)
+    return replace(entry, workload=Workload(command), is_declared=True, notes=notes, doubts=tuple(doubts))
 
 
 def _model(reading: Reading, library: str) -> tuple[str | None, str]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from memplan.planning.check import SKIPPED, Check, Row
+from memplan.reports.commands import advise_command, next_step
 from memplan.reports.markup import markdown_table, markdown_text
 from memplan.reports.text import describe_workload, paragraph, sections, size, table
 from memplan.results import SCHEMA, Answer, Verdict
@@ -44,7 +45,18 @@ def render_check(check: Check) -> str:
         for title, lines in _remarks(check).items()
         if lines
     ]
-    return sections(table(*_table(check)), *lists, "\n".join(map(paragraph, conclusions(check))))
+    return sections(table(*_table(check)), *lists, "\n".join(map(paragraph, conclusions(check))), _next_step(check))
+
+
+def _next_step(check: Check) -> str:
+    for row in check.rows:
+        if row.is_too_large and check.gate.stops(row) and row.question and not row.question.workload.command:
+            card, batch_size = row.card, row.question.batch_size or 1
+            limits = {"allocator_cap": card.allocator_cap, "reserve": card.reserve, "margin": card.margin}
+            return next_step(
+                advise_command(row.question.workload, batch_size, gpu=card.name, gpu_mem=card.size, **limits)
+            )
+    return ""
 
 
 def render_check_markdown(check: Check) -> str:
@@ -79,7 +91,8 @@ def explain(row: Row) -> str:
     sentences = [f"{row.entry.label} on {row.card_label}: {verdict_word(row)}.", row.reason]
     if row.estimate and row.needed_bytes:
         available = size(row.estimate.available_bytes)
-        sentences.append(f"Batch {row.entry.batch_size} needs {size(row.needed_bytes)} of {available}.")
+        subject = f"Batch {row.entry.batch_size}" if row.entry.batch_size else "It"
+        sentences.append(f"{subject} needs {size(row.needed_bytes)} of {available}.")
     if row.growth:
         sentences.append(f"That is {row.growth:+.1%} against the baseline.")
     if row.is_too_large and row.recommended_batch_size:

@@ -1,0 +1,55 @@
+"""The report of `memplan calibrate`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from gpu_catalog import user_catalog_path
+from memplan.planning.calibration import Calibration
+from memplan.reports.text import paragraph, sections, size, table
+from memplan.results import SCHEMA
+
+_COVERED_BY_THE_MARGIN = 0.02
+
+
+def calibration_to_dict(found: Calibration, path: Path | None) -> dict[str, Any]:
+    references = [
+        {"predicted": estimate.to_dict(), "measured": asdict(reading.probe), "context_bytes": reading.context_bytes}
+        for estimate, reading in found.comparisons
+    ]
+    card = {**asdict(found.card), "architecture": found.card.architecture.name}
+    return {"schema": SCHEMA, "gpu": card, "file": path and str(path), "references": references}
+
+
+def render_calibration(found: Calibration, path: Path | None) -> str:
+    card, before = found.card, found.before
+    figures = [
+        ("Capacity", size(before.capacity_bytes), size(card.capacity_bytes)),
+        ("CUDA context", size(before.overhead_bytes), size(card.overhead_bytes)),
+    ]
+    rows = [
+        (
+            f"{estimate.workload.name}, {estimate.workload.precision}",
+            size(estimate.peak_allocated_bytes),
+            size(reading.probe.peak_allocated_bytes),
+            f"{(estimate.peak_allocated_bytes or 0) / (reading.probe.peak_allocated_bytes or 1) - 1:+.1%}",
+            size(reading.context_bytes),
+        )
+        for estimate, reading in found.comparisons
+    ]
+    return sections(
+        table(figures, [card.name, "Before", "Measured"], "lrr"),
+        table(rows, ["Allocated peak", "Predicted", "Measured", "Error", "Context"], "lrrrr"),
+        paragraph(" ".join(_conclusions(found, path))),
+    )
+
+
+def _conclusions(found: Calibration, path: Path | None) -> list[str]:
+    sentences = [f"Saved as {found.card.id} in {path}." if path else "Nothing was saved."]
+    if path and path != user_catalog_path():
+        sentences.append("Commit it, and name it in GPU_CATALOG_FILE wherever it is to be used.")
+    if found.worst_shortfall > _COVERED_BY_THE_MARGIN:
+        sentences.append(
+            f"Predictions were up to {found.worst_shortfall:.0%} too low on this card, so use a --margin above that."
+        )
+    return sentences
