@@ -14,7 +14,7 @@ from memplan.models.job import WEIGHT_DTYPES
 from memplan.sharding import shard, weights_on_meta
 from memplan.workload import Workload
 
-_AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.Adam,
@@ -39,7 +39,7 @@ class Loop:
 
     def __init__(self, job: Job, workload: Workload, batch_size: int) -> None:
         self._job, self._workload, self._batch_size = job, workload, batch_size
-        self._device, self._autocast_dtype = torch.device("cuda"), _AUTOCAST_DTYPES.get(workload.precision)
+        self._device, self._autocast_dtype = torch.device("cuda"), AUTOCAST_DTYPES.get(workload.precision)
         if workload.cudnn_benchmark:
             torch.backends.cudnn.benchmark = True
         self._model = self._placed(job.model.train(workload.is_training))

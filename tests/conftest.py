@@ -24,10 +24,12 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def _same_on_every_machine(request, monkeypatch, tmp_path_factory):
-    """No user catalog, and no GPU unless the test asks for one."""
+    """No user catalog, an empty cache, and no GPU unless the test asks for one."""
     empty_catalog = tmp_path_factory.getbasetemp() / "no-cards.toml"
     empty_catalog.touch()
     monkeypatch.setenv("GPU_CATALOG_FILE", str(empty_catalog))
+    monkeypatch.setenv("MEMPLAN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("MEMPLAN_NO_CACHE", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.chdir(ROOT)
     if not request.node.get_closest_marker("gpu"):

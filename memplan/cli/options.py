@@ -1,5 +1,6 @@
 """The flags that several commands take."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Annotated
@@ -7,6 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from memplan.cache.folder import SWITCH
 from memplan.cli.flag_order import in_typed_order, typed_program
 from memplan.command import DEFAULT_TIMEOUT_S, Command
 from memplan.errors import BadInputError
@@ -16,6 +18,18 @@ GPU_HELP = "A card, such as t4 or a100-80gb; `memplan gpus` lists them. The defa
 GPU_MEM_HELP = "16GB means every known card sold as 16 GB. 15GiB means exactly that capacity."
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the report.")]
 ProbeTimeout = Annotated[float, Option(metavar="SECONDS", help="The time limit of each probe.")]
+
+
+def _switch_cache_off(context: typer.Context, wanted: bool) -> None:
+    """By the environment, which helper processes inherit."""
+    if wanted:
+        before, os.environ[SWITCH] = os.environ.get(SWITCH, ""), "1"
+        context.call_on_close(lambda: os.environ.update({SWITCH: before}))
+
+
+NoCache = Annotated[
+    bool, Option("--no-cache", callback=_switch_cache_off, help="Work everything out afresh, and keep no prediction.")
+]
 
 
 def workload_options(
@@ -51,6 +65,7 @@ def workload_options(
     ] = None,
     strategy: Annotated[str | None, Option(metavar="NAME", help="ddp (DistributedDataParallel) or fsdp.")] = None,
     gpus: Annotated[int, Option(metavar="N", help="How many GPUs the strategy spans. Batch sizes are per GPU.")] = 1,
+    no_cache: NoCache = False,
 ) -> Workload:
     last_flag = in_typed_order(context, "--precision", "--fp16", "--bf16")[-1] if fp16 or bf16 else "--precision"
     program = typed_program(context)

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from memplan.cli.flag_order import in_typed_order
-from memplan.cli.options import GPU_HELP, GPU_MEM_HELP, ProbeTimeout, limit_options
+from memplan.cli.options import GPU_HELP, GPU_MEM_HELP, NoCache, ProbeTimeout, limit_options
 from memplan.cli.progress_bar import progress_bar
 from memplan.config import Cards, Config, load_config
 from memplan.errors import BadInputError
@@ -93,6 +93,7 @@ def survey_options(
     slurm: Annotated[bool, Option("--slurm", help="Probe in Slurm jobs, placed as the config says.")] = False,
     fresh: Annotated[bool, Option("--fresh", help="Run probes again that an earlier run finished.")] = False,
     probe_timeout: ProbeTimeout = DEFAULT_TIMEOUT_S,
+    no_cache: NoCache = False,
 ) -> Setup:
     found = load_config(config)
     limits = CardChoice(**vars(limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)))

@@ -1,6 +1,7 @@
 """Will this batch fit?"""
 
 from dataclasses import replace
+from functools import partial
 
 from gpu_catalog import Card, generic_card
 from memplan.allocator import UNLIMITED
@@ -60,14 +61,11 @@ def estimate_on(hardware: Hardware | None, traces: Traces, batch_size: int, prob
     target = (
         hardware.targets[0] if hardware else Target(_ENDLESS_CARD, communication_bytes=communication_bytes(workload))
     )
+    predict = (
+        partial(_judged, traces, batch_size, hardware) if hardware else partial(_unjudged, traces, batch_size, target)
+    )
     try:
-        if hardware:
-            target, predicted = _judged(traces, batch_size, adapted(hardware, traces, batch_size))
-        else:
-            replay = replay_on(target, traces.traced(target.card, batch_size), workload)
-            target = target.running(replay.trace.usage)
-            doubt = reason_for_doubt(replay.trace, workload)
-            predicted = _figures(replay, target, workload, Verdict.UNKNOWN if doubt else None, doubt)
+        target, predicted = traces.remembered(predict, "estimate", hardware, batch_size)
     except CouldNotTellError as error:
         card = card_fields(hardware, target) if hardware else {}
         predicted = Estimate(
@@ -76,8 +74,16 @@ def estimate_on(hardware: Hardware | None, traces: Traces, batch_size: int, prob
     return confirm_estimate(predicted, target, prober) if prober else predicted
 
 
+def _unjudged(traces: Traces, batch_size: int, target: Target) -> tuple[Target, Estimate]:
+    replay = replay_on(target, traces.traced(target.card, batch_size), traces.workload)
+    target = target.running(replay.trace.usage)
+    doubt = reason_for_doubt(replay.trace, traces.workload)
+    return target, _figures(replay, target, traces.workload, Verdict.UNKNOWN if doubt else None, doubt)
+
+
 def _judged(traces: Traces, batch_size: int, hardware: Hardware) -> tuple[Target, Estimate]:
     """The estimate for the card on which the job does worst."""
+    hardware = adapted(hardware, traces, batch_size)
     workload, targets = traces.workload, hardware.targets
     replays = {target: replay_on(target, traces.traced(target.card, batch_size), workload) for target in targets}
     rulings = {target: judge(replay, target, workload) for target, replay in replays.items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from gpu_catalog import Card, format_bytes
 from memplan.allocator.replay import Replay
@@ -53,7 +53,8 @@ def fit_on(hardware: Hardware | None, traces: Traces, multiple_of: int, prober: 
     _check_program(traces.workload, prober)
     search = _Search(traces, hardware)
     try:
-        target, found = search.predict(multiple_of)
+        predict = partial(search.predict, multiple_of)  # after a probe, `with_peaks` needs the traces that it takes
+        target, found = predict() if prober else traces.remembered(predict, "fit", hardware, multiple_of)
     except CouldNotTellError as error:
         target = hardware.targets[0]
         card = judging.card_fields(hardware, target)

@@ -1,10 +1,11 @@
 """The traces of one workload, shared between the cards and batch sizes for which they are true."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from gpu_catalog import Card
 from memplan.attention_kernels import AttentionKernels
+from memplan.cache.entries import Entries, Value
 from memplan.planning.scaling import extrapolate, have_same_shape, scale_in_proportion
 from memplan.planning.worker import request_trace
 from memplan.trace import Detail, Portability, Trace
@@ -21,13 +22,18 @@ class Traces:
         self._detail = (Detail.LAYERS if with_layers else Detail.NONE) | (Detail.ORIGINS if detailed else Detail.NONE)
         self._traced: list[tuple[Hashable, Trace]] = []
         self._linear_up_to: dict[Hashable, int] = {}
+        self._on_disk = Entries(workload)
+
+    def remembered(self, work_out: Callable[[], Value], *question: object) -> Value:
+        """What `work_out` makes of these traces, which is kept on disk. `question` is all else that it depends on."""
+        return self._on_disk.remembered(work_out, self.workload, self._detail, *question)
 
     def traced(self, card: Card, batch_size: int) -> Trace:
         """Run the workload at this very size, unless that was done."""
         known = self._known(card)
         if batch_size not in known:
             trace = known[batch_size] = self._new_trace(card, batch_size)
-            self._traced.append((_scope(trace, card), trace))
+            self._traced.append((_scope(trace.portability, card), trace))
         return known[batch_size]
 
     def guessed(self, card: Card, batch_size: int) -> Trace:
@@ -45,7 +51,7 @@ class Traces:
     def confirms_guess(self, card: Card, batch_size: int) -> bool:
         """Check the guess for this size against a real trace. If it was wrong, later guesses are better for it."""
         guess = self.guessed(card, batch_size)
-        scope = _scope(guess, card)
+        scope = _scope(guess.portability, card)
         if FIRST_BATCH_SIZES[0] <= batch_size <= self._linear_up_to.get(scope, 0) or batch_size in self._known(card):
             return True
         trace, first, second = (self.traced(card, size) for size in (batch_size, *FIRST_BATCH_SIZES))
@@ -55,25 +61,36 @@ class Traces:
 
     def _new_trace(self, card: Card, batch_size: int) -> Trace:
         if self.workload.command is None:
-            return request_trace(self.workload, batch_size, card, self._detail)
+            return self._kept_or_requested(card, batch_size)
         from memplan.scripts.tracing import trace_command
 
         # What it prints is worth seeing once.
         command = replace(self.workload.command, output="hidden") if self._traced else self.workload.command
         return trace_command(command, batch_size, card)
 
+    def _kept_or_requested(self, card: Card, batch_size: int) -> Trace:
+        key = replace(self.workload, alloc_conf=None), batch_size, self._detail
+        for portability in Portability:
+            if trace := self._on_disk.find_trace(*key, _scope(portability, card)):
+                return trace
+        trace, may_be_kept = request_trace(self.workload, batch_size, card, self._detail, self._on_disk.user_code)
+        if not may_be_kept:
+            self._on_disk.distrust()
+        self._on_disk.keep_trace(trace, *key, _scope(trace.portability, card))
+        return trace
+
     def _known(self, card: Card) -> dict[int, Trace]:
-        return {trace.batch_size: trace for scope, trace in self._traced if scope == _scope(trace, card)}
+        return {trace.batch_size: trace for scope, trace in self._traced if scope == _scope(trace.portability, card)}
 
 
 def _agree(trace: Trace, guess: Trace) -> bool:
     return have_same_shape(trace, guess) and trace.sizes == guess.sizes and trace.doubts == guess.doubts
 
 
-def _scope(trace: Trace, card: Card) -> Hashable:
-    """Equal for two cards if the trace of one is true for the other."""
-    if trace.portability is Portability.ANY_CARD:
+def _scope(portability: Portability, card: Card) -> Hashable:
+    """Equal for two cards if such a trace of one is true for the other."""
+    if portability is Portability.ANY_CARD:
         return None
-    if trace.portability is Portability.SAME_ATTENTION:
+    if portability is Portability.SAME_ATTENTION:
         return AttentionKernels.of(card.architecture)
-    return card.architecture if trace.portability is Portability.SAME_ARCHITECTURE else card
+    return card.architecture if portability is Portability.SAME_ARCHITECTURE else card

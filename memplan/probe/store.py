@@ -1,36 +1,27 @@
 """Keeps finished probes on disk, so that an interrupted run goes on from where it stopped."""
 
-import hashlib
 import json
-import os
 import time
 from contextlib import suppress
 from dataclasses import asdict
-from functools import cache
 from pathlib import Path
 
-import platformdirs
-
-from memplan.errors import BadInputError
-from memplan.files import write_atomically
+from memplan.cache.folder import cache_folder, digest, is_switched_off, write_entry
+from memplan.cache.installation import releases
 from memplan.probe.local_gpu import LocalGpu
 from memplan.probe.request import ProbeRequest
 from memplan.results import Probe, ProbeOutcome
 
 FORMAT_VERSION = 1
 _KEPT_FOR_S = 7 * 24 * 3600
-_PACKAGES = ("memplan", "torch", "torchvision", "timm", "transformers", "peft")
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("MEMPLAN_CACHE_DIR") or platformdirs.user_cache_path("memplan")).expanduser()
 
 
 class ProbeStore:
     """A probe is found again only for the same request, kind of GPU, libraries and factory file."""
 
     def __init__(self, *, fresh: bool = False) -> None:
-        self._folder, self._fresh = cache_folder() / "probes", fresh
+        self._folder, self._fresh = cache_folder() / "probes", fresh or is_switched_off()
+        self._releases = releases()
         self._written: set[Path] = set()
         self._of_user_code: set[Path] = set()
         self._is_complete = True
@@ -50,12 +41,11 @@ class ProbeStore:
     def put(self, gpu: LocalGpu, request: ProbeRequest, probe: Probe) -> None:
         path = self._path(gpu, request)
         self._is_complete &= probe.is_conclusive
-        with suppress(OSError, BadInputError):  # a full disk must not cost the answer
-            path.unlink(missing_ok=True)
-            if probe.is_conclusive:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                write_atomically(path, json.dumps({"format": FORMAT_VERSION, "probe": asdict(probe)}).encode())
-                self._written.add(path)
+        if not probe.is_conclusive:
+            with suppress(OSError):
+                path.unlink()
+        elif write_entry(path, json.dumps({"format": FORMAT_VERSION, "probe": asdict(probe)}).encode()):
+            self._written.add(path)
 
     def finish(self) -> None:
         """The user's code can change in ways that no key shows, so its probes are kept only to resume a run."""
@@ -65,12 +55,12 @@ class ProbeStore:
                     path.unlink()
 
     def _path(self, gpu: LocalGpu, request: ProbeRequest) -> Path:
-        parts: list[object] = [gpu.name, gpu.architecture, request, _versions()]
+        parts: list[object] = [gpu.name, gpu.architecture, request, self._releases]
         model = request.workload.model
         is_user_code = not isinstance(model, str) or ":" in model.removeprefix("timm:")
         if is_user_code:
             parts += [Path.cwd(), _definition(request.workload.name)]
-        path = self._folder / f"{hashlib.sha256(ascii(parts).encode()).hexdigest()[:40]}.json"
+        path = self._folder / f"{digest(*parts)}.json"
         if is_user_code:
             self._of_user_code.add(path)
         return path
@@ -86,14 +76,3 @@ def _definition(model: str) -> bytes:
     with suppress(OSError, ValueError):
         return file.read_bytes()
     return b""
-
-
-@cache
-def _versions() -> dict[str, str]:
-    from importlib import metadata
-
-    versions = {}
-    for package in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions

@@ -1,4 +1,4 @@
-"""Runs a workload on the virtual GPU and turns the log into a trace. The worker process calls `trace_workload`."""
+"""Runs a workload on the virtual GPU and turns the log into a trace. The worker process calls `trace_and_vouch`."""
 
 import gc
 from contextlib import nullcontext
@@ -12,6 +12,7 @@ from memplan.step import Loop, job_for
 from memplan.trace import Detail, Role, Trace
 from memplan.virtual.distributed import fake_process_group
 from memplan.virtual.gpu import VirtualGpu
+from memplan.virtual.influences import Influences
 from memplan.virtual.isolation import isolated
 from memplan.virtual.layers import layer_usage
 from memplan.virtual.origins import OriginTracker
@@ -23,6 +24,17 @@ from memplan.workload import Workload
 _MOST_STEPS = 5
 # Such as a list of detached losses, which would take a million steps to matter.
 _HARMLESS_GROWTH_BYTES = 64
+
+_influences = Influences()
+
+
+def trace_and_vouch(
+    workload: Workload, batch_size: int, card: Card, detail: Detail, user_code: str | None
+) -> tuple[Trace, bool]:
+    """The trace, and whether a fresh worker would give the same one for as long as `user_code` stays as it is."""
+    with _influences.of(user_code):
+        trace = trace_workload(workload, batch_size, card, detail)
+    return trace, _influences.are_only(user_code)
 
 
 def trace_workload(workload: Workload, batch_size: int, card: Card, detail: Detail) -> Trace:

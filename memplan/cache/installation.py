@@ -1,0 +1,99 @@
+"""Fingerprints of the code that a prediction runs: memplan's own and the libraries', none of which is imported."""
+
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+
+from memplan.cache.folder import digest
+
+NOT_IN_TRACES = tuple(
+    f"memplan/{name}"
+    for name in (
+        "advice/",
+        "allocator/replay.py",
+        "cli/",
+        "diagnosis/",
+        "pictures/",
+        "planning/",
+        "profiles/",
+        "reports/",
+    )
+)
+"""The worker loads none of this, so a change in it leaves traces true."""
+_PACKAGES = Path(__file__).parents[2]
+_SETTINGS = tuple("ACCELERATE_ CUBLAS CUDNN DISABLE_ FSDP_ PEFT_ PYTORCH_ TIMM_ TORCH TRANSFORMERS_ USE_".split())  # noqa: SIM905
+_LOADED_AT_NS = time.time_ns()
+
+
+class ChangedError(OSError):
+    """A file has changed since this process started, so it is not known which version of it is running."""
+
+
+class Installation(NamedTuple):
+    for_traces: str
+    for_answers: str
+
+
+def installation(libraries: Iterable[str]) -> Installation:
+    """Raises OSError where it cannot be told."""
+    for record in _release_folders():
+        _unchanged(record.stat())
+    own = {
+        f"{package}/{name}": hashlib.sha256((_PACKAGES / package / name).read_bytes()).hexdigest()
+        for package in ("gpu_catalog", "memplan")
+        for name, _ in _sources(str(_PACKAGES / package))
+    }
+    in_traces = [file for file in own.items() if not file[0].startswith(NOT_IN_TRACES)]
+    around = sys.version, sys.platform, library_settings(), releases(), [_library(name) for name in sorted(libraries)]
+    for_traces = digest(in_traces, around)
+    return Installation(for_traces, digest(for_traces, own))
+
+
+def library_settings() -> dict[str, str]:
+    """The environment variables by which libraries choose kernels and implementations."""
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)}
+
+
+def releases() -> list[str]:
+    """Every package with its version: libraries take other paths when they find flash-attn, say."""
+    return sorted({record.name for record in _release_folders()})
+
+
+def _release_folders() -> list[Path]:
+    return [record for folder in map(Path, sys.path) for record in folder.glob("*.dist-info")]
+
+
+def _library(name: str) -> str:
+    """A version says nothing of a checkout or of a file edited in place, so those count by their times as well."""
+    spec = find_spec(name)
+    if spec is None or spec.origin is None:
+        return ""
+    folder = Path(spec.origin).parent
+    record = next(folder.parent.glob(f"{name}-*.dist-info/RECORD"), None)
+    installed_at_ns = record.stat().st_mtime_ns if record else 0
+    edited = [
+        (file, stat.st_size, stat.st_mtime_ns if stat.st_mtime_ns > installed_at_ns else 0)
+        for file, stat in _sources(str(folder))
+    ]
+    return digest(record and hashlib.sha256(record.read_bytes()).hexdigest(), edited)
+
+
+def _sources(folder: str, prefix: str = "") -> Iterator[tuple[str, os.stat_result]]:
+    with os.scandir(folder) as listing:
+        entries = sorted(listing, key=lambda entry: entry.name)
+    for entry in entries:
+        if entry.name.endswith(".py"):
+            yield prefix + entry.name, _unchanged(entry.stat())
+        elif entry.name not in ("__pycache__", "include") and entry.is_dir(follow_symlinks=False):
+            yield from _sources(entry.path, f"{prefix}{entry.name}/")
+
+
+def _unchanged(stat: os.stat_result) -> os.stat_result:
+    if stat.st_ctime_ns > _LOADED_AT_NS:
+        raise ChangedError
+    return stat
