@@ -1,8 +1,9 @@
-"""Time and host memory of cold commands, against a bare import of torch and torchvision in the same run.
+"""Time and host memory of commands, against a bare import of torch and torchvision in the same run.
 
-python -m benchmarks.speed
+python -m benchmarks.speed [ROUNDS]
 """
 
+import itertools
 import json
 import os
 import statistics
@@ -10,36 +11,68 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from tabulate import tabulate
 
-_ROUNDS = 5
+from gpu_catalog import load_catalog
+from memplan import Workload
+from memplan.planning.traces import Traces
+
 _MEMPLAN = [sys.executable, "-m", "memplan"]
 _BARE_IMPORT = [sys.executable, "-c", "import torch, torchvision"]
 _COMMANDS = (
     "fit resnet101 --gpu v100-16gb --fp16 --no-probe",
-    "fit resnet101 --gpu-mem 16GB --fp16 --no-probe",
     "estimate resnet101 --gpu v100-32gb --batch-size 128",
-    "gpus",
-    "--help",
 )
 _SEVEN_BILLION = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 11008}
 
 
-def _seconds(command: list[str]) -> float:
-    started = time.perf_counter()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return time.perf_counter() - started
+def _seconds(command: list[str], cache: str) -> tuple[float, float]:
+    """On the clock, and of CPU in all its processes, which other work on the machine disturbs less."""
+    before = os.times()
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"MEMPLAN_CACHE_DIR": cache})
+    after = os.times()
+    return after.elapsed - before.elapsed, sum(after[2:4]) - sum(before[2:4])
 
 
-def _compare_times() -> str:
-    commands = {"(bare import)": _BARE_IMPORT} | {text: [*_MEMPLAN, *text.split()] for text in _COMMANDS}
-    _seconds(_BARE_IMPORT)  # fills the disk cache
-    rounds = [{name: _seconds(command) for name, command in commands.items()} for _ in range(_ROUNDS)]
-    medians = {name: statistics.median(times[name] for times in rounds) for name in commands}
-    rows = [(name, seconds, seconds / medians["(bare import)"]) for name, seconds in medians.items()]
-    return tabulate(rows, ["Command", "Seconds", "Ratio"], floatfmt=".2f")
+def _one_round() -> dict[str, tuple[float, float]]:
+    commands = {"(bare import)": _BARE_IMPORT, "--help": [*_MEMPLAN, "--help"]}
+    for text in _COMMANDS:
+        commands[text] = commands[f"{text.split()[0]} again, from the cache"] = [*_MEMPLAN, *text.split()]
+    with tempfile.TemporaryDirectory() as cache:
+        return {name: _seconds(command, cache) for name, command in commands.items()}
+
+
+def _compare_times(round_count: int) -> str:
+    subprocess.run(_BARE_IMPORT, check=True)  # reads the libraries from disk
+    rounds = [_one_round() for _ in range(round_count)]
+    rows = []
+    for name in rounds[0]:
+        ratios = [statistics.median(r[name][clock] / r["(bare import)"][clock] for r in rounds) for clock in (0, 1)]
+        rows.append((name, statistics.median(r[name][0] for r in rounds), *ratios))
+    return tabulate(rows, ["Command", "Seconds", "Ratio", "Ratio of CPU time"], floatfmt=".2f")
+
+
+def _resnet(depth: int) -> object:
+    from torchvision.models.resnet import Bottleneck, ResNet
+
+    return ResNet(Bottleneck, [depth * blocks for blocks in (3, 4, 6, 3)])
+
+
+def _depth(round_count: int) -> str:
+    """In a worker that has done its imports, and at a new batch size each time, so that no kernel is remembered."""
+    card, batch_sizes = load_catalog().find("v100-16gb"), itertools.count(2)
+
+    def seconds(depth: int) -> float:
+        started = time.perf_counter()
+        Traces(Workload(partial(_resnet, depth), input_shape=(3, 224, 224))).traced(card, next(batch_sizes))
+        return time.perf_counter() - started
+
+    seconds(1)
+    shallow, deep = map(min, zip(*((seconds(1), seconds(10)) for _ in range(round_count)), strict=True))
+    return f"Tracing ResNet-50: {shallow:.2f} s. With ten times the blocks: {deep:.2f} s. Ratio: {deep / shallow:.1f}"
 
 
 def _large_model() -> str:
@@ -48,7 +81,7 @@ def _large_model() -> str:
         Path(folder, "config.json").write_text(json.dumps(_SEVEN_BILLION))
         arguments = f"estimate hf:{folder} --batch-size 1 --seq-len 2048 --precision bf16-true --gpu h100-80gb"
         started = time.perf_counter()
-        process = subprocess.Popen([*_MEMPLAN, *arguments.split()], stdout=subprocess.DEVNULL)
+        process = subprocess.Popen([*_MEMPLAN, *arguments.split(), "--no-cache"], stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit("the estimate of the 7B model failed")
@@ -57,4 +90,5 @@ def _large_model() -> str:
 
 
 if __name__ == "__main__":
-    print(_compare_times(), _large_model(), sep="\n\n")
+    count = int(sys.argv[1]) if sys.argv[1:] else 5
+    print(_compare_times(count), _depth(count), _large_model(), sep="\n\n")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from memplan.cache import codec, folder
 from memplan.cache.factory_sources import FactorySources, NotSelfContainedError
-from memplan.cache.installation import Installation, installation
+from memplan.cache.installation import Installation, recent_installation
 from memplan.workload import Workload
 
 Value = TypeVar("Value")
@@ -82,7 +82,7 @@ class Entries:
     def _identify(self) -> _Identity | None:
         try:
             definition, libraries = self._definition()
-            return _Identity(folder.digest(definition), installation(self._libraries | libraries))
+            return _Identity(folder.digest(definition), recent_installation(self._libraries | libraries))
         except (NotSelfContainedError, OSError, ImportError, SyntaxError, ValueError, IndexError, RuntimeError):
             return None  # if the model is at fault, the worker says so
 

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +28,7 @@ NOT_IN_TRACES = tuple(
 """The worker loads none of this, so a change in it leaves traces true."""
 _PACKAGES = Path(__file__).parents[2]
 _SETTINGS = tuple("ACCELERATE_ CUBLAS CUDNN DISABLE_ FSDP_ PEFT_ PYTORCH_ TIMM_ TORCH TRANSFORMERS_ USE_".split())  # noqa: SIM905
+_MOMENT_S = 3
 _LOADED_AT_NS = time.time_ns()
 
 
@@ -37,6 +39,16 @@ class ChangedError(OSError):
 class Installation(NamedTuple):
     for_traces: str
     for_answers: str
+
+
+def recent_installation(libraries: Iterable[str]) -> Installation:
+    """It takes thousands of looks at files, so the questions of one moment share it."""
+    return _installation_at(frozenset(libraries), repr((library_settings(), sys.path, time.monotonic() // _MOMENT_S)))
+
+
+@lru_cache(maxsize=16)
+def _installation_at(libraries: frozenset[str], moment: str) -> Installation:
+    return installation(libraries)
 
 
 def installation(libraries: Iterable[str]) -> Installation:

@@ -4,6 +4,8 @@ import gc
 from contextlib import nullcontext
 from dataclasses import replace
 
+import torch._dynamo  # noqa: F401 (needed anyway, and quicker here, where the worker has collections paused)
+
 from gpu_catalog import Card, format_bytes
 from memplan.child.blame import describe_exception
 from memplan.errors import BadInputError, CouldNotTellError
