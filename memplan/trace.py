@@ -90,6 +90,10 @@ class Usage(NamedTuple):
     graphs: bool = False
     compiled: bool = False
     bf16: bool = False
+    cudnn: bool = False
+    cudnn_benchmark: bool = False
+    invented: bool = False
+    """Whether an invented value decided something."""
 
 
 class Growth(NamedTuple):

@@ -37,7 +37,7 @@ def chatty():
 
 def fails_only_on_a_real_gpu():
     def loss(model, batch):
-        if type(torch.cuda.current_stream()) is torch.cuda.Stream:
+        if isinstance(torch.cuda.current_stream(), torch._C._CudaStreamBase):
             raise RuntimeError("mat1 and mat2 disagree")
         return model(batch).sum()
 

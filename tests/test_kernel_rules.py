@@ -14,7 +14,9 @@ from memplan.workspaces import ConvolutionWorkspace
 
 RECORDINGS = load_recordings()
 # The rules for these give the peak, and not every step on the way there.
-APPROXIMATE = re.compile(r"(embedding|long_sort|bce|l1|mse|group_norm|adaptive_max_pool|batch_norm-bf16)-")
+APPROXIMATE = re.compile(
+    r"(embedding|long_sort|bce|l1|mse|group_norm|adaptive_max_pool|batch_norm-bf16)-|timm:(levit|beit)"
+)
 RECURRENT = re.compile(r"(lstm|gru|rnn)_")
 # Later releases of torch autocast rms_norm, and the recorded one does not. With too little work to fill the card, flash
 # attention splits the keys and takes up to some 40 MiB for it, which has no rule.

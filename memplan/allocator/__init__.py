@@ -1,6 +1,6 @@
 """PyTorch's CUDA caching allocator, over integers."""
 
-from memplan.allocator.addresses import AddressSpace, DriverAddresses, OldestFirst
+from memplan.allocator.addresses import AddressSpace, DriverAddresses, OldestFirst, Shuffled
 from memplan.allocator.caching import CachingAllocator, block_size
 from memplan.allocator.expandable import ExpandableAllocator
 from memplan.allocator.settings import UNLIMITED, AllocatorSettings
@@ -12,6 +12,7 @@ __all__ = [
     "CachingAllocator",
     "DriverAddresses",
     "OldestFirst",
+    "Shuffled",
     "block_size",
     "make_allocator",
 ]

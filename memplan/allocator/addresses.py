@@ -26,6 +26,14 @@ class OldestFirst:
         """Addresses are never used again."""
 
 
+class Shuffled(OldestFirst):
+    """Some other order, as another driver or a shared card could give. The same on every run."""
+
+    def reserve(self, size_bytes: int) -> int:
+        address = super().reserve(size_bytes)
+        return (address // (2 * MIB) * 40503 % 65521 << 72) + address
+
+
 class DriverAddresses:
     """The order of earlier releases: the addresses that cudaMalloc is seen to return on Linux.
 

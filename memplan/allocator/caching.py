@@ -31,6 +31,8 @@ class CachingAllocator:
         self.on_reserve: Callable[[int, int], None] | None = None
         """Is told the address and the size, negative for a release, of each change in reserved memory."""
         self.allocated_bytes = self.reserved_bytes = self.peak_allocated_bytes = self.peak_reserved_bytes = 0
+        self.reservations = 0
+        """How often memory was taken from the driver, or given back."""
         self._cap_bytes, self._addresses = cap_bytes, addresses
         self._max_split, self._max_rounding = settings.max_split_bytes, settings.max_non_split_rounding_bytes
         self._smallest_large_remainder = LARGEST_SMALL_BLOCK + 1
@@ -123,5 +125,6 @@ class CachingAllocator:
     def _count_reserved(self, address: int, change_bytes: int) -> None:
         if self.on_reserve:
             self.on_reserve(address, change_bytes)
+        self.reservations += 1
         self.reserved_bytes += change_bytes
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)

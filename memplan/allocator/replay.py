@@ -1,6 +1,6 @@
 """Runs a trace through the allocator, under one card's cap, for as many steps as a real run would be given."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpu_catalog import Architecture
@@ -12,10 +12,12 @@ from memplan.workspaces import ConvolutionWorkspace, Workspace
 
 SURVIVAL_STEPS = 30
 """A batch fits if it survives this many steps. Fragmentation drifts, so the first few are not enough."""
-_RIVAL_STEPS = 3
+_LONG_RUN_STEPS, _RIVAL_STEPS = 300, 3
 # Where one convolution is this share of all that is alive, as in inference, one workspace can decide the outcome.
 _FRAGILE_SHARE = 0.25
 _RIVALS, _RIVALS_IF_FRAGILE = 6, 40
+
+Addresses = Callable[[], AddressSpace]
 
 
 @dataclass(frozen=True)
@@ -35,46 +37,58 @@ class Outcome:
 class Replay:
     """One trace, with its workspaces sized for one architecture."""
 
-    def __init__(
-        self, trace: Trace, architecture: Architecture, settings: AllocatorSettings, rival: int | None = None
-    ) -> None:
+    def __init__(self, trace: Trace, architecture: Architecture, settings: AllocatorSettings) -> None:
         self.trace, self._architecture, self._settings = trace, architecture, settings
-        self._steps = SURVIVAL_STEPS if rival is None else _RIVAL_STEPS
-        block_sizes = {size: block_size(_bytes_of(size, architecture, rival)) for size in set(trace.sizes)}
+        block_sizes = {size: block_size(_bytes_of(size, architecture)) for size in set(trace.sizes)}
         self._sizes = [block_sizes[size] for size in trace.sizes]
         self._convolutions = {n: size for n, size in enumerate(trace.sizes) if isinstance(size, ConvolutionWorkspace)}
         # Nobody has measured whether AMD's library also falls back on leaner plans.
         self._optional = {} if architecture.is_amd else self._convolutions
-        self._outcomes: dict[tuple[int, object], Outcome] = {}
+        self._outcomes: dict[tuple[int, object, bool], Outcome] = {}
         parts = trace.warm_up, trace.steady_step, trace.ending
         self._warm_up, self._steady_step, self._ending = map(self._without_empty, parts)
         self._events = self._warm_up + self._steady_step + self._ending
         self.least_bytes = self._highest_point(set(self._optional.values()))[0]
         """What the tensors alone need, with no optional workspace and no fragmentation."""
 
-    def rivals(self) -> Iterator["Replay"]:
-        """The same trace, had cuDNN picked other plans than its usual ones."""
-        largest_bytes = max((shape.operand_bytes for shape in self._convolutions.values()), default=0)
+    def survives(self, cap_bytes: int, addresses: Addresses = DriverAddresses, *, is_long: bool = False) -> bool:
+        return self.least_bytes <= cap_bytes and self.run(cap_bytes, addresses, is_long=is_long).survived
+
+    def run(self, cap_bytes: int, addresses: Addresses = DriverAddresses, *, is_long: bool = False) -> Outcome:
+        """A long run goes on past the usual steps for as long as the allocator keeps asking the driver for memory."""
+        key = cap_bytes, addresses, is_long
+        if key not in self._outcomes:
+            player = self._player(cap_bytes, addresses, self._sizes)
+            self._outcomes[key] = self._run(player, _LONG_RUN_STEPS if is_long else SURVIVAL_STEPS)
+        return self._outcomes[key]
+
+    def rivals_survive(self, cap_bytes: int) -> bool:
+        """Whether the first steps would also survive had cuDNN picked other plans than its usual ones."""
+        shapes = set(self._convolutions.values())
+        largest_bytes = max((shape.operand_bytes for shape in shapes), default=0)
         is_fragile = largest_bytes > _FRAGILE_SHARE * self.least_bytes
-        for rival in range(_RIVALS_IF_FRAGILE if is_fragile else _RIVALS if largest_bytes else 0):
-            yield Replay(self.trace, self._architecture, self._settings, rival)
-
-    def survives(self, cap_bytes: int, addresses: Callable[[], AddressSpace] = DriverAddresses) -> bool:
-        return self.least_bytes <= cap_bytes and self.run(cap_bytes, addresses).survived
-
-    def run(self, cap_bytes: int, addresses: Callable[[], AddressSpace] = DriverAddresses) -> Outcome:
-        if (cap_bytes, addresses) not in self._outcomes:
-            self._outcomes[cap_bytes, addresses] = self._run(cap_bytes, addresses)
-        return self._outcomes[cap_bytes, addresses]
+        for rival in range(_RIVALS_IF_FRAGILE if is_fragile else _RIVALS if shapes else 0):
+            sizes, guesses = (
+                list(self._sizes),
+                {shape: shape.rival_bytes(self._architecture, rival) for shape in shapes},
+            )
+            for number, shape in self._convolutions.items():
+                sizes[number] = block_size(guesses[shape])
+            if not self._run(self._player(cap_bytes, DriverAddresses, sizes), _RIVAL_STEPS).survived:
+                return False
+        return True
 
     def history(self, cap_bytes: int) -> list[Moment]:
         """What the allocator does in the warm-up, one steady step and the ending, up to a failure if there is one."""
-        return history_of(self._player(cap_bytes, DriverAddresses), self._events)
+        return history_of(self._player(cap_bytes, DriverAddresses, self._sizes), self._events)
 
-    def _run(self, cap_bytes: int, addresses: Callable[[], AddressSpace]) -> Outcome:
-        player = self._player(cap_bytes, addresses)
+    def _run(self, player: Player, steps: int) -> Outcome:
         allocator, survived, states = player.allocator, player.play(self._warm_up), set()
-        for _ in range(self._steps - 1):
+        reservations: list[int] = []
+        for step in range(1, steps):
+            reservations.append(allocator.reservations)
+            if step >= SURVIVAL_STEPS and reservations[-SURVIVAL_STEPS // 2] == allocator.reservations:
+                break
             survived = survived and player.play(self._steady_step)
             player.hand_over(self.trace.handovers)
             # A state that was seen before will only repeat the steps since. Small blocks are left out of it:
@@ -89,8 +103,8 @@ class Replay:
         peaks = allocator.peak_allocated_bytes, allocator.peak_reserved_bytes
         return Outcome(*peaks, frozenset(player.abandoned), player.failed)
 
-    def _player(self, cap_bytes: int, addresses: Callable[[], AddressSpace]) -> Player:
-        return Player(make_allocator(self._settings, addresses(), cap_bytes), self.trace, self._sizes, self._optional)
+    def _player(self, cap_bytes: int, addresses: Addresses, sizes: list[int]) -> Player:
+        return Player(make_allocator(self._settings, addresses(), cap_bytes), self.trace, sizes, self._optional)
 
     def last_before_peak(self, outcome: Outcome) -> int | None:
         """The allocation that brings memory to its highest point."""
@@ -118,13 +132,10 @@ class Replay:
         return highest, events[:position]
 
     def _without_empty(self, events: list[int]) -> list[int]:
-        sizes, flushes = self._sizes, self.trace.cache_flushes
-        return [event for event in events if sizes[event if event >= 0 else ~event] or event in flushes]
+        """A convolution stays, as it may have a workspace under another plan."""
+        sizes, kept = self._sizes, self.trace.cache_flushes | self._convolutions.keys()
+        return [event for event in events if sizes[number := event if event >= 0 else ~event] or number in kept]
 
 
-def _bytes_of(size: int | Workspace, architecture: Architecture, rival: int | None) -> int:
-    if isinstance(size, int):
-        return size
-    if rival is not None and isinstance(size, ConvolutionWorkspace):
-        return size.rival_bytes(architecture, rival)
-    return size.size_bytes(architecture)
+def _bytes_of(size: int | Workspace, architecture: Architecture) -> int:
+    return size if isinstance(size, int) else size.size_bytes(architecture)

@@ -23,7 +23,7 @@ _REFERENCES = (
     (Workload("convnext_tiny", precision="fp16-true", mode="infer"), 128),
 )
 _STEPS = 4
-# Other jobs load more kernels than these few: on an H100, the largest context was a sixth above the smallest.
+# Other jobs may load more kernels than these few.
 _CONTEXT_ALLOWANCE = 1.05
 
 

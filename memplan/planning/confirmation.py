@@ -140,11 +140,13 @@ def _search(predicted: Fit, multiple_of: int, session: _Session) -> Fit:
 
 def _measured_guess(session: _Session) -> int:
     """Where the line through two probes meets the cap. The second grows until memory clearly grows with it."""
+    command, target = session.prober.workload.command, session.target
+    room_bytes = target.available_bytes if command and command.black_box else target.cap_bytes  # with its context
     small = large = _GUESS_WITHOUT_A_PREDICTION
     while session.passes(large) and large < LARGEST_COUNT // 8:
         low_bytes, high_bytes = (session.probes[size].peak_reserved_bytes or 0 for size in (small, large))
-        if high_bytes - low_bytes > session.target.cap_bytes // 20:
-            return large + (session.target.cap_bytes - high_bytes) * (large - small) // (high_bytes - low_bytes)
+        if high_bytes - low_bytes > room_bytes // 20:
+            return large + (room_bytes - high_bytes) * (large - small) // (high_bytes - low_bytes)
         large *= 8
     return large
 

@@ -4,26 +4,35 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_catalog import MIB, Evidence, format_bytes
-from memplan.allocator import UNLIMITED, AllocatorSettings, OldestFirst
+from memplan.allocator import UNLIMITED, AllocatorSettings, OldestFirst, Shuffled
 from memplan.allocator.replay import SURVIVAL_STEPS, Replay
 from memplan.planning.leaks import Leak, worst_leak
+from memplan.planning.margin import risks_of
 from memplan.planning.targets import Hardware, Target
 from memplan.planning.traces import Traces
 from memplan.results import Verdict
-from memplan.trace import Trace
+from memplan.trace import Trace, Usage
 from memplan.workload import Workload
+from memplan.workspaces import ConvolutionWorkspace
 
 _NEED_PRECISION = 0.004
 
 
 def adapted(hardware: Hardware, traces: Traces, batch_size: int) -> Hardware:
     """Only a trace shows what a program asks of its card. One that uses bf16 is not meant for cards without it."""
-    usages = {target: traces.traced(target.card, batch_size).usage for target in hardware.targets}
+    usages = {target: _usage(traces.traced(target.card, batch_size), traces.workload) for target in hardware.targets}
     targets = [target.running(usage) for target, usage in usages.items()]
     able = [target for target in targets if not _lacks_bf16(target)] or targets
     left_out = ", ".join(target.card.id for target in targets if target not in able)
     notes = (*hardware.notes, f"The program uses bf16, which leaves out {left_out}.") if left_out else hardware.notes
     return replace(hardware, targets=tuple(able), notes=notes)
+
+
+def _usage(trace: Trace, workload: Workload) -> Usage:
+    return trace.usage._replace(
+        cudnn=trace.usage.cudnn or ConvolutionWorkspace in set(map(type, trace.sizes)),
+        cudnn_benchmark=trace.usage.cudnn_benchmark or workload.cudnn_benchmark,
+    )
 
 
 def _lacks_bf16(target: Target) -> bool:
@@ -51,17 +60,21 @@ def is_within_limit(replay: Replay, target: Target) -> bool:
 def is_safe(replay: Replay, target: Target) -> bool:
     """Whether the job also survives with the margin held back, however the things that are not known turn out.
 
-    Those are the order of free blocks, which depends on the release of torch, and the plans that cuDNN picks.
+    Those are the plans that cuDNN picks, how fragmentation drifts in a long run, and the order of free blocks, which
+    depends on the release of torch. More memory can fail where less did not, so the caps differ too.
     """
     if (leak := leak_in(replay, target)) and leak.verdict is not Verdict.FITS:
         return False
     if target.safe_cap_bytes == target.cap_bytes:
         return is_within_limit(replay, target)
+    halfway_bytes = (target.safe_cap_bytes + target.cap_bytes) // 2
     return (
-        replay.survives(target.safe_cap_bytes)
+        replay.least_bytes <= target.safe_cap_bytes
+        and replay.rivals_survive(halfway_bytes)
+        and replay.survives(target.safe_cap_bytes, is_long=True)
         and replay.survives(target.safe_cap_bytes, OldestFirst)
+        and replay.survives(halfway_bytes, Shuffled)
         and is_within_limit(replay, target)
-        and all(rival.survives(target.safe_cap_bytes) for rival in replay.rivals())
     )
 
 
@@ -139,9 +152,13 @@ def assumptions(trace: Trace, target: Target, workload: Workload) -> tuple[str, 
     if trace.usage.ranks:
         evidence = "assumed: only one rank alone was measured" if trace.usage.ranks > 1 else "measured on one H100"
         notes.append(f"The CUDA context includes {format_bytes(target.communication_bytes)} for NCCL ({evidence}).")
+    if target.chosen_margin is None and target.cap_bytes < UNLIMITED // 2:
+        shares = (f"{risk.share:.1%} for {risk.cause}" for risk in risks_of(card, target.usage))
+        for_context = "" if card.overhead_evidence is Evidence.MEASURED else ", and room for a larger CUDA context"
+        notes.append(f"The safety margin holds back {', '.join(shares)}{for_context}.")
     if trace.usage.alloc_conf:
         notes.append(f"The allocator runs with the program's own settings: {trace.usage.alloc_conf}.")
-    if workload.cudnn_benchmark:
+    if target.usage.cudnn_benchmark:
         notes.append("cuDNN's benchmark briefly borrows whatever memory is free; the peaks leave that out.")
     run = f"{SURVIVAL_STEPS} training steps" if workload.is_training else "inference under no_grad"
     alone = "" if target.reserve_bytes else ", with no other process on the card"

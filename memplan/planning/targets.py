@@ -17,6 +17,7 @@ from gpu_catalog import (
     parse_sold_size,
 )
 from memplan.errors import BadInputError
+from memplan.planning.margin import risks_of
 from memplan.probe.local_gpu import find_local_gpu
 from memplan.trace import Usage
 from memplan.workload import Workload
@@ -24,10 +25,6 @@ from memplan.workload import Workload
 Size = int | str
 """Bytes, or text with a unit."""
 
-MEASURED_MARGIN = 0.03
-_MARGIN_FOR_OTHER_KERNELS = 0.04
-_MARGIN_FOR_ROCM = 0.08
-_MARGIN_FOR_COMPILER = 0.08
 _OVERHEAD_DOUBT_BYTES = 128 * MIB
 # Outside the allocator: measured on an H100 with one rank, and the most that public logs of several ranks show.
 NCCL_ALONE_BYTES, _NCCL_WITH_PEERS_BYTES = 564 * MIB, 1115 * MIB
@@ -81,10 +78,7 @@ class Target:
 
     @property
     def _default_margin(self) -> float:
-        """The kernel rules were measured on Hopper."""
-        architecture = self.card.architecture
-        for_nvidia = MEASURED_MARGIN if architecture.capability == (9, 0) else _MARGIN_FOR_OTHER_KERNELS
-        return (_MARGIN_FOR_ROCM if architecture.is_amd else for_nvidia) + _MARGIN_FOR_COMPILER * self.usage.compiled
+        return sum(risk.share for risk in risks_of(self.card, self.usage))
 
     def _cap_given(self, overhead_bytes: int) -> int:
         room_bytes = max(0, self.card.capacity_bytes - overhead_bytes - self.reserve_bytes)

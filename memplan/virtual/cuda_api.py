@@ -138,5 +138,7 @@ def install() -> None:
         _cuda_clearCublasWorkspaces=_nothing, _get_accelerator=lambda check=False: torch.device("cuda")
     )
     torch.get_device_module.cache_clear()
+    # DTensor works out shapes on fake CUDA tensors, for which torch would first start the driver.
+    vars(torch._subclasses.fake_tensor).update(init_gpu_context=_nothing)
     streams.install()
     memory_statistics.install()

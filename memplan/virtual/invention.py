@@ -86,6 +86,8 @@ class ScriptInventor(Inventor):
         if not matters:
             return outcome
         might_allocate = self.branches[here()] = _is_in_model() or _might_allocate(*place[:2])
+        if might_allocate:
+            process.gpu.uses(invented=True)
         return outcome != (self._high and might_allocate)
 
     def unsettled_counts(self, *, has_crashed: bool) -> list[str]:

@@ -35,6 +35,8 @@ class Inventor:
         else:
             kind, value = "counts", 2 if self._high else 0
         self.invented.add(kind)
+        if kind != "numbers":
+            process.gpu.uses(invented=True)
         return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 

@@ -71,6 +71,7 @@ def _workspace(like: Tensor, size_bytes: int) -> Tensor:
 def _run(cell: _Cell, input: Tensor, hidden: Any, weights: list[Tensor], layers: int, train: bool) -> Any:
     if thread.is_compiling:
         raise NotImplementedError("torch.compile leaves recurrent layers to cuDNN")
+    process.gpu.uses(cudnn=True)
     states = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
     operands = [input, *states, *weights]
     if torch.is_autocast_enabled("cuda"):

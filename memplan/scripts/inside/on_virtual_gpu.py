@@ -7,6 +7,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from memplan.patching import wrap
 from memplan.scripts.inside import coverage
 from memplan.scripts.inside.crashes import record_crash
@@ -82,6 +84,7 @@ class VirtualSession(Session):
     def _trace(self) -> Trace:
         gpu, recorder, end = self._gpu, self._gpu.recorder, self.clock()
         start, stop, handovers = self._steady_step()
+        gpu.uses(cudnn_benchmark=torch.backends.cudnn.benchmark)
         return gpu.trace(
             self.request.batch_size,
             warm_up=recorder.events[:start],

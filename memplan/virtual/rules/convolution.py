@@ -21,7 +21,7 @@ def _forward(kernel: Kernel, input: Tensor, weight: Tensor, bias: Tensor | None,
     kernel.contiguous(input, layout=layout)
     kernel.outputs()
     kernel.contiguous(weight, layout=layout)
-    kernel.scratch(_workspace("forward", input, weight, output, options))
+    kernel.scratch(workspace_of("forward", input, weight, output, options))
 
 
 @rule(aten.convolution_backward.default)
@@ -37,12 +37,12 @@ def _backward(kernel: Kernel, gradient: Tensor, input: Tensor, weight: Tensor, b
     if of_input is not None:
         kernel.outputs(of_input)
         copies = kernel.contiguous(weight, strided, layout=layout)
-        kernel.scratch(_workspace("data", input, weight, gradient, options))
+        kernel.scratch(workspace_of("data", input, weight, gradient, options))
         kernel.release(copies + 1)
     if of_weight is not None:
         copies = kernel.contiguous(strided, layout=layout)
         kernel.outputs(of_weight)
-        kernel.scratch(_workspace("weight", input, weight, gradient, options))
+        kernel.scratch(workspace_of("weight", input, weight, gradient, options))
         kernel.release(copies + 1)
     kernel.release(operand_copies)
     if of_bias is not None:
@@ -64,7 +64,7 @@ def _layout(input: Tensor, weight: Tensor) -> torch.memory_format:
     return torch.contiguous_format if input.dtype == torch.float64 else layout_of(input, weight)
 
 
-def _workspace(direction: str, input: Tensor, weight: Tensor, output: Tensor, options: Any) -> ConvolutionWorkspace:
+def workspace_of(direction: str, input: Tensor, weight: Tensor, output: Tensor, options: Any) -> ConvolutionWorkspace:
     strides, _, _, transposed, _, groups = options[:6]
     if transposed:  # cuDNN runs it as the backward pass of the convolution that undoes it
         input, output = output, input
