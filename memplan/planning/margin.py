@@ -1,6 +1,6 @@
 """How much memory to hold back: a share for each thing about the job or the card that memplan cannot be sure of.
 
-The shares are the smallest with which no measured limit was overshot. Fragmentation has none of its own, because
+With half a percent less, no measured limit was overshot either. Fragmentation has none of its own, because
 `judging.is_safe` tries it out.
 """
 
@@ -16,13 +16,15 @@ class Risk(NamedTuple):
 
 
 def risks_of(card: Card, usage: Usage) -> list[Risk]:
-    is_amd, is_measured = card.architecture.is_amd, card.architecture.name == "sm_90"
+    is_amd, name = card.architecture.is_amd, card.architecture.name
     candidates = {
-        Risk(0.015, "any job"): True,
+        Risk(0.02, "any job"): True,
         Risk(0.005, "cuDNN's choice of plans"): usage.cudnn,
         Risk(0.01, "the plans that cuDNN's benchmark finds fastest"): usage.cudnn and usage.cudnn_benchmark,
-        Risk(0.01, "kernels that were measured on another architecture"): not is_measured and not is_amd,
-        Risk(0.06, "AMD's kernels, which were not measured"): is_amd,
+        # The rules come from Hopper, and were checked against limits measured on Ada, which is much like Ampere.
+        Risk(0.005, "kernels measured on a neighbouring architecture"): name.startswith("sm_8"),
+        Risk(0.015, "kernels measured on another architecture"): not (is_amd or name.startswith(("sm_8", "sm_90"))),
+        Risk(0.055, "AMD's kernels, which were not measured"): is_amd,
         Risk(0.01, "a capacity that is only assumed"): card.capacity_evidence is Evidence.ASSUMED
         and card.id != "generic",
         Risk(0.08, "what the compiler fuses"): usage.compiled,

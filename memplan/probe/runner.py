@@ -7,7 +7,9 @@ from typing import Self
 
 from gpu_catalog import Card, format_bytes, load_catalog
 from memplan.allocator.replay import SURVIVAL_STEPS
-from memplan.child import Child, ChildDiedError
+from memplan.child import ChildDiedError
+from memplan.child.libraries import libraries_for
+from memplan.child.spares import fresh_child, start_spares
 from memplan.errors import BadInputError
 from memplan.planning.targets import NCCL_ALONE_BYTES, Target
 from memplan.probe.local_gpu import LocalGpu, find_local_gpu
@@ -37,10 +39,6 @@ def run_in_child(
         from memplan.probe.programs import probe_program
 
         return probe_program(request.workload.command, request, timeout_s, selection or {})
-    # The workload's allocator settings replace any in the environment, so that probe and prediction agree.
-    variables = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
-    environment = {**dict.fromkeys(variables, request.workload.alloc_conf or ""), "USE_HUB_KERNELS": "NO"}
-    environment |= selection or {}
     steps_done, compiles = 0, request.workload.compile
 
     def count(step: int) -> float | None:
@@ -50,13 +48,19 @@ def run_in_child(
         return timeout_s if compiles and step == 1 else None  # the first step compiles, and is not counted
 
     try:
-        with Child(environment) as child:
+        with fresh_child({**_environment(request.workload), **(selection or {})}) as child:
             return child.call(ENTRY_POINT, request, timeout_s=timeout_s + compiles * _COMPILE_S, on_progress=count)
     except ChildDiedError as error:
         outcome, detail = ProbeOutcome.KILLED, str(error)
     except TimeoutError:
         outcome, detail = ProbeOutcome.TIMED_OUT, f"ran past its {timeout_s:g} s; --probe-timeout allows more"
     return Probe(batch_size=request.batch_size, outcome=outcome, steps=steps_done, detail=detail)
+
+
+def _environment(workload: Workload) -> dict[str, str]:
+    """The workload's allocator settings replace any in the environment, so that probe and prediction agree."""
+    variables = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
+    return {**dict.fromkeys(variables, workload.alloc_conf or ""), "USE_HUB_KERNELS": "NO"}
 
 
 def check_timeout(timeout_s: float) -> None:
@@ -84,6 +88,8 @@ class Prober:
         gpu = None if probe is False else find_local_gpu()
         if gpu is None and probe:
             raise BadInputError(NO_GPU_HERE)
+        if gpu and not workload.command:
+            start_spares(_environment(workload), ENTRY_POINT.partition(":")[0], *libraries_for(workload.model))
         return cls(workload, gpu, gpu.card_in(load_catalog()), bool(probe), timeout_s, on_progress) if gpu else None
 
     @property
