@@ -152,5 +152,4 @@ def test_the_first_three_options_run_on_a_real_gpu(cli):
     assert len(options) >= 3
     for flags, outcome in [([], "oom"), *((option["flags"], "fits") for option in options[:3])]:
         (probe,) = json.loads(cli(f"estimate {question} --probe --json", *flags).stdout)["probes"]
-        print(flags, probe)
         assert probe["outcome"] == outcome

@@ -52,3 +52,12 @@ def test_convolution_rules_match_most_of_a_recorded_sweep():
         )
     assert sum(abs(error) <= 0.15 for error in errors) / len(errors) > 0.8
     assert sum(error < -0.15 for error in errors) / len(errors) < 0.08
+
+
+@pytest.mark.parametrize(
+    ("in_channels", "side", "is_transposed"),
+    [(192, 56, False), (288, 56, True), (336, 56, False), (384, 56, True), (384, 28, False)],
+)
+def test_pointwise_convolutions_to_192_channels_as_a_recorded_run_had_them(in_channels, side, is_transposed):
+    shape = ConvolutionWorkspace("forward", 2, False, 2, 49, in_channels, 192, 1, side**2, side**2, 1, 1)
+    assert shape.size_bytes(Architecture("sm_90")) == pytest.approx(shape.operand_bytes * is_transposed, rel=0.01)

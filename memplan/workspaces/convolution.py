@@ -78,9 +78,15 @@ class ConvolutionWorkspace(NamedTuple):
             if is_small or (self._is_half and is_odd and self.in_pixels < 2000 and width >= 300):
                 return self._transposing()
             return self.batch * self._weight_bytes()  # one gradient for each sample, summed afterwards
-        if self.in_pixels < 300 and width >= ((400 if is_odd else 700) if self._is_half else 850):
+        is_forward = self.direction == "forward"
+        if self._is_half and is_odd:  # rows of an odd length are not aligned for tensor cores, however long they are
+            return self._transposing() if width >= (270 if is_forward else 400) else 0
+        # Outputs that half fill a tile of 128 make the plain product wasteful. Seen only on large, deep inputs.
+        wastes_tile = self.out_channels > 128 and self.out_channels % 128 == 64 and self.in_channels % 32 == 0
+        if self._is_half and is_forward and wastes_tile and self.in_channels > 256 and self.in_pixels > 3000:
             return self._transposing()
-        return 0
+        least_width = 850 if not self._is_half else 350 if is_forward and self.in_pixels % 8 else 700
+        return self._transposing() if self.in_pixels < 300 and width >= least_width else 0
 
     def _channels_last(self) -> int:
         """Nothing is copied but operands whose channels must be padded."""
