@@ -182,6 +182,20 @@ def test_every_file_that_defines_a_model_is_in_its_key(tmp_path, monkeypatch):
         assert Entries(workload).remembered(lambda: "fresh", "question") == "fresh"
 
 
+def test_a_model_on_the_hub_is_known_by_the_config_that_its_name_stands_for_now(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    workload, repository = Workload("hf:someone/model"), tmp_path / "models--someone--model"
+    assert Entries(workload).remembered(lambda: "missing", "question") and not entries()
+    (repository / "refs").mkdir(parents=True)
+    for commit in ("a" * 40, "b" * 40):
+        (repository / "snapshots" / commit).mkdir(parents=True)
+        (repository / "snapshots" / commit / "config.json").write_text(commit)
+        (repository / "refs" / "main").write_text(commit)
+        assert Entries(workload).remembered(commit.upper, "question") == commit.upper()
+    assert len(entries()) == 2
+
+
 def test_what_was_edited_while_it_was_traced_is_not_kept(factory, tmp_path):
     Entries(factory).remembered(lambda: (tmp_path / "sizes.py").write_text("WIDTH = 1"), "question")
     assert not entries()

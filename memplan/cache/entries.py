@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, TypeVar
 from memplan.cache import codec, folder
 from memplan.cache.factory_sources import FactorySources, NotSelfContainedError
 from memplan.cache.installation import Installation, recent_installation
+from memplan.child import Child, ChildDiedError
 from memplan.workload import Workload
 
 Value = TypeVar("Value")
 _LARGEST_CONFIG_BYTES = 2**20
+_HUB_WAIT_S = 15
 
 
 class _Identity(NamedTuple):
@@ -105,11 +107,10 @@ class Entries:
         source = (self._model or "").removeprefix("hf:")
         if (path := Path(source).expanduser()).exists():
             return path / "config.json" if path.is_dir() else path
-        from huggingface_hub import hf_hub_download
-
         try:
-            return Path(hf_hub_download(source, "config.json"))
-        except Exception:  # the hub client raises its own errors and those of its HTTP library
+            with Child({}) as child:  # which keeps the client's imports and messages out of this process
+                return Path(child.call("huggingface_hub:hf_hub_download", source, "config.json", timeout_s=_HUB_WAIT_S))
+        except ChildDiedError:
             raise NotSelfContainedError from None
 
 

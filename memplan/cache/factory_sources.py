@@ -35,6 +35,8 @@ class FactorySources:
     def _add_file(self, file: Path) -> None:
         if file in self.contents:
             return
+        if not file.is_file():
+            raise NotSelfContainedError
         self.contents[file] = file.read_bytes()
         for node in _nodes_that_run(ast.parse(self.contents[file])):
             if _leads_outside(node):

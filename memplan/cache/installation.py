@@ -77,7 +77,7 @@ def releases() -> list[str]:
 
 
 def _release_folders() -> list[Path]:
-    return [record for folder in map(Path, sys.path) for record in folder.glob("*.dist-info")]
+    return [record for folder in map(Path, sys.path) for record in folder.glob("*.*-info")]
 
 
 def _library(name: str) -> str:
