@@ -146,6 +146,7 @@ def test_a_trainer_evaluates_and_neither_writes_nor_rotates_checkpoints(cli, tmp
         trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data)
         trainer.train()
         trainer.save_model()
+        assert model.generate(data[0]["input_ids"][None].cuda(), max_new_tokens=3, eos_token_id=1).shape == (1, 35)
         """,
         head="",
     )

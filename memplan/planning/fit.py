@@ -83,6 +83,10 @@ class _Search:
     def predict(self, multiple_of: int) -> tuple[Target, Fit]:
         self._hardware = judging.adapted(self._hardware, self._traces, FIRST_BATCH_SIZES[0])
         limit, target = self._largest_on_all(judging.is_within_limit, LARGEST_COUNT, 1)
+        if limit == LARGEST_COUNT and self._workload.command:
+            raise CouldNotTellError(
+                f"Its memory stops growing with {PLACEHOLDER}. Has it enough samples for a large batch?"
+            )
         recommended, wariest = self._largest_on_all(judging.is_safe, limit, multiple_of)
         notes = list(self._hardware.notes)
         if recommended and wariest is not target:

@@ -46,7 +46,8 @@ def _guarded(command: Command, request: ProbeRequest, selection: Mapping[str, st
         raise_if_failed(command, replace(report, crash=report.crash or report.obstacle, obstacle=""))
     if not probes:
         return _ended(request, ProbeOutcome.KILLED, "never used the GPU")
-    return max(probes, key=lambda probe: probe.peak_reserved_bytes or 0)
+    largest = max(probes, key=lambda probe: probe.peak_reserved_bytes or 0)
+    return largest if command.takes_batch else replace(largest, samples_per_second=None)
 
 
 def _black_box(command: Command, request: ProbeRequest, selection: Mapping[str, str]) -> Probe:

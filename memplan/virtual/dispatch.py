@@ -39,6 +39,8 @@ _IN_PLACE_WITHOUT_A_MODE = {
 _KEEP_CONTENTS = {aten._amp_foreach_non_finite_check_and_unscale_.default, aten._amp_update_scale_.default}
 # Data is taken to be finite, so that guards against NaN need no invented answer.
 _FINDS_BAD_NUMBERS = {aten.isnan.default, aten.isinf.default}
+# One operand settles these. It is how a generation ends at its greatest length, whatever tokens it has drawn.
+_DECIDED_BY = {aten.bitwise_or.Tensor: True, aten.bitwise_and.Tensor: False}
 _COSTLY = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
 _MOST_COSTLY_ELEMENTS, _FEWEST_TYPICAL_DRAWS = 2**12, 2**10
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -198,6 +200,8 @@ def _follow_contents(operator: Operator, args: Any, kwargs: Any, tensors: list[t
     selections.follow_marks(operator.overload, args, result, written)
     if all(map(values.is_known, tensors)) and _is_worth_knowing(operator, result):
         values.derive(operator.overload, args, kwargs, [] if written else tensors_in([result]), written)
+    elif operator.overload in _DECIDED_BY and any(values.is_all(t, _DECIDED_BY[operator.overload]) for t in tensors):
+        values.fill(result, _DECIDED_BY[operator.overload])
     else:
         values.forget(written)
 

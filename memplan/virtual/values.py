@@ -16,7 +16,7 @@ from memplan.virtual.state import allocation_of, is_really_meta, map_leaves, ten
 
 LARGEST_KNOWN_BYTES = 256 * 2**20
 _LARGEST_COPIED_BYTES = 16 * 2**20
-_DEEPEST_RECIPE = 40
+_DEEPEST_RECIPE, _MOST_FLAGS = 40, 4096
 
 
 class Recipe:
@@ -68,6 +68,13 @@ def contents(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor
     recipe = _recipe(tensor)
     return _view(tensor, recipe).tensor() if recipe else None
+
+
+def is_all(flags: torch.Tensor, value: bool) -> bool:
+    """Whether a few flags are known to have this value throughout."""
+    is_few = flags.dtype == torch.bool and flags.numel() <= _MOST_FLAGS
+    known = contents(flags) if is_few else None
+    return known is not None and bool((known == value).all())
 
 
 def forget(tensors: list[torch.Tensor]) -> None:

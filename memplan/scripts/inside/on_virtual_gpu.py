@@ -1,7 +1,7 @@
 """A program's process on the virtual GPU, and how its log becomes a trace."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
@@ -94,7 +94,7 @@ class VirtualSession(Session):
             notes=(*coverage.notes(self, self._inventor), *gpu.notes),
             doubts=(*gpu.doubts, *coverage.doubts(self)),
             origins=tuple(recorder.origins),
-            growths=find_growths(recorder, [*self.pacer.loops, self._whole_run()]),
+            growths=find_growths(recorder, [*self.pacer.loops, *self._whole_run()]),
             reach=coverage.reach(self),
         )
 
@@ -107,8 +107,10 @@ class VirtualSession(Session):
                 return start, stop, match.handovers
         return self.clock(), self.clock(), []
 
-    def _whole_run(self) -> LoopRecord:
-        """For growth in a loop that was not shortened. Whole passes of a loader are compared where there are some."""
+    def _whole_run(self) -> Iterator[LoopRecord]:
+        """For growth in a loop that was not shortened."""
         pacer = self.pacer
         marks = max((found.marks for found in pacer.optimizers), key=len, default=[]) or pacer.forward_marks
-        return LoopRecord(None if pacer.was_stopped or self.stands_for_a_long_run else len(marks) - 1, marks)
+        yield LoopRecord(None if pacer.was_stopped or self.stands_for_a_long_run else len(marks) - 1, marks)
+        if pacer.was_stopped:  # perhaps in an evaluation, long after the last step
+            yield LoopRecord(None, [mark for mark in pacer.forward_marks if mark > max(marks, default=0)])

@@ -1,0 +1,36 @@
+"""Ask for an estimate of every torchvision classifier and of a seeded sample of timm's models.
+
+python -m benchmarks.model_zoo [--timm N]
+"""
+
+import argparse
+import random
+from collections import Counter
+
+import timm
+import torchvision
+
+from memplan import BadInputError, Workload, estimate
+
+
+def _outcome(model: str) -> str:
+    try:
+        found = estimate(Workload(model, precision="fp16"), 4, "h100-80gb")
+    except BadInputError as error:
+        print(f"{model}: {error}", flush=True)
+        return "refused"
+    if found.verdict == "unknown":
+        print(f"{model}: {found.reason}", flush=True)
+    return "could not tell" if found.verdict == "unknown" else "answered"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--timm", type=int, default=150, help="the size of the sample")
+    sample = random.Random(0).sample(timm.list_models(), parser.parse_args().timm)
+    print("torchvision:", dict(Counter(map(_outcome, torchvision.models.list_models(torchvision.models)))), flush=True)
+    print("timm:", dict(Counter(_outcome(f"timm:{name}") for name in sample)))
+
+
+if __name__ == "__main__":
+    main()
