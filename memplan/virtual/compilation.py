@@ -147,7 +147,7 @@ def _mend_autograd_on_meta() -> None:
     for table in torch._decomp.global_decomposition_table.values():
         for overload in table:
             has_kernel = getattr(overload, "has_kernel_for_dispatch_key", lambda key: False)
-            if has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.AutogradMeta):  # type: ignore[attr-defined]
+            if has_kernel(keys.CompositeImplicitAutograd) and not has_kernel(keys.AutogradMeta):
                 overload.py_impl(keys.AutogradMeta)(overload.decompose)  # type: ignore[attr-defined]
 
 

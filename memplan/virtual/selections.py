@@ -51,11 +51,15 @@ def _marks_after_writing(target: Tensor, indices: list[Tensor | None], *_: Any) 
     return _marks(target) + tensors_in(indices)[0].numel() if is_simple and covers_storage else ANY_NUMBER
 
 
+def _marks_of_either(first: Tensor, second: Tensor) -> int:
+    return _marks(first) + _marks(second) if first.shape == second.shape else ANY_NUMBER
+
+
 _COUNTS_OF_MARKS: dict[OpOverload, Callable[..., int]] = {
     aten.zeros.default: lambda *_: 0,
     aten.zeros_like.default: lambda *_: 0,
     aten.index_put_.default: _marks_after_writing,
-    aten.bitwise_or.Tensor: lambda a, b: _marks(a) + _marks(b) if a.shape == b.shape else ANY_NUMBER,
+    aten.bitwise_or.Tensor: _marks_of_either,
     aten.cat.default: lambda *args: sum(map(_marks, args[0])),
 }
 
