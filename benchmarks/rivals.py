@@ -31,10 +31,10 @@ _CPU = torch.device("cpu")
 class _TotalsTracker(MemTracker):
     """Without the statistics for each module, which change no total and take most of the time."""
 
-    def _pre_fw_hook(self, *_: Any) -> None:  # type: ignore[override]
+    def _pre_fw_hook(self, *_: Any) -> None:
         pass
 
-    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook
+    _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook  # type: ignore[assignment]
 
 
 def memtracker_bytes(job: Job, workload: Workload, batch_size: int) -> int:

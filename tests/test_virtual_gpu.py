@@ -151,12 +151,12 @@ def test_a_mask_from_the_data_is_taken_at_its_largest():
     ("loss", "reason"),
     [
         (lambda model, x: model(x).repeat(1 + int((x > 0).sum()), 1).sum(), "depends on numbers in its data"),
-        (lambda model, x: model(x).sum() + x.long().unique().sum(), "unique"),
+        (lambda model, x: model(x).sum() + x[0].repeat_interleave(x[0].long()).sum(), "repeat_interleave"),
         (lambda model, x: model(x).sum() + x.to_sparse().sum(), "sparse"),
         (lambda model, x: vars(model).setdefault("kept", []).append(x) or model(x).sum(), "grows by 1.0 MiB"),
-        (lambda model, x: torch.cuda.CUDAGraph().capture_begin(), "virtual GPU lacks"),
+        (lambda model, x: torch.cuda.current_blas_handle(), "virtual GPU lacks"),
     ],
-    ids=["size from data", "unique", "sparse", "leak", "driver"],
+    ids=["size from data", "no bound", "sparse", "leak", "driver"],
 )
 def test_what_cannot_be_followed_never_fits(loss, reason):
     found = run(loss)
