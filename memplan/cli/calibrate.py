@@ -26,7 +26,7 @@ def command(
     dry_run: Annotated[bool, Option("--dry-run", help="Measure, and save nothing.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Measure the local GPU, and save it as a card that machines with no GPU can size for."""
+    """Measure the local GPU. It is saved as a card that machines with no GPU can size for."""
     path = output or user_catalog_path()
     if card_id is not None and card_id.strip().lower() in ("", "format"):
         raise BadInputError(f"--id cannot be {card_id!r}.")

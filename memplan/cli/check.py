@@ -54,7 +54,7 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Judge every entry of some profiles on some cards, and fail if one would run out of memory."""
+    """Fail if any entry of a profile would run out of memory. Each is judged on every card."""
     config = setup.ignoring(ignore_flag)
     paths = list({path.resolve(): path for path in files or config.files()}.values())
     if not paths:

@@ -58,7 +58,7 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Compare models, cards, precisions and modes: the largest batch of each, and its gain over fp32."""
+    """Compare models, cards, precisions and modes. Gives the largest batch of each, and its gain over fp32."""
     outputs, cards = Outputs(_FORMATS, "json" if as_json else format_name, report or []), setup.cards()
     modes, precisions = split_commas(mode or []) or ["train"], split_commas(precision or []) or ["fp32", "fp16"]
     workloads = [

@@ -33,7 +33,7 @@ def command(
     pictures: Pictures,
     as_json: Json = False,
 ) -> None:
-    """Say whether a training script fits, by running it unmodified on a virtual GPU."""
+    """Say whether a script fits, as it is. It runs unmodified, on a virtual GPU."""
     workload = Workload(Command(program or [], gpus=gpus, output="stderr" if as_json else "shown", **vars(how)))
     hardware, traces = resolve_hardware(workload, **vars(card), **vars(limits)), Traces(workload)
     prober = Prober.if_wanted(probe, workload, how.timeout, None)

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from memplan.errors import BadInputError
-from memplan.planning.worker import ask_worker
+from memplan.planning.worker import installed_models
 from memplan.profiles.flags import squeeze
 
 _LIBRARIES = ("torchvision", "timm")
@@ -60,6 +60,6 @@ def _refuse_near_miss(spelling: str, library: str) -> None:
 
 @cache
 def _models(library: str) -> dict[str, KnownModel]:
-    families: dict[str, str] = ask_worker(f"Listing {library}'s models", f"memplan.child.model_lists:{library}_models")
+    families = installed_models(library)
     prefix = "timm:" if library == "timm" else ""
     return {squeeze(name): KnownModel(prefix + name, family) for name, family in families.items()}
