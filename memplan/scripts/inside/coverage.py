@@ -26,7 +26,7 @@ def lacks_steps(pacer: Pacer, *, needs: int = STEADY_STEPS) -> bool:
     """A step needs the most once the optimizer has its state, and DDP has rebuilt its buckets."""
     fewest = pacer.fewest_steps()
     is_training = pacer.backward_passes > 0 or pacer.was_stopped
-    return fewest is not None and is_training and fewest < needs and not pacer.has_replayed
+    return fewest is not None and is_training and fewest < needs
 
 
 def doubts(session: Session) -> Iterator[str]:

@@ -68,7 +68,8 @@ class Pacer:
         """Among the optimizers in use. One that only wraps another, as SAM does, never steps itself."""
         stepping = {found.first_parameter for found in self.optimizers if found.marks}
         in_use = [o for o in self.optimizers if o.marks or (o.optimizer() and o.first_parameter not in stepping)]
-        return min((len(found.marks) for found in in_use), default=None)
+        least = STEADY_STEPS * self.has_replayed  # a captured step is as steady as it will ever be
+        return min((max(least, len(found.marks)) for found in in_use), default=None)
 
     def most_steps(self) -> int:
         return max((len(found.marks) for found in self.optimizers), default=0)
