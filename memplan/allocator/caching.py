@@ -1,5 +1,6 @@
 """The caching allocator as PyTorch runs it by default: segments from the driver, split into blocks."""
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 from memplan.allocator.addresses import AddressSpace
@@ -42,18 +43,15 @@ class CachingAllocator:
         """Find a block for a size that is a positive multiple of 512. None is an out-of-memory error."""
         is_small = size <= LARGEST_SMALL_BLOCK
         pool = self._pool(lane, is_small) if lane else self.small if is_small else self.large
-        found = self._take_cached(pool, size) or self._grow(pool, size) or self._grow_after_release(pool, size)
-        if found is None:
+        index = self._find_cached(pool, size)
+        if index is None and (index := self._find_fresh(pool, size)) is None:
             return None
-        address, found_size = found
-        rest = found_size - size
-        if rest and (is_small or (rest >= self._smallest_large_remainder and size < self._max_split)):
-            pool.add(address + size, rest)
-            found_size = size
-        self.allocated_bytes += found_size
+        least_rest = 1 if is_small else self._smallest_large_remainder if size < self._max_split else UNLIMITED
+        block = pool.carve(index, size, least_rest)
+        self.allocated_bytes += block >> ADDRESS_BITS
         if self.allocated_bytes > self.peak_allocated_bytes:
             self.peak_allocated_bytes = self.allocated_bytes
-        return found_size << ADDRESS_BITS | address
+        return block
 
     def free(self, block: Block, lane: Lane | None = None) -> None:
         size = block >> ADDRESS_BITS
@@ -79,14 +77,24 @@ class CachingAllocator:
     def _new_pools(self, *, is_private: bool) -> tuple[Pool, Pool]:
         return Pool(is_private=is_private), Pool(is_private=is_private)
 
-    def _take_cached(self, pool: Pool, size: int) -> tuple[int, int] | None:
-        index = pool.best_fit(size)
-        if index == len(pool.blocks):
-            return None
+    def _find_cached(self, pool: Pool, size: int) -> int | None:
+        """The index of the free block to use, as is the result of `_find_fresh` and `_grow`."""
+        blocks = pool.blocks
+        index = bisect_left(blocks, size << ADDRESS_BITS)
         too_large = self._max_split if size < self._max_split else size + self._max_rounding
-        return pool.take(index) if pool.blocks[index] >> ADDRESS_BITS < too_large else None
+        return index if index < len(blocks) and blocks[index] >> ADDRESS_BITS < too_large else None
 
-    def _grow(self, pool: Pool, size: int) -> tuple[int, int] | None:
+    def _find_fresh(self, pool: Pool, size: int) -> int | None:
+        """Ask the driver, and again after giving memory back to it, which cannot be done during a capture."""
+        index = self._grow(pool, size)
+        if index is None and not pool.is_private and self._release_oversize(pool, size):
+            index = self._grow(pool, size)
+        if index is None and not pool.is_private:
+            self.empty_cache()
+            index = self._grow(pool, size)
+        return index
+
+    def _grow(self, pool: Pool, size: int) -> int | None:
         size = segment_size(size)
         if self.reserved_bytes + size > self._cap_bytes:
             return None
@@ -94,15 +102,8 @@ class CachingAllocator:
         address = 2 * self._addresses.reserve(size)
         self._segments[address] = size
         self._count_reserved(address, size)
-        return address, size
-
-    def _grow_after_release(self, pool: Pool, size: int) -> tuple[int, int] | None:
-        if pool.is_private:  # nothing can be given back to the driver during a capture
-            return None
-        if self._release_oversize(pool, size) and (found := self._grow(pool, size)):
-            return found
-        self.empty_cache()
-        return self._grow(pool, size)
+        pool.add(address, size)
+        return pool.index_at(address)
 
     def _release_oversize(self, pool: Pool, size: int) -> bool:
         """With max_split_size_mb, first give back just enough of the blocks that are too large to split."""
@@ -117,7 +118,7 @@ class CachingAllocator:
     def _release(self, pool: Pool, address: int, size: int) -> None:
         """Give a free block back to the driver, if it is a whole segment."""
         if self._segments.get(address) == size:
-            pool.take_at(address)
+            pool.remove_at(address)
             del self._segments[address]
             self._addresses.release(address // 2, size)
             self._count_reserved(address, -size)

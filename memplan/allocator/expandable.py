@@ -22,14 +22,14 @@ class ExpandableAllocator(CachingAllocator):
             self._page_bytes[pool], self._unmapped[pool] = page_bytes, [(start, start + _RANGE_BYTES)]
         return pools
 
-    def _take_cached(self, pool: Pool, size: int) -> tuple[int, int] | None:
+    def _find_cached(self, pool: Pool, size: int) -> int | None:
         index = pool.best_fit(size)
         if index == len(pool.blocks):
             return None
         # A block that could grow into unmapped pages counts as that much larger, so it is kept for last.
         while index + 1 < len(pool.blocks) and self._grown_size(pool, index + 1) < self._grown_size(pool, index):
             index += 1
-        return pool.take(index)
+        return index
 
     def _grown_size(self, pool: Pool, index: int) -> int:
         size = size_of(pool.blocks[index])
@@ -38,7 +38,7 @@ class ExpandableAllocator(CachingAllocator):
             return size
         return size + next((last - first for first, last in self._unmapped[pool] if first == end), 0)
 
-    def _grow(self, pool: Pool, size: int) -> tuple[int, int] | None:
+    def _grow(self, pool: Pool, size: int) -> int | None:
         # PyTorch holds a whole segment's size against the cap, though it may then map less.
         if self.reserved_bytes + segment_size(size) > self._cap_bytes:
             return None
@@ -51,7 +51,7 @@ class ExpandableAllocator(CachingAllocator):
             unmapped[index : index + 1] = [(end, unmapped[index][1])] if end < unmapped[index][1] else []
             pool.add(first, end - first)
             self._count_reserved(first, end - first)
-        return start, pool.take_at(start)
+        return pool.index_at(start)
 
     def _find_room(self, pool: Pool, size: int) -> tuple[int, list[tuple[int, int]]]:
         """The lowest run of free and unmapped memory that is long enough, and the pages that it lacks."""
@@ -75,7 +75,7 @@ class ExpandableAllocator(CachingAllocator):
         first, last = address + -address % page_bytes, end - end % page_bytes
         if first >= last:
             return
-        pool.take_at(address)
+        pool.remove_at(address)
         for start, stop in ((address, first), (last, end)):
             if start < stop:
                 pool.add(start, stop - start)

@@ -19,15 +19,15 @@ class Player:
 
     def play(self, events: Iterable[int]) -> bool:
         """False once an allocation that the program cannot do without has failed."""
-        allocate, free, lane_of = self.allocator.allocate, self.allocator.free, self.trace.lanes.get
+        allocate, free, lanes = self.allocator.allocate, self.allocator.free, self.trace.lanes
         held, sizes = self.held, self.sizes
         for event in events:
             if event < 0:
                 if block := held[~event]:
-                    free(block, lane_of(~event))
+                    free(block, lanes.get(~event) if lanes else None)
             elif sizes[event]:
-                held[event] = allocate(sizes[event], lane_of(event))
-                if held[event] is None:
+                held[event] = block = allocate(sizes[event], lanes.get(event) if lanes else None)
+                if block is None:
                     if event not in self._optional:
                         self.failed = event
                         return False

@@ -38,27 +38,37 @@ class Pool:
         """The index of the smallest block of at least this size, or the length of the list."""
         return bisect_left(self.blocks, size << ADDRESS_BITS)
 
-    def take(self, index: int) -> tuple[int, int]:
-        """Remove a block, and return its address and size."""
+    def index_at(self, address: int) -> int:
+        return bisect_left(self.blocks, self.size_at[address] << ADDRESS_BITS | address)
+
+    def remove_at(self, address: int) -> None:
+        del self.blocks[self.index_at(address)]
+        del self.start_before[address + self.size_at.pop(address)]
+
+    def carve(self, index: int, size: int, least_rest: int) -> Block:
+        """Take `size` from the front of a free block, or all of the block if less than `least_rest` would be left."""
         block = self.blocks.pop(index)
-        address, size = block & ADDRESS_MASK, block >> ADDRESS_BITS
-        del self.size_at[address], self.start_before[address + size]
-        return address, size
+        address, rest = block & ADDRESS_MASK, (block >> ADDRESS_BITS) - size
+        del self.size_at[address]
+        start = address + size
+        if rest < least_rest:
+            del self.start_before[start + rest]
+            return block
+        self.size_at[start] = rest
+        self.start_before[start + rest] = start
+        insort(self.blocks, rest << ADDRESS_BITS | start)
+        return size << ADDRESS_BITS | address
 
-    def take_at(self, address: int) -> int:
-        """Remove the block at an address, and return its size."""
-        size = self.size_at.pop(address)
-        del self.start_before[address + size], self.blocks[bisect_left(self.blocks, size << ADDRESS_BITS | address)]
-        return size
-
-    def add(self, address: int, size: int) -> int:
-        """Add a block, merged with its free neighbours. Returns where the merged block starts."""
-        if address + size in self.size_at:
-            size += self.take_at(address + size)
-        if address in self.start_before:
-            address = self.start_before[address]
-            size += self.take_at(address)
-        self.size_at[address] = size
-        self.start_before[address + size] = address
-        insort(self.blocks, size << ADDRESS_BITS | address)
-        return address
+    def add(self, address: int, size: int) -> None:
+        """Add a block, merged with its free neighbours. A replay spends much of its time here, so it calls nothing."""
+        blocks, size_at, start_before, end = self.blocks, self.size_at, self.start_before, address + size
+        if after := size_at.pop(end, 0):
+            del blocks[bisect_left(blocks, after << ADDRESS_BITS | end)]
+            end += after
+        if (start := start_before.pop(address, None)) is None:
+            start = address
+        else:
+            del blocks[bisect_left(blocks, address - start << ADDRESS_BITS | start)]
+        size_at[start] = size = end - start
+        start_before[end] = start
+        insort(blocks, size << ADDRESS_BITS | start)
