@@ -32,8 +32,8 @@ def test_the_main_job(cli):
 
 
 def test_each_card_gets_a_row_in_the_order_given(cli):
-    found = json.loads(cli("fit resnet18 --gpu-mem 32GB --gpu t4,l4 --gpu-mem=8go --json").stdout)
-    assert [row["gpu_mem"] or row["gpu"] for row in found["results"]] == ["32GB", "t4", "l4", "8go"]
+    found = json.loads(cli("fit resnet18 --gpu-mem 32GB --gpu t4,l4 --gpu-mem=8go,12 --json").stdout)
+    assert [row["gpu_mem"] or row["gpu"] for row in found["results"]] == ["32GB", "t4", "l4", "8go", "12"]
     assert found["batch_size"] == min(row["batch_size"] for row in found["results"])
 
 

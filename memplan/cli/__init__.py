@@ -11,6 +11,7 @@ from gpu_catalog import CatalogError
 from memplan.cli import advise, calibrate, check, estimate, explain, fit, gpus, matrix, profile, run
 from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
 from memplan.cli.flag_order import ModelOrProgramCommand, OrderedCommand
+from memplan.cli.help import SectionedHelp
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.reports.text import printable
 
@@ -29,8 +30,8 @@ app.command("run", cls=OrderedCommand, context_settings={"allow_interspersed_arg
 app.command("check", cls=OrderedCommand)(check.command)
 app.add_typer(profile.app, name="profile")
 app.command("matrix", cls=OrderedCommand)(matrix.command)
-app.command("gpus")(gpus.command)
-app.command("calibrate")(calibrate.command)
+app.command("gpus", cls=SectionedHelp)(gpus.command)
+app.command("calibrate", cls=SectionedHelp)(calibrate.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -46,7 +46,7 @@ _workload_if_named.__signature__ = inspect.Signature(  # type: ignore[attr-defin
 @with_options(workload=_workload_if_named)
 def command(
     log: Annotated[
-        str, Argument(metavar="FILE", help="A log, or the message itself. The default is standard input.")
+        str, Argument(metavar="[FILE]", help="A log, or the message itself. The default is standard input.")
     ] = "-",
     *,
     batch_size: Annotated[int | None, Option("--batch-size", "-b", metavar="N", help="The batch that failed.")] = None,

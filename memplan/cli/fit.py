@@ -8,11 +8,11 @@ import typer
 from typer import Option
 
 from memplan.cli.exit_codes import exit_code
-from memplan.cli.flag_order import in_typed_order
+from memplan.cli.flag_order import cards_as_typed, in_typed_order
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import (
-    GPU_HELP,
-    GPU_MEM_HELP,
+    CardNames,
+    CardSizes,
     Json,
     Limits,
     ProbeTimeout,
@@ -36,8 +36,8 @@ from memplan.workload import Workload
 @with_options(workload=workload_options, limits=limit_options, how=program_options, pictures=picture_options)
 def command(
     context: typer.Context,
-    gpu: Annotated[list[str] | None, Option(metavar="CARD", help=f"{GPU_HELP} Repeat for a row each.")] = None,
-    gpu_mem: Annotated[list[str] | None, Option(metavar="SIZE", help=f"{GPU_MEM_HELP} Repeat for a row each.")] = None,
+    gpu: CardNames = None,
+    gpu_mem: CardSizes = None,
     *,
     workload: Workload,
     limits: Limits,
@@ -59,7 +59,7 @@ def command(
 
     In place of MODEL, end with a script: -- python train.py -b {batch}
     """
-    cards = _cards_as_typed(context, gpu or [], gpu_mem or []) or [(None, None)]
+    cards = cards_as_typed(context, gpu, gpu_mem) or [(None, None)]
     if workload.command:
         workload, probe = Workload(replace(workload.command, black_box=black_box, **vars(how))), bool(probe)
     elif flags := in_typed_order(context, "--steps", "--fake-data", "--timeout", "--black-box"):
@@ -80,15 +80,3 @@ def command(
     typer.echo(json.dumps(fits_to_dict(fits), indent=2) if as_json else render_fits(fits))
     pictures.write_for_fits(fits, rows, traces)
     raise typer.Exit(exit_code(found.verdict for found in fits))
-
-
-def _cards_as_typed(context: typer.Context, names: list[str], sizes: list[str]) -> list[tuple[str | None, str | None]]:
-    """A `(name, size)` for each row, one of them None. A name may also list several cards with commas."""
-    names_left, sizes_left = iter(names), iter(sizes)
-    cards: list[tuple[str | None, str | None]] = []
-    for flag in in_typed_order(context, "--gpu", "--gpu-mem"):
-        if flag == "--gpu":
-            cards += [(name, None) for name in next(names_left, "").split(",")]
-        else:
-            cards.append((None, next(sizes_left, "")))
-    return list(dict.fromkeys(cards))

@@ -1,15 +1,16 @@
 """The order in which flags were typed. It settles `--fp16 --precision bf16`, which are two flags for one thing."""
 
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any
 
 import typer
-from typer.core import TyperCommand
+
+from memplan.cli.help import SectionedHelp
 
 _KEY, _PROGRAM_KEY = "memplan.flags", "memplan.program"
 
 
-class OrderedCommand(TyperCommand):
+class OrderedCommand(SectionedHelp):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         ctx.meta[_KEY] = [arg.partition("=")[0] for arg in takewhile("--".__ne__, args) if arg.startswith("-")]
         return super().parse_args(ctx, args)
@@ -31,3 +32,17 @@ def typed_program(context: typer.Context) -> list[str]:
 
 def in_typed_order(context: typer.Context, *flags: str) -> list[str]:
     return [flag for flag in context.meta[_KEY] if flag in flags]
+
+
+def cards_as_typed(
+    context: typer.Context, names: list[str] | None, sizes: list[str] | None
+) -> list[tuple[str | None, str | None]]:
+    """A `(name, size)` for each card, one of them None. Each flag may list several, with commas."""
+    values = {"--gpu": iter(names or []), "--gpu-mem": iter(sizes or [])}
+    cards = [
+        (part, None) if flag == "--gpu" else (None, part)
+        for flag in in_typed_order(context, *values)
+        for text in islice(values[flag], 1)  # none is left if the word was another flag's value
+        for part in map(str.strip, text.split(","))
+    ]
+    return list(dict.fromkeys(cards))

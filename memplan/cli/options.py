@@ -16,6 +16,8 @@ from memplan.workload import MODES, OPTIMIZERS, PRECISIONS, Workload
 
 GPU_HELP = "A card, such as t4 or a100-80gb; `memplan gpus` lists them. The default is the local GPU."
 GPU_MEM_HELP = "16GB means every known card sold as 16 GB. 15GiB means exactly that capacity."
+CardNames = Annotated[list[str] | None, Option(metavar="CARD", help=f"{GPU_HELP} Several may be given, with commas.")]
+CardSizes = Annotated[list[str] | None, Option(metavar="SIZE", help=f"{GPU_MEM_HELP} Several may be given.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the report.")]
 ProbeTimeout = Annotated[float, Option(metavar="SECONDS", help="The time limit of each probe.")]
 

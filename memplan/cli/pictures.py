@@ -11,6 +11,7 @@ from typer import Option
 
 from gpu_catalog import GIB
 from memplan.errors import BadInputError
+from memplan.files import write_atomically
 from memplan.pictures.growth import growth_of
 from memplan.pictures.playback import Playback
 from memplan.pictures.snapshot import render_snapshot
@@ -96,8 +97,5 @@ def _checked(flag: str, name: str, suffixes: tuple[str, ...], beginning: bytes) 
 
 
 def _save(path: Path, content: bytes) -> None:
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        raise BadInputError(f"Cannot write {path}: {error.strerror}.") from None
+    write_atomically(path, content)
     typer.echo(f"Wrote {printable(str(path))}", err=True)

@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from memplan.cli.flag_order import in_typed_order
-from memplan.cli.options import GPU_HELP, GPU_MEM_HELP, NoCache, ProbeTimeout, limit_options
+from memplan.cli.flag_order import cards_as_typed
+from memplan.cli.options import CardNames, CardSizes, NoCache, ProbeTimeout, limit_options
 from memplan.cli.progress_bar import progress_bar
 from memplan.config import Cards, Config, load_config
 from memplan.errors import BadInputError
@@ -78,8 +78,8 @@ class Setup:
 
 def survey_options(
     context: typer.Context,
-    gpu: Annotated[list[str] | None, Option(metavar="CARD", help=f"{GPU_HELP} Repeat for several.")] = None,
-    gpu_mem: Annotated[list[str] | None, Option(metavar="SIZE", help=f"{GPU_MEM_HELP} Repeat for several.")] = None,
+    gpu: CardNames = None,
+    gpu_mem: CardSizes = None,
     reserve: Annotated[
         str | None, Option(metavar="SIZE", help="Room to leave for a desktop or another process.")
     ] = None,
@@ -97,12 +97,7 @@ def survey_options(
 ) -> Setup:
     found = load_config(config)
     limits = CardChoice(**vars(limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)))
-    names, sizes, cards = iter(gpu or []), iter(gpu_mem or []), []
-    for flag in in_typed_order(context, "--gpu", "--gpu-mem"):
-        if flag == "--gpu":
-            cards += [replace(limits, name=name) for name in next(names, "").split(",")]
-        else:
-            cards += [replace(limits, size=size) for size in next(sizes, "").split(",")]
+    cards = [replace(limits, name=name, size=size) for name, size in cards_as_typed(context, gpu, gpu_mem)]
     return Setup(found, cards, limits, probe or slurm, slurm, fresh, probe_timeout, jobs)
 
 
