@@ -1,4 +1,4 @@
-"""How `check` scales with the number of entries, and how long a matrix takes.
+"""How `check` scales with the number of entries, and how long a matrix takes, with no cache.
 
 python -m benchmarks.profiles [check] [matrix]
 """
@@ -21,7 +21,7 @@ _MATRIX = "matrix vgg16 resnet152 densenet161 --gpu v100,titan-v,gtx1080ti,rtx20
 def _measure(*arguments: str) -> tuple[float, float]:
     """Seconds on the clock, and of CPU in the command and all its descendants, as last seen."""
     started, cpu_seconds = time.perf_counter(), {}
-    command = psutil.Popen([sys.executable, "-m", "memplan", *arguments], stdout=subprocess.DEVNULL)
+    command = psutil.Popen([sys.executable, "-m", "memplan", *arguments, "--no-cache"], stdout=subprocess.DEVNULL)
     while command.poll() is None:
         with suppress(psutil.NoSuchProcess):
             for process in (command, *command.children(recursive=True)):

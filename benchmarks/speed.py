@@ -25,6 +25,7 @@ _BARE_IMPORT = [sys.executable, "-c", "import torch, torchvision"]
 _COMMANDS = (
     "fit resnet101 --gpu v100-16gb --fp16 --no-probe",
     "estimate resnet101 --gpu v100-32gb --batch-size 128",
+    "advise resnet101 --gpu v100-16gb --batch-size 128",
 )
 _SEVEN_BILLION = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 11008}
 
@@ -32,8 +33,10 @@ _SEVEN_BILLION = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers
 def _seconds(command: list[str], cache: str) -> tuple[float, float]:
     """On the clock, and of CPU in all its processes, which other work on the machine disturbs less."""
     before = os.times()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL, env=os.environ | {"MEMPLAN_CACHE_DIR": cache})
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"MEMPLAN_CACHE_DIR": cache})
     after = os.times()
+    if done.returncode not in (0, 1) or not (done.stdout or command is _BARE_IMPORT):  # 1 is "does not fit"
+        raise SystemExit(done.stderr)
     return after.elapsed - before.elapsed, sum(after[2:4]) - sum(before[2:4])
 
 
@@ -41,8 +44,8 @@ def _one_round() -> dict[str, tuple[float, float]]:
     commands = {"(bare import)": _BARE_IMPORT, "--help": [*_MEMPLAN, "--help"]}
     for text in _COMMANDS:
         commands[text] = commands[f"{text.split()[0]} again, from the cache"] = [*_MEMPLAN, *text.split()]
-    with tempfile.TemporaryDirectory() as cache:
-        return {name: _seconds(command, cache) for name, command in commands.items()}
+    with tempfile.TemporaryDirectory() as caches:  # one for each command, so that none finds another's traces
+        return {name: _seconds(command, f"{caches}/{name.split()[0]}") for name, command in commands.items()}
 
 
 def _compare_times(round_count: int) -> str:
