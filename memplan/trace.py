@@ -64,7 +64,7 @@ class Origin(NamedTuple):
     operator: str
     phase: Phase
     module: str | None
-    """The innermost module whose forward, or its backward, was running. The outermost one has an empty name."""
+    """The innermost module that was running, or whose weight it is or serves. The outermost one has an empty name."""
     tensor: str
     """Such as `float32[64, 3, 224, 224]`. Empty for a kernel's scratch memory."""
     lines: tuple[CodeLine, ...]

@@ -193,3 +193,11 @@ def test_a_bad_place_is_refused_and_nothing_is_lost(cli, tmp_path, flags, compla
     done = cli(f"estimate {SMALL} -b 2 --gpu t4", *(word.format(tmp_path) for word in flags.split()))
     assert (done.returncode, done.stdout) == (2, "") and complaint in done.stderr
     assert [file.read_text() for file in tmp_path.iterdir()] == ["print()"]
+
+
+def test_weights_and_optimizer_state_are_credited_to_their_module():
+    estimate, hardware, traces = played(Workload("tests/factories.py:mlp", input_shape=(1024,)), 2)
+    playback = Playback.of(estimate, hardware, traces)
+    trace, alive = playback.trace, playback.alive_at_peak()
+    modules = {(trace.roles[m.number], trace.origins[m.number].module) for m in alive if m.size_bytes == 16 * 2**20}
+    assert {("parameters", "0"), ("gradients", "0"), ("optimizer_state", "0")} <= modules

@@ -81,7 +81,8 @@ def _samples(playback: Playback) -> list[Sample]:
         elif moment.action == "alloc":
             origin = trace.origins[moment.number]
             # What is made outside any module, such as a gradient scaler's flags, starts no forward pass.
-            if origin.phase in (Phase.BACKWARD, Phase.OPTIMIZER) or origin.module is not None:
+            is_forward = origin.phase is Phase.FORWARD and origin.module is not None
+            if is_forward or origin.phase in (Phase.BACKWARD, Phase.OPTIMIZER):
                 phase = origin.phase
         if samples or moment.action == "alloc":  # or else zero_grad's many small frees would take up the start
             samples.append(Sample(phase, tuple(by_role.values()), reserved_bytes))

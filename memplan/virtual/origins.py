@@ -52,6 +52,7 @@ class OriginTracker:
         if id(module) not in self._names and not self._running:
             self.name_modules(module)
         self._running.append(self._names.get(id(module), self._running[-1] if self._running else ""))
+        self._recorder.credit([*module.parameters(recurse=False), *module.buffers(recurse=False)], self._running[-1])
         self._has_started = self._has_started or bool(self._recorder.events)
         self._mark_nodes()
 

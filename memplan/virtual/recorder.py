@@ -102,8 +102,19 @@ class Recorder:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.label(tensors_in(parameter.grad for parameter in parameters), Role.GRADIENTS)
         self.label(tensors_in(list(state.values()) for state in optimizer.state.values()), Role.OPTIMIZER_STATE)
+        for parameter, state in optimizer.state.items() if self.describe else ():
+            for number in self._numbers_of(tensors_in([parameter])):
+                self.credit(tensors_in(state.values()), self.origins[number].module)
 
     def label(self, tensors: Iterable[torch.Tensor], role: Role) -> None:
-        for tensor in tensors:
-            if (allocation := allocation_of(tensor)) and allocation.recorder is self:
-                self.roles[allocation.number] = role
+        for number in self._numbers_of(tensors):
+            self.roles[number] = role
+
+    def credit(self, tensors: Iterable[torch.Tensor], module: str | None) -> None:
+        """Name the module of tensors that were made outside it, as its weights and their optimizer state are."""
+        for number in self._numbers_of(tensors):
+            if self.origins[number].module is None:
+                self.origins[number] = self.origins[number]._replace(module=module)
+
+    def _numbers_of(self, tensors: Iterable[torch.Tensor]) -> list[int]:
+        return [found.number for found in map(allocation_of, tensors) if found and found.recorder is self]
