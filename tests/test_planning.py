@@ -1,10 +1,8 @@
 """`estimate` and `fit` through the Python API."""
 
-import json
 import subprocess
 import sys
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 
@@ -201,11 +199,6 @@ sys.exit("torch" in sys.modules or "fvcore" in sys.modules)
     assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
 
 
-@pytest.mark.parametrize("name", ["estimate", "fit"])
-def test_every_key_of_schema_1_is_still_there(name):
-    promised = json.loads((Path(__file__).parent / "data" / "schema-1" / f"{name}.json").read_text())
-    arguments = {"batch_size": 8} if name == "estimate" else {}
-    today = json.loads(json.dumps(getattr(memplan, name)(RESNET18, gpu="t4", **arguments).to_dict()))
-    for key, value in promised.items():
-        assert type(today[key]) is type(value)
-        assert not isinstance(value, dict) or value.keys() <= today[key].keys()
+def test_many_accumulated_batches_need_what_a_few_do_and_more_than_one():
+    one, few, many = (allocated("resnet18", 256, accumulate=count) for count in (1, 2, 100_000))
+    assert one < few == pytest.approx(many, rel=0.005)

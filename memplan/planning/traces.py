@@ -13,6 +13,8 @@ from memplan.workload import Workload
 
 # Batch 1 makes some copies needless, and batch norm can refuse it, so it tells little about other sizes.
 FIRST_BATCH_SIZES = (2, 4)
+# From the second on, the batches of a step allocate alike. A few more let the allocator settle between them.
+_MOST_ACCUMULATED = 4
 
 
 class Traces:
@@ -69,11 +71,12 @@ class Traces:
         return trace_command(command, batch_size, card)
 
     def _kept_or_requested(self, card: Card, batch_size: int) -> Trace:
-        key = replace(self.workload, alloc_conf=None), batch_size, self._detail
+        workload = replace(self.workload, accumulate=min(self.workload.accumulate, _MOST_ACCUMULATED))
+        key = replace(workload, alloc_conf=None), batch_size, self._detail
         for portability in Portability:
             if trace := self._on_disk.find_trace(*key, _scope(portability, card)):
                 return trace
-        trace, may_be_kept = request_trace(self.workload, batch_size, card, self._detail, self._on_disk.user_code)
+        trace, may_be_kept = request_trace(workload, batch_size, card, self._detail, self._on_disk.user_code)
         if not may_be_kept:
             self._on_disk.distrust()
         self._on_disk.keep_trace(trace, *key, _scope(trace.portability, card))
