@@ -20,7 +20,7 @@ def only(flags):
         "--network resnet-50 -b48",
         "model=resnet50 train.batch_size=48",
         "--model resnet18 -b 8 --model resnet50 -b 48.0",
-        "/data/imagenet --model 'resnet50' --batchSize \"48\" --lr 1e-3 --epochs 90 -j 8 --output-dir $OUT/run",
+        "/data/imagenet --model 'resnet50' --batchSize \"48\" --lr 1e-3 --epochs 90 -j 8 --output-dir $RESULTS/run",
     ],
 )
 def test_spellings_of_model_and_batch(flags):

@@ -154,7 +154,7 @@ WRITERS = {
         + "]"
     ),
     "p.sh": lambda runs, gap: (
-        "# é 2048\n" + "".join(f"python t.py -a {m}{gap}-b {q}{b}{q} --out $OUT/2048\n" for m, b, q in runs)
+        "# é 2048\n" + "".join(f"python t.py -a {m}{gap}-b {q}{b}{q} --out $RESULTS/2048\n" for m, b, q in runs)
     ),
     "p.yaml": lambda runs, gap: "".join(
         f"e{n}: {{{f'inherits: e{n - 1},' * bool(n)} argv: {{-a: {m},{gap}-b: {q}{b}{q}}}}}\n"

@@ -16,7 +16,7 @@ from memplan.counts import checked_count
 from memplan.errors import BadInputError
 from memplan.planning.judging import reason_for_doubt
 from memplan.planning.search import largest_passing
-from memplan.planning.targets import Hardware, Size, resolve_hardware
+from memplan.planning.targets import NO_CARD_NAMED, Hardware, Size, resolve_hardware
 from memplan.planning.traces import Traces
 from memplan.probe.runner import OnProgress
 from memplan.results import Estimate
@@ -47,7 +47,7 @@ def advise(
     def find_hardware(workload: Workload, card: Card | None) -> Hardware:
         hardware = resolve_hardware(workload, card or gpu, None if card else gpu_mem, allocator_cap, reserve, margin)
         if hardware is None:
-            raise BadInputError("This machine has no GPU to make the job fit on. Name one with --gpu or --gpu-mem.")
+            raise BadInputError(NO_CARD_NAMED)
         return hardware
 
     if workload.command:

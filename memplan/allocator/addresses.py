@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from typing import Protocol
 
-MIB = 2**20
+from gpu_catalog import MIB
 
 
 class AddressSpace(Protocol):

@@ -3,9 +3,10 @@
 from bisect import bisect_left
 from collections.abc import Callable
 
+from gpu_catalog import MIB
 from memplan.allocator.addresses import AddressSpace
 from memplan.allocator.pool import ADDRESS_BITS, ADDRESS_MASK, Block, Lane, Pool, address_of, size_of
-from memplan.allocator.settings import LARGE_SEGMENT_BYTES, MIB, UNLIMITED, AllocatorSettings
+from memplan.allocator.settings import LARGE_SEGMENT_BYTES, UNLIMITED, AllocatorSettings
 
 BLOCK_MULTIPLE = 512
 LARGEST_SMALL_BLOCK = MIB

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass
 
+from gpu_catalog import MIB
 from memplan.errors import BadInputError, did_you_mean
 
-MIB = 2**20
 LARGE_SEGMENT_BYTES = 20 * MIB
 UNLIMITED = 2**84
 

@@ -3,16 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from gpu_catalog import generic_card
 from memplan.allocator import UNLIMITED
 from memplan.allocator.history import Moment
 from memplan.planning.judging import replay_on
-from memplan.planning.targets import Hardware, Target
+from memplan.planning.targets import Hardware, Target, endless_target
 from memplan.planning.traces import Traces
 from memplan.results import Estimate, Verdict
 from memplan.trace import Trace
-
-_NO_CARD = Target(generic_card(UNLIMITED))
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Playback:
         """
         if estimate.needed_bytes is None:
             return None
-        target = next(t for t in hardware.targets if t.card.id == estimate.gpu) if hardware else _NO_CARD
+        target = hardware.target_of(estimate.gpu) if hardware else endless_target(traces.workload)
         trace = traces.traced(target.card, estimate.batch_size or 1)  # a program with no batch size is traced at 1
         target = target.running(trace.usage)
         replay = replay_on(target, trace, traces.workload)

@@ -3,30 +3,21 @@
 from dataclasses import replace
 from functools import partial
 
-from gpu_catalog import Card, generic_card
+from gpu_catalog import Card
 from memplan.allocator import UNLIMITED
 from memplan.allocator.replay import Replay
 from memplan.counts import checked_count
 from memplan.errors import CouldNotTellError
+from memplan.planning.assumptions import assumptions
 from memplan.planning.confirmation import confirm_estimate
-from memplan.planning.judging import (
-    adapted,
-    assumptions,
-    card_fields,
-    judge,
-    leak_in,
-    least_cap_bytes,
-    reason_for_doubt,
-    replay_on,
-)
-from memplan.planning.targets import Hardware, Size, Target, communication_bytes, resolve_hardware
+from memplan.planning.judging import adapted, card_fields, judge, leak_in, least_cap_bytes, reason_for_doubt, replay_on
+from memplan.planning.targets import ENDLESS_CARD, Hardware, Size, Target, endless_target, resolve_hardware
 from memplan.planning.traces import Traces
 from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
 from memplan.results import Breakdown, Estimate, Verdict
 from memplan.workload import Workload
 
 _WORST_FIRST = (Verdict.OOM, Verdict.UNKNOWN, Verdict.TIGHT, Verdict.FITS)
-_ENDLESS_CARD = replace(generic_card(UNLIMITED), name="generic card")
 
 
 def estimate(
@@ -58,9 +49,7 @@ def estimate(
 def estimate_on(hardware: Hardware | None, traces: Traces, batch_size: int, prober: Prober | None) -> Estimate:
     """`estimate`, for callers that ask several questions and share the traces between them."""
     workload = traces.workload
-    target = (
-        hardware.targets[0] if hardware else Target(_ENDLESS_CARD, communication_bytes=communication_bytes(workload))
-    )
+    target = hardware.targets[0] if hardware else endless_target(workload)
     predict = (
         partial(_judged, traces, batch_size, hardware) if hardware else partial(_unjudged, traces, batch_size, target)
     )
@@ -137,7 +126,7 @@ def _located(found: Estimate, replay: Replay, target: Target, peak: int | None) 
     )
     if leak is None:
         return found
-    if target.card is _ENDLESS_CARD:
+    if target.card is ENDLESS_CARD:
         return replace(
             found, growth_bytes_per_step=leak.bytes_per_step, reason=leak.sentence.partition(", and")[0] + "."
         )

@@ -10,9 +10,10 @@ from memplan.command import PLACEHOLDER
 from memplan.counts import LARGEST_COUNT, checked_count
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.planning import judging
+from memplan.planning.assumptions import assumptions
 from memplan.planning.confirmation import confirm_fit
 from memplan.planning.search import largest_passing
-from memplan.planning.targets import Hardware, Size, Target, resolve_hardware
+from memplan.planning.targets import NO_CARD_NAMED, Hardware, Size, Target, resolve_hardware
 from memplan.planning.traces import FIRST_BATCH_SIZES, Traces
 from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
 from memplan.results import Fit, Verdict
@@ -48,7 +49,7 @@ def fit(
 def fit_on(hardware: Hardware | None, traces: Traces, multiple_of: int, prober: Prober | None) -> Fit:
     """`fit`, for callers that ask about several cards and share the traces between them."""
     if hardware is None:
-        raise BadInputError("This machine has no GPU to size the job for. Name one with --gpu or --gpu-mem.")
+        raise BadInputError(NO_CARD_NAMED)
     multiple_of = checked_count("--multiple-of", multiple_of)
     _check_program(traces.workload, prober)
     search = _Search(traces, hardware)
@@ -103,7 +104,7 @@ class _Search:
             predicted_max_batch_size=limit,
             batch_size=recommended,
             reason=judging.size_limit_reason(self._replay(target, limit + 1).trace) if limit else "",
-            assumptions=(*notes, *judging.assumptions(trace, target, self._workload)),
+            assumptions=(*notes, *assumptions(trace, target, self._workload)),
             **judging.card_fields(self._hardware, target),
         )
         if limit and (doubt := judging.reason_for_doubt(trace, self._workload, target)):

@@ -1,13 +1,12 @@
-"""What a replay means for one card: the verdict, the need, and what they rest on."""
+"""What a replay means for one card: the verdict and the need."""
 
 from dataclasses import replace
 from typing import Any
 
-from gpu_catalog import MIB, Evidence, format_bytes
+from gpu_catalog import MIB
 from memplan.allocator import UNLIMITED, AllocatorSettings, OldestFirst, Shuffled
-from memplan.allocator.replay import SURVIVAL_STEPS, Replay
+from memplan.allocator.replay import Replay
 from memplan.planning.leaks import Leak, worst_leak
-from memplan.planning.margin import risks_of
 from memplan.planning.targets import Hardware, Target
 from memplan.planning.traces import Traces
 from memplan.results import Verdict
@@ -134,34 +133,3 @@ def card_fields(hardware: Hardware, target: Target) -> dict[str, Any]:
         "available_bytes": target.available_bytes,
         "margin": target.margin,
     }
-
-
-def assumptions(trace: Trace, target: Target, workload: Workload) -> tuple[str, ...]:
-    card, notes = target.card, list(trace.notes)
-    if card.id == "generic":
-        notes.append(
-            f"The card is a generic recent one ({card.architecture.name}), "
-            f"with a cautious {format_bytes(card.overhead_bytes)} for the CUDA context."
-        )
-    elif {card.capacity_evidence, card.overhead_evidence} != {Evidence.MEASURED}:
-        capacity = f"{format_bytes(card.capacity_bytes)} ({card.capacity_evidence})"
-        context = f"{format_bytes(card.overhead_bytes)} ({card.overhead_evidence})"
-        notes.append(f"{card.id} has {capacity}, of which the CUDA context takes {context}. {card.note}".strip())
-    if card.architecture.is_amd:
-        notes.append("No AMD card was measured: its kernels are taken to need what NVIDIA's do.")
-    if trace.usage.ranks:
-        evidence = "assumed: only one rank alone was measured" if trace.usage.ranks > 1 else "measured on one H100"
-        notes.append(f"The CUDA context includes {format_bytes(target.communication_bytes)} for NCCL ({evidence}).")
-    if target.chosen_margin is None and target.cap_bytes < UNLIMITED // 2:
-        shares = (f"{risk.share:.1%} for {risk.cause}" for risk in risks_of(card, target.usage))
-        for_context = "" if card.overhead_evidence is Evidence.MEASURED else ", and room for a larger CUDA context"
-        notes.append(f"The safety margin holds back {', '.join(shares)}{for_context}.")
-    if trace.usage.alloc_conf:
-        notes.append(f"The allocator runs with the program's own settings: {trace.usage.alloc_conf}.")
-    if target.usage.cudnn_benchmark:
-        notes.append("cuDNN's benchmark briefly borrows whatever memory is free; the peaks leave that out.")
-    run = f"{SURVIVAL_STEPS} training steps" if workload.is_training else "inference under no_grad"
-    alone = "" if target.reserve_bytes else ", with no other process on the card"
-    if workload.command:
-        run = f"the program as far as it ran, with its steady step taken {SURVIVAL_STEPS} times"
-    return (*notes, f"The job is {run}{alone}.")

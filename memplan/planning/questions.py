@@ -7,7 +7,7 @@ from gpu_catalog import parse_sold_size
 from memplan.errors import BadInputError
 from memplan.planning.estimate import estimate_on
 from memplan.planning.fit import fit_on
-from memplan.planning.targets import Hardware, resolve_hardware
+from memplan.planning.targets import NO_CARD_NAMED, Hardware, resolve_hardware
 from memplan.planning.traces import Traces
 from memplan.probe.runner import Prober
 from memplan.results import Estimate, Fit
@@ -30,7 +30,7 @@ class CardChoice:
     def hardware(self, workload: Workload = _ANY_WORKLOAD) -> Hardware:
         found = resolve_hardware(workload, self.name, self.size, self.allocator_cap, self.reserve, self.margin)
         if found is None:
-            raise BadInputError("This machine has no GPU to size for. Name one with --gpu or --gpu-mem.")
+            raise BadInputError(NO_CARD_NAMED)
         return found
 
     @property

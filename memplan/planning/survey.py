@@ -85,7 +85,7 @@ class Survey:
         if isinstance(predicted, BadInputError) or _is_hopeless(predicted):
             self._confirmed[question] = predicted
             return
-        target = next(target for target in question.hardware.targets if target.card.id == predicted.gpu)
+        target = question.hardware.target_of(predicted.gpu)
         name = question.workload.name
         with self._stations.lend(question.workload, target, lambda line: self._say(f"{name}: {line}")) as prober:
             self._confirmed[question] = _unknown_if_cut_short(question.ask(self._traces[question.workload], prober))

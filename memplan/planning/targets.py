@@ -16,6 +16,7 @@ from gpu_catalog import (
     parse_bytes,
     parse_sold_size,
 )
+from memplan.allocator import UNLIMITED
 from memplan.errors import BadInputError
 from memplan.planning.margin import risks_of
 from memplan.probe.local_gpu import find_local_gpu
@@ -24,6 +25,10 @@ from memplan.workload import Workload
 
 Size = int | str
 """Bytes, or text with a unit."""
+
+NO_CARD_NAMED = "This machine has no GPU to size the job for. Name one with --gpu or --gpu-mem."
+ENDLESS_CARD = replace(generic_card(UNLIMITED), name="generic card")
+"""For the figures of a job with no card to judge it on."""
 
 _OVERHEAD_DOUBT_BYTES = 128 * MIB
 # Outside the allocator: measured on an H100 with one rank, and the most that public logs of several ranks show.
@@ -93,6 +98,9 @@ class Hardware:
     gpu_mem: str | None = None
     notes: tuple[str, ...] = ()
 
+    def target_of(self, card_id: str | None) -> Target:
+        return next(target for target in self.targets if target.card.id == card_id)
+
 
 def resolve_hardware(
     workload: Workload,
@@ -117,6 +125,10 @@ def resolve_hardware(
     targets = [Target(card, reserve_bytes, cap_bytes, margin, communication_bytes(workload)) for card in cards]
     targets.sort(key=lambda target: target.cap_bytes)
     return Hardware(tuple(targets), None if gpu_mem is None else str(gpu_mem), tuple(notes)) if targets else None
+
+
+def endless_target(workload: Workload) -> Target:
+    return Target(ENDLESS_CARD, communication_bytes=communication_bytes(workload))
 
 
 def communication_bytes(workload: Workload) -> int:

@@ -8,6 +8,7 @@ from gpu_catalog import Card
 from memplan.errors import BadInputError
 from memplan.planning.estimate import estimate
 from memplan.planning.search import largest_passing
+from memplan.planning.targets import NO_CARD_NAMED
 from memplan.results import Estimate, Verdict
 from memplan.workload import Workload
 
@@ -32,7 +33,7 @@ def fewest_gpus(workload: Workload, batch_size: int, gpu: str | Card | None = No
 
     one_node = judged(_WORLD_SIZES.index(GPUS_IN_A_NODE) + 1)
     if one_node.verdict is None:
-        raise BadInputError("This machine has no GPU to size the job for. Name one with --gpu or --gpu-mem.")
+        raise BadInputError(NO_CARD_NAMED)
     if one_node.verdict is Verdict.UNKNOWN:
         return one_node
     guess = next((rank for rank, size in enumerate(_WORLD_SIZES) if size >= _guess(one_node)), len(_WORLD_SIZES))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpu_catalog import Card, CatalogError, load_catalog
+from memplan.cache.folder import cache_folder
 from memplan.config_table import Table
 from memplan.errors import BadInputError
-from memplan.probe.store import cache_folder
 
 _DEFAULT_MAX_JOBS = 16
 # The keys that become the sbatch option of the same name.

@@ -7,8 +7,8 @@ from typing import Any
 from memplan.planning.check import SKIPPED, Check, Row
 from memplan.reports.commands import advise_command, next_step
 from memplan.reports.markup import markdown_table, markdown_text
-from memplan.reports.text import describe_workload, paragraph, sections, size, table
-from memplan.results import SCHEMA, Answer, Verdict
+from memplan.reports.text import basis, describe_workload, paragraph, sections, size, table, titled_list
+from memplan.results import SCHEMA, Verdict
 
 _MOST_NAMES = 12
 _FROM_THE_ESTIMATE = (
@@ -40,11 +40,7 @@ def check_to_dict(check: Check) -> dict[str, Any]:
 
 
 def render_check(check: Check) -> str:
-    lists = [
-        "\n".join([title, *(paragraph(line, "- ") for line in lines)])
-        for title, lines in _remarks(check).items()
-        if lines
-    ]
+    lists = [titled_list(title, lines) for title, lines in _remarks(check).items()]
     return sections(table(*_table(check)), *lists, "\n".join(map(paragraph, conclusions(check))), _next_step(check))
 
 
@@ -80,10 +76,6 @@ def render_check_markdown(check: Check) -> str:
 
 def verdict_word(row: Row) -> str:
     return str(row.verdict or SKIPPED)
-
-
-def basis(answer: Answer) -> str:
-    return "imitated" if answer.imitated else "confirmed" if answer.confirmed else "predicted"
 
 
 def explain(row: Row) -> str:

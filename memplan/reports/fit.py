@@ -5,7 +5,17 @@ from typing import Any
 
 from memplan.reports.estimate import render_estimate
 from memplan.reports.probes import render_probes
-from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
+from memplan.reports.text import (
+    assumption_list,
+    basis,
+    batch_text,
+    card_label,
+    headline,
+    paragraph,
+    sections,
+    size,
+    table,
+)
 from memplan.results import Estimate, Fit, Verdict
 
 
@@ -42,8 +52,7 @@ def _worst(fits: Sequence[Fit]) -> Fit:
 def _row(found: Fit) -> list[str]:
     has_no_answer = found.verdict is Verdict.UNKNOWN and not found.max_batch_size
     counts = ["?" if has_no_answer else f"{count:,}" for count in (found.max_batch_size, found.batch_size)]
-    basis = "imitated" if found.imitated else "confirmed" if found.confirmed else "predicted"
-    return [card_label(found), size(found.available_bytes), *counts, f"{found.margin:.1%}", basis]
+    return [card_label(found), size(found.available_bytes), *counts, f"{found.margin:.1%}", basis(found)]
 
 
 def _conclusions(fits: Sequence[Fit]) -> list[str]:

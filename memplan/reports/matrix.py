@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from memplan.planning.matrix import Cell
-from memplan.reports.check import basis
 from memplan.reports.markup import csv_table, markdown_table, markdown_text
-from memplan.reports.text import assumption_list, describe_workload, paragraph, sections, size, table
+from memplan.reports.text import assumption_list, basis, describe_workload, paragraph, sections, size, table
 from memplan.results import SCHEMA, Fit, Verdict
 
 _CSV_KEYS = (

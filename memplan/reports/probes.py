@@ -8,14 +8,16 @@ def render_probes(answer: Estimate | Fit) -> str:
     """The probes in the order in which they ran, then the prediction for the answer's own batch."""
     if not answer.probes:
         return ""
-    rows = [_row(probe) for probe in answer.probes]
-    if answer.peak_allocated_bytes is not None and answer.batch_size:
+    rows, command = [_row(probe) for probe in answer.probes], answer.workload.command
+    has_batch = command is None or command.takes_batch
+    if answer.peak_allocated_bytes is not None and (answer.batch_size or not has_batch):
         peaks = size(answer.peak_allocated_bytes), size(answer.peak_reserved_bytes)
         rows.append([str(answer.batch_size), "(predicted)", "", *peaks, "", ""])
     where = f" on {answer.confirmed_on}" if answer.confirmed_on else ""
     title = f"Probes{where}" + (f", capped to stand in for {card_label(answer)}" if answer.imitated else "")
     headers = ["Batch", "Outcome", "Steps", "Allocated", "Reserved", "Step", "Samples/s"]
-    return f"{paragraph(title)}\n{table(rows, headers, 'rlrrrrr')}"
+    shown = slice(None) if has_batch else slice(1, -1)
+    return f"{paragraph(title)}\n{table([row[shown] for row in rows], headers[shown], 'rlrrrrr'[shown])}"
 
 
 def _row(probe: Probe) -> list[str]:

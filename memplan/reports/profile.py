@@ -7,7 +7,7 @@ from typing import Any
 from memplan.planning.new_profile import NewEntry
 from memplan.planning.trim import Decision, Trim
 from memplan.reports.check import grouped, verdict_word
-from memplan.reports.text import describe_workload, paragraph, sections, size, table
+from memplan.reports.text import describe_workload, paragraph, sections, size, table, titled_list
 from memplan.results import SCHEMA, Verdict
 
 _FATES = {"written": "Wrote {}.", "unchanged": "{} is already as it should be.", "dry_run": "Would write {}."}
@@ -38,7 +38,7 @@ def render_trim(trim: Trim, fate: str) -> str:
     fitting = sum(d.before.verdict is Verdict.FITS and not d.is_changed for d in trim.decisions)
     return sections(
         paragraph(f"{trim.profile} for {trim.card_label}: {len(changed):,} changed, {fitting:,} fit as they are."),
-        *("\n".join([title, *(paragraph(line, "- ") for line in lines)]) for title, lines in lists.items() if lines),
+        *(titled_list(title, lines) for title, lines in lists.items()),
         paragraph(_FATES[fate].format(trim.output)),
     )
 

@@ -22,6 +22,12 @@ def paragraph(text: str, bullet: str = "") -> str:
     return textwrap.TextWrapper(WIDTH, break_long_words=False, break_on_hyphens=False, **indents).fill(printable(text))  # type: ignore[arg-type]
 
 
+def titled_list(title: str, lines: Iterable[str]) -> str:
+    """Nothing at all if there are no lines."""
+    items = [paragraph(line, "- ") for line in lines]
+    return "\n".join([title, *items]) if items else ""
+
+
 def table(rows: Iterable[Sequence[object]], headers: Sequence[str], alignment: str) -> str:
     """`alignment` has an `l` or an `r` for each column."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
@@ -74,6 +80,9 @@ def card_label(answer: Answer) -> str:
     return f"{answer.gpu_mem}{'GB' if answer.gpu_mem[-1].isdigit() else ''} ({answer.gpu})"
 
 
+def basis(answer: Answer) -> str:
+    return "imitated" if answer.imitated else "confirmed" if answer.confirmed else "predicted"
+
+
 def assumption_list(answers: Iterable[Answer]) -> str:
-    notes = dict.fromkeys(note for answer in answers for note in answer.assumptions)
-    return "\n".join(["Assumptions", *(paragraph(note, "- ") for note in notes)]) if notes else ""
+    return titled_list("Assumptions", dict.fromkeys(note for answer in answers for note in answer.assumptions))

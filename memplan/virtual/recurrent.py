@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from gpu_catalog import MIB
 from memplan.trace import Role
 from memplan.virtual.state import process, thread
 
 aten = torch.ops.aten
-MIB = 2**20
 
 
 @dataclass(frozen=True)

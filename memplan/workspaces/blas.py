@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from gpu_catalog import Architecture
-
-MIB = 2**20
+from gpu_catalog import MIB, Architecture
 
 
 class BlasWorkspace(NamedTuple):

@@ -8,9 +8,8 @@ import math
 import random
 from typing import NamedTuple
 
-from gpu_catalog import Architecture
+from gpu_catalog import MIB, Architecture
 
-MIB = 2**20
 _TENSOR_CORE_ALIGNMENT_BYTES = 16
 _FEWEST_ORDINARY_CHANNELS = 8
 

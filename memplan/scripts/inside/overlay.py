@@ -26,9 +26,9 @@ class Overlay:
     def __init__(self, scratch: Path, is_armed: Callable[[], bool]) -> None:
         self._root, self._is_armed = str(scratch / "files"), is_armed
         self._started = _stat(scratch / "request").st_ctime
-        caches = [os.environ.get(name) for name in _CACHE_VARIABLES] + [str(Path.home() / ".cache")]
-        exempt = [str(scratch), "/dev", "/proc", "/sys", *site.getsitepackages(), *filter(None, caches)]
-        self._exempt = tuple(os.path.join(os.path.abspath(folder), "") for folder in exempt)
+        self._never_guarded = _prefixes(str(scratch), "/dev", "/proc", "/sys")
+        chosen_caches = filter(None, map(os.environ.get, _CACHE_VARIABLES))
+        self._caches = _prefixes(*site.getsitepackages(), *chosen_caches, str(Path.home() / ".cache"))
         # Earlier processes of the same command may have left some.
         self.diverted = {str(p).removeprefix(self._root) for p in Path(self._root).rglob("*") if p.is_file()}
         self.spared: set[str] = set()
@@ -94,7 +94,7 @@ class Overlay:
         if not isinstance(file, str | bytes | os.PathLike):
             return None
         path = os.path.abspath(os.fsdecode(file))
-        exempt = self._exempt[:4] if even_caches else self._exempt
+        exempt = self._never_guarded + (() if even_caches else self._caches)
         return None if os.path.join(path, "").startswith(exempt) or "__pycache__" in path else path
 
     def _is_the_users(self, path: str) -> bool:
@@ -249,6 +249,10 @@ class _Entries:
         return None
 
     __exit__ = close
+
+
+def _prefixes(*folders: str) -> tuple[str, ...]:
+    return tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
 
 
 def _everything_in(folder: str) -> Iterator[str]:
