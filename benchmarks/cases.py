@@ -29,6 +29,8 @@ WORKLOAD_CASES = {
     "llama-checkpointing": (Workload(f"{_CONFIGS}/llama", seq_len=512, checkpointing=True), 4),
     "bert": (Workload(f"{_CONFIGS}/bert", precision="fp16", seq_len=256), 8),
     "t5": (Workload(f"{_CONFIGS}/t5", precision="bf16", seq_len=128), 8),
+    "hf-vit": (Workload(f"{_CONFIGS}/vit", precision="bf16"), 16),
+    "whisper": (Workload(f"{_CONFIGS}/whisper", precision="fp16"), 4),
 }
 NAMES = [*OPERATOR_CASES, *WORKLOAD_CASES]
 

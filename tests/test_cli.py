@@ -115,6 +115,9 @@ def test_names_from_a_users_file_stay_text(cli, tmp_path, monkeypatch):
         ("fit missing.py:make --gpu t4", "no file missing.py"),
         ("fit no.such:make --gpu t4", "no module"),
         ("fit hf:tests --gpu t4", "has no config.json"),
+        ("fit resnet18 --gpu 16GB", "Use --gpu-mem 16GB"),
+        ("fit resnet18 --gpu cuda:0", "CUDA_VISIBLE_DEVICES"),
+        ("estimate resnet18 -b 2 --gpu t4,l4", "takes one card"),
     ],
 )
 def test_bad_input_gets_one_line_and_exit_2(cli, command, message):

@@ -36,6 +36,8 @@ def config_folder(folder, **settings):
         ("hf:tests/data/configs/llama", "1024 tokens"),
         ("hf:tests/data/configs/bert", "256 tokens"),
         ("hf:tests/data/configs/t5", "128 tokens"),
+        ("hf:tests/data/configs/vit", "3x224x224"),
+        ("hf:tests/data/configs/whisper", "80x3000 audio, 448 tokens"),
     ],
 )
 def test_every_family_trains_and_infers_on_its_own_input(model, sample):
@@ -49,6 +51,33 @@ def test_tied_weights_count_once():
     parameters = 16000 * 512 + 2 * layer + 512
     found = estimate("hf:tests/data/configs/llama")
     assert found.breakdown.parameters_bytes == pytest.approx(4 * parameters, abs=4096)
+
+
+def test_a_transcriber_is_sized_with_its_encoder():
+    layers = memplan.estimate(Workload("hf:tests/data/configs/whisper"), 2, layers=True).layers
+    assert next(layer for layer in layers if layer.name == "model.encoder").activation_bytes > 2 * 1500 * 256 * 4
+
+
+def test_a_model_that_also_takes_images_says_that_it_is_sized_for_text(tmp_path):
+    small = {"num_hidden_layers": 1, "hidden_size": 96, "intermediate_size": 96}
+    found = estimate(config_folder(tmp_path, model_type="gemma3", text_config=small, vision_config=small), seq_len=8)
+    assert found.sample == "text only, 8 tokens" and "images or audio" in " ".join(found.assumptions)
+
+
+@pytest.mark.parametrize(
+    ("model", "fields", "hint"),
+    [
+        ("openai-community/gpt2", {}, "hf:openai-community/gpt2"),
+        ("tests/data/configs/t5", {}, "hf:tests/data/configs/t5"),
+        ("vit_base_patch16_224", {}, "timm:vit_base_patch16_224"),
+        ("train.py", {}, "memplan run -- python train.py"),
+        ("resnet18", {"input_shape": (224, 224, 3)}, "such as 3,224,224"),
+        ("timm:resnet18", {"input_shape": (8, 3, 64, 64)}, "such as 3,224,224"),
+    ],
+)
+def test_a_likely_slip_is_answered_with_what_was_meant(model, fields, hint):
+    with pytest.raises(BadInputError, match=hint):
+        estimate(model, **fields)
 
 
 def test_lora_leaves_almost_no_optimizer_state():
@@ -98,7 +127,13 @@ def test_a_config_reads_the_same_however_it_is_saved(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "not valid JSON"), ("[]", "no `model_type`"), ('{"model_type": "vit"}', "not a causal, masked")],
+    [
+        ("", "not valid JSON"),
+        ("[]", "no `model_type`"),
+        ('{"model_type": "clip"}', "with a factory"),
+        ('{"model_type": "moonshine"}', "with a factory"),
+        ('{"model_type": "segformer", "architectures": ["SegformerForSemanticSegmentation"]}', "with a factory"),
+    ],
 )
 def test_a_broken_config_names_its_cause(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)

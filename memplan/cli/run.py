@@ -18,7 +18,11 @@ from memplan.planning.targets import resolve_hardware
 from memplan.planning.traces import Traces
 from memplan.probe.runner import Prober
 from memplan.reports.estimate import render_estimate
+from memplan.reports.text import paragraph
+from memplan.results import Verdict
 from memplan.workload import Workload
+
+_NEXT_STEP = "For a batch size that fits, put {batch} in its place and use `fit` in place of `run`."
 
 
 @with_options(card=one_card_options, how=program_options, limits=limit_options, pictures=picture_options)
@@ -40,5 +44,7 @@ def command(
     found = estimate_on(hardware, traces, batch_size_for(workload, None), prober)
     answer = without_batch(found)
     typer.echo(json.dumps(answer.to_dict(), indent=2) if as_json else f"\n{render_estimate(answer, 1)}")
+    if found.verdict in (Verdict.OOM, Verdict.TIGHT):
+        typer.echo(f"\n{paragraph(_NEXT_STEP)}", err=as_json)
     pictures.write(found, hardware, traces)
     raise typer.Exit(exit_code([found.verdict]))

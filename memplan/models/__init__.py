@@ -3,7 +3,7 @@
 from memplan.models.checkpointing import enable_checkpointing
 from memplan.models.extras import import_extra
 from memplan.models.factories import factory_job, load_factory
-from memplan.models.huggingface import language_model_job
+from memplan.models.huggingface import huggingface_job
 from memplan.models.job import Job
 from memplan.models.vision import timm_job, torchvision_job
 from memplan.workload import Workload
@@ -30,7 +30,7 @@ def _base_job(workload: Workload) -> Job:
     if name.startswith("timm:"):
         return timm_job(name.removeprefix("timm:"), workload)
     if name.startswith("hf:"):
-        return language_model_job(name.removeprefix("hf:"), workload)
+        return huggingface_job(name.removeprefix("hf:"), workload)
     if ":" in name or name.endswith(".py"):
         return factory_job(load_factory(name), workload)
     return torchvision_job(name, workload)

@@ -18,7 +18,10 @@ from memplan.workload import Task, Workload
 def load_factory(reference: str) -> Callable[[], Any]:
     location, _, name = reference.rpartition(":")
     if not location or not name.isidentifier():
-        raise BadInputError(f"{reference!r} names no factory. Write file.py:factory or package.module:factory.")
+        as_script = f" To size a script as it is, use: memplan run -- python {reference}" * reference.endswith(".py")
+        raise BadInputError(
+            f"{reference!r} names no factory. Write file.py:factory or package.module:factory.{as_script}"
+        )
     module = _import_file(Path(location).expanduser()) if location.endswith(".py") else _import_module(location)
     factory = getattr(module, name, None)
     if factory is None:

@@ -1,4 +1,4 @@
-"""Language models from a Hugging Face configuration. Only config.json is ever read or downloaded."""
+"""Models from a Hugging Face configuration. Only config.json is ever read or downloaded."""
 
 import json
 from dataclasses import replace
@@ -10,6 +10,7 @@ from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
 from memplan.models.extras import import_extra
+from memplan.models.huggingface_media import image_classifier_job, transcriber_job
 from memplan.models.job import Job, token_job
 from memplan.workload import Workload
 
@@ -17,17 +18,33 @@ LARGEST_CONFIG_BYTES = 8 * 2**20
 SEQ_LEN_WITHOUT_CONTEXT_LIMIT = 1024
 
 
-def language_model_job(source: str, workload: Workload) -> Job:
+def huggingface_job(source: str, workload: Workload) -> Job:
     transformers = import_extra("transformers", extra="hf", needed_for=f"hf:{source}")
-    if workload.input_shape:
-        raise BadInputError(f"hf:{source} takes tokens: use --seq-len in place of --input-shape.")
     config = _configuration(_read_settings(_config_file(source)), source, transformers)
-    model_class = _language_model_class(config, source, transformers)
-    job = pretrained_model_job(model_class(config).float(), workload.seq_len)
-    if config.architectures and model_class.__name__ not in config.architectures:
-        job.notes.append(f"The model is sized as {model_class.__name__}; its config names {config.architectures[0]}.")
+    kinds = transcriber_job, _language_model_job, image_classifier_job
+    job = next(filter(None, (kind(config, workload, transformers) for kind in kinds)), None)
+    if job is None:
+        raise BadInputError(
+            f"hf:{source} ({config.model_type}) is not a language model, an image classifier or a transcriber like "
+            "Whisper. Describe it with a factory that returns memplan.Task(model, make_batch, loss)."
+        )
+    if config.architectures and (sized_as := type(job.model).__name__) not in config.architectures:
+        job.notes.append(f"The model is sized as {sized_as}; its config names {config.architectures[0]}.")
     if getattr(config, "quantization_config", None):
         job.notes.append("The config's quantization is ignored: weights are counted at the chosen precision.")
+    return job
+
+
+def _language_model_job(config: Any, workload: Workload, transformers: Any) -> Job | None:
+    model_class = _language_model_class(config, transformers)
+    if model_class is None:
+        return None
+    if workload.input_shape:
+        raise BadInputError(f"{workload.name} takes tokens: use --seq-len in place of --input-shape.")
+    job = pretrained_model_job(model_class(config).float(), workload.seq_len)
+    if any(name.startswith(("vision", "audio")) and getattr(config, name, None) for name in config.sub_configs):
+        job.sample = f"text only, {job.sample}"
+        job.notes.append("The model also takes images or audio, which need more. To count them, write a factory.")
     return job
 
 
@@ -58,7 +75,7 @@ def _config_file(source: str) -> Path:
     try:
         return Path(hf_hub_download(source, "config.json"))
     except Exception as error:  # the hub client raises its own errors and those of its HTTP library
-        reason = str(error).strip().partition("\n")[0]
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise BadInputError(
             f"{source!r} is not a folder here, and the Hugging Face Hub gave no config.json for it ({reason}). "
             "Check the name; a gated model needs `hf auth login`."
@@ -103,19 +120,17 @@ def _without_kernel_choices(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _language_model_class(config: Any, source: str, transformers: Any) -> Any:
-    families = (
-        transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
-        transformers.MODEL_FOR_MASKED_LM_MAPPING,
-        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-    )
+def _language_model_class(config: Any, transformers: Any) -> Any:
+    """None for a model that is made for speech or music, even if its decoder alone could pass for a language model."""
+    with_encoder = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING or (
+        config.is_encoder_decoder and type(config) not in with_encoder
+    ):
+        return None
+    families = with_encoder, transformers.MODEL_FOR_MASKED_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     candidates = [family[type(config)] for family in families if type(config) in family]
-    if not candidates:
-        raise BadInputError(
-            f"hf:{source} ({config.model_type}) is not a causal, masked or encoder-decoder language model. "
-            "Describe it with a factory that returns memplan.Task(model, make_batch, loss)."
-        )
-    return next((c for c in candidates if c.__name__ in (config.architectures or ())), candidates[0])
+    named = (candidate for candidate in candidates if candidate.__name__ in (config.architectures or ()))
+    return next(named, candidates[0] if candidates else None)
 
 
 def _context_length(model: Any) -> int:

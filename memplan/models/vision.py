@@ -1,11 +1,13 @@
 """Models from torchvision and timm, by name."""
 
+import os
 import re
 import warnings
 from typing import Any
 
 from torch import nn
 
+from memplan.child.model_lists import timm_models
 from memplan.errors import BadInputError, did_you_mean
 from memplan.models.detection import detection_job
 from memplan.models.extras import import_extra
@@ -27,7 +29,7 @@ def torchvision_job(spelling: str, workload: Workload) -> Job:
         model = models.get_model(name, weights=None, **options)
     if is_detector:
         return detection_job(model, workload)
-    return dense_job(model, workload.input_shape or _torchvision_shape(name, model, models), workload)
+    return dense_job(model, _checked_shape(_torchvision_shape(name, model, models), workload), workload)
 
 
 def _torchvision_name(spelling: str, models: Any) -> str:
@@ -36,7 +38,7 @@ def _torchvision_name(spelling: str, models: Any) -> str:
     name = {_letters_and_digits(name): name for name in models.list_models()}.get(_letters_and_digits(spelling))
     if name is None:
         raise BadInputError(
-            f"Unknown model {spelling!r}.{did_you_mean(spelling, supported)} "
+            f"Unknown model {spelling!r}.{_with_its_prefix(spelling) or did_you_mean(spelling, supported)} "
             "A model is a torchvision name, timm:NAME, hf:ID_OR_FOLDER or file.py:factory."
         )
     if name not in supported:
@@ -45,6 +47,23 @@ def _torchvision_name(spelling: str, models: Any) -> str:
             "Describe it with a factory that returns memplan.Task(model, make_batch, loss)."
         )
     return name
+
+
+def _with_its_prefix(spelling: str) -> str:
+    """A hint for a name that belongs to another library."""
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", spelling) or os.path.isfile(f"{spelling}/config.json"):  # noqa: PTH113 (it never raises)
+        return f" Did you mean hf:{spelling}?"
+    return f" Did you mean timm:{spelling}?" if spelling.partition(".")[0] in timm_models() else ""
+
+
+def _checked_shape(usual: tuple[int, ...], workload: Workload) -> tuple[int, ...]:
+    shape = workload.input_shape or usual
+    if len(shape) != len(usual) or shape[0] != usual[0]:
+        raise BadInputError(
+            f"{workload.name} cannot take samples of shape {','.join(map(str, shape))}. --input-shape is one sample "
+            f"with its channels first, such as {','.join(map(str, usual))}."
+        )
+    return shape
 
 
 def _letters_and_digits(name: str) -> str:
@@ -64,4 +83,4 @@ def timm_job(name: str, workload: Workload) -> Job:
     if not timm.is_model(name):
         raise BadInputError(f"Unknown timm model {name!r}.{did_you_mean(name, timm.list_models())}")
     model = timm.create_model(name, pretrained=False)
-    return dense_job(model, workload.input_shape or tuple(model.pretrained_cfg["input_size"]), workload)
+    return dense_job(model, _checked_shape(tuple(model.pretrained_cfg["input_size"]), workload), workload)

@@ -1,5 +1,6 @@
 """The card, or cards, that a question is about, and how much of each the job may use."""
 
+import re
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
@@ -30,6 +31,7 @@ NO_CARD_NAMED = "This machine has no GPU to size the job for. Name one with --gp
 ENDLESS_CARD = replace(generic_card(UNLIMITED), name="generic card")
 """For the figures of a job with no card to judge it on."""
 
+_HOW_TO_NAME_A_CARD = "`memplan gpus` lists the cards, and --gpu-mem takes a size."
 _OVERHEAD_DOUBT_BYTES = 128 * MIB
 # Outside the allocator: measured on an H100 with one rank, and the most that public logs of several ranks show.
 NCCL_ALONE_BYTES, _NCCL_WITH_PEERS_BYTES = 564 * MIB, 1115 * MIB
@@ -159,7 +161,15 @@ def _named_or_local(gpu: str | Card | None) -> list[Card]:
     try:
         return [catalog.find(str(gpu))]
     except CatalogError as error:
-        raise BadInputError(f"{error} `memplan gpus` lists the cards, and --gpu-mem takes a size.") from None
+        raise BadInputError(_mistaken_for_a_card(str(gpu)) or f"{error} {_HOW_TO_NAME_A_CARD}") from None
+
+
+def _mistaken_for_a_card(text: str) -> str:
+    if re.fullmatch(r"(cuda:)?[0-9]|cuda", text):
+        return f"--gpu names a kind of card, not {text!r}. Leave it out for the first in CUDA_VISIBLE_DEVICES."
+    if re.fullmatch(r"[0-9.]+ ?(?i:g|gb|go|gib|mib)", text):
+        return f"{text!r} is a size, not a card. Use --gpu-mem {text.replace(' ', '')}."
+    return f"This takes one card, not {text!r}. `memplan fit` and `memplan matrix` take several." * ("," in text)
 
 
 def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[str]]:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from gpu_catalog import MIB
 from memplan.reports.bar import stacked_bar
 from memplan.reports.probes import render_probes
 from memplan.reports.program import render_program
@@ -75,6 +76,8 @@ def _breakdown(found: Estimate) -> str:
     peaks = f"PyTorch would report {allocated} allocated and {reserved} reserved."
     if found.needed_bytes and found.total_bytes > 1.01 * found.needed_bytes:
         peaks += " The total exceeds the need because spare memory is used for caching and faster kernels."
+    if found.breakdown.optimizer_state_bytes and not found.breakdown.gradients_bytes // MIB:
+        peaks += " The peak comes before the gradients do."
     return sections(bar, table(rows, ["", "At the peak", "Memory", "Share"], "llrr"), paragraph(peaks))
 
 

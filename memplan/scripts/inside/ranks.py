@@ -53,6 +53,7 @@ def run_as_first_rank(on_world: Callable[[int], None]) -> None:
     wrap(dist, "get_backend", lambda original, group=None: backends[0] if backends else original(group))
     wrap(dist, "is_nccl_available", lambda original: True)
     wrap(torch.nn.parallel.DistributedDataParallel, "__init__", _hold_first_buckets)
+    wrap(dist.Logger, "set_runtime_stats_and_log", lambda *_: None)  # it would warn that it cannot time a virtual GPU
 
 
 def _become_first_rank(original: Any, config: Any, entrypoint: Any, args: list[Any], *rest: Any, **options: Any) -> Any:
