@@ -4,10 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from benchmarks.operator_cases import CASES as OPERATOR_CASES
+from benchmarks import operator_cases, rare_operator_cases
 from memplan import Workload
 from memplan.step import Loop, job_for
 
+OPERATOR_CASES = operator_cases.CASES | rare_operator_cases.CASES
 _CONFIGS = "hf:tests/data/configs"
 WORKLOAD_CASES = {
     "resnet50-fp32": (Workload("resnet50", optimizer="sgd"), 24),

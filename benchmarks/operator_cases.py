@@ -1,6 +1,6 @@
 """Small CUDA programs, one for each behaviour that a kernel rule of the virtual GPU imitates.
 
-`record.py operators` runs them on a real GPU, and the tests run them on the virtual one.
+`record.py` runs them on a real GPU, and the tests run them on the virtual one.
 """
 
 from collections.abc import Callable
@@ -18,11 +18,11 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
-def _values(*shape: int, dtype: torch.dtype = torch.float32, **options: Any) -> torch.Tensor:
+def values(*shape: int, dtype: torch.dtype = torch.float32, **options: Any) -> torch.Tensor:
     return torch.empty(shape, device="cuda", dtype=dtype, **options).normal_().requires_grad_()
 
 
-def _indices(*shape: int, end: int) -> torch.Tensor:
+def indices(*shape: int, end: int) -> torch.Tensor:
     return torch.randint(end, shape, device="cuda")
 
 
@@ -35,20 +35,20 @@ def _on_images(layer: Callable[[], Any], dtype: torch.dtype, layout: torch.memor
     function = layer()
     if isinstance(function, nn.Module):
         function.to("cuda", dtype)
-    _backward(function(_values(12, 64, 40, 40, dtype=dtype, memory_format=layout)))
+    _backward(function(values(12, 64, 40, 40, dtype=dtype, memory_format=layout)))
 
 
 def _on_sequences(layer: Callable[[], Any], dtype: torch.dtype, transposed: bool) -> None:
     function = layer()
     if isinstance(function, nn.Module):
         function.to("cuda", dtype)
-    sequences = _values(200, 24, 256, dtype=dtype).transpose(0, 1) if transposed else _values(24, 200, 256, dtype=dtype)
+    sequences = values(200, 24, 256, dtype=dtype).transpose(0, 1) if transposed else values(24, 200, 256, dtype=dtype)
     _backward(function(sequences))
 
 
 def _under_autocast(function: Callable[[torch.Tensor], torch.Tensor], dtype: torch.dtype) -> None:
     with torch.autocast("cuda", dtype=dtype):
-        output = function(_values(12, 64, 40, 40, dtype=dtype))
+        output = function(values(12, 64, 40, 40, dtype=dtype))
     _backward(output)
 
 
@@ -74,7 +74,7 @@ _IMAGE_LAYERS: dict[str, Callable[[], Any]] = {
     "dropout2d": lambda: nn.Dropout2d(),
     "roll": lambda: partial(torch.roll, shifts=(3, 3), dims=(2, 3)),
     "softmax": lambda: nn.Softmax(1),
-    "cross_entropy": lambda: lambda x: F.cross_entropy(x, _indices(12, 40, 40, end=64)),
+    "cross_entropy": lambda: lambda x: F.cross_entropy(x, indices(12, 40, 40, end=64)),
     "mse": lambda: lambda x: F.mse_loss(x, torch.zeros_like(x)),
     "l1": lambda: lambda x: F.smooth_l1_loss(x, torch.zeros_like(x)),
     "bce": lambda: lambda x: F.binary_cross_entropy_with_logits(x, torch.zeros_like(x)),
@@ -102,11 +102,11 @@ _SEQUENCE_LAYERS: dict[str, Callable[[], Any]] = {
     "sort": lambda: torch.sort,
     "long_sort": lambda: lambda x: x.flatten(1).sort(),
     "topk": lambda: partial(torch.topk, k=8),
-    "index": lambda: lambda x: x[_indices(100, end=24)],
-    "index_inner": lambda: lambda x: x[:, _indices(100, end=200)],
-    "gather": lambda: lambda x: x.gather(1, _indices(24, 50, 256, end=200)),
-    "embedding": lambda: lambda x: F.embedding(_indices(16, 512, end=200), x[0].contiguous()),
-    "few_embeddings": lambda: lambda x: F.embedding(_indices(2, 512, end=200), x[0].contiguous()),
+    "index": lambda: lambda x: x[indices(100, end=24)],
+    "index_inner": lambda: lambda x: x[:, indices(100, end=200)],
+    "gather": lambda: lambda x: x.gather(1, indices(24, 50, 256, end=200)),
+    "embedding": lambda: lambda x: F.embedding(indices(16, 512, end=200), x[0].contiguous()),
+    "few_embeddings": lambda: lambda x: F.embedding(indices(2, 512, end=200), x[0].contiguous()),
     "encoder_layer": lambda: nn.TransformerEncoderLayer(256, 4, 512, batch_first=True),
 }
 for _dtype_name, _dtype in DTYPES.items():
@@ -124,7 +124,7 @@ _AUTOCAST_FUNCTIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "linear": lambda x: nn.Linear(40, 80).cuda()(x),
     "softmax": lambda x: x.softmax(-1),
     "log_softmax": lambda x: x.log_softmax(-1),
-    "cross_entropy": lambda x: F.cross_entropy(x.flatten(1), _indices(12, end=64)),
+    "cross_entropy": lambda x: F.cross_entropy(x.flatten(1), indices(12, end=64)),
     "bilinear": lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
     "pow": lambda x: x.pow(3),
     "sum": lambda x: x.sum(1),
@@ -147,14 +147,14 @@ def _attention(
     train: bool = True,
     **options: Any,
 ) -> None:
-    query = _values(6, length, 8, head_size, dtype=dtype).transpose(1, 2)
-    key, value = (_values(6, length, key_heads, head_size, dtype=dtype).transpose(1, 2) for _ in range(2))
+    query = values(6, length, 8, head_size, dtype=dtype).transpose(1, 2)
+    key, value = (values(6, length, key_heads, head_size, dtype=dtype).transpose(1, 2) for _ in range(2))
     masks: dict[str, Callable[[], torch.Tensor | None]] = {
         "": lambda: None,
         "bool": lambda: torch.ones(6, 1, length, length, dtype=torch.bool, device="cuda"),
         "float": lambda: torch.zeros(6, 1, length, length, dtype=dtype, device="cuda"),
-        "learned": lambda: _values(1, 8, length, length, dtype=dtype),
-        "strided": lambda: _values(1, length, length, 8, dtype=dtype).permute(0, 3, 1, 2),
+        "learned": lambda: values(1, 8, length, length, dtype=dtype),
+        "strided": lambda: values(1, length, length, 8, dtype=dtype).permute(0, 3, 1, 2),
     }
     with sdpa_kernel([*backends, SDPBackend.MATH]), torch.set_grad_enabled(train):
         output = F.scaled_dot_product_attention(query, key, value, masks[mask](), enable_gqa=key_heads != 8, **options)
@@ -186,7 +186,7 @@ for (_backend, _backends), (_name, _options), _dtype_name in product(
 
 def _encoder_inference(dtype: torch.dtype, head_size: int, need_weights: bool | None) -> None:
     layer = nn.TransformerEncoderLayer(4 * head_size, 4, 512, batch_first=True).to("cuda", dtype).eval()
-    x = _values(24, 200, 4 * head_size, dtype=dtype)
+    x = values(24, 200, 4 * head_size, dtype=dtype)
     with torch.no_grad():
         layer(x) if need_weights is None else layer.self_attn(x, x, x, need_weights=need_weights)
 
@@ -200,7 +200,7 @@ for (_dtype_name, _dtype), _size, (_name, _weights) in product(
 def _recurrent(kind: str, dtype: torch.dtype, shape: tuple[int, int, int], train: bool, **options: Any) -> None:
     layer = getattr(nn, kind)(shape[2], **options).to("cuda", dtype).train(train)
     with torch.set_grad_enabled(train):
-        output = layer(_values(*shape, dtype=dtype))
+        output = layer(values(*shape, dtype=dtype))
     if train:
         _backward(output)
 

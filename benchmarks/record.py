@@ -1,6 +1,6 @@
 """Record the cases on a real GPU, for the tests and for `compare`.
 
-python -m benchmarks.record [--output FILE]
+python -m benchmarks.record [PATTERN] [--output FILE]
 """
 
 import argparse
@@ -73,7 +73,10 @@ def record_all(names: list[str]) -> dict[str, list[Event]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=RECORDINGS)
-    save_recordings(parser.parse_args().output, record_all(cases.NAMES[::-1]), torch.cuda.get_device_name())
+    parser.add_argument("pattern", nargs="?", default="", help="record the cases whose name matches, and keep the rest")
+    options = parser.parse_args()
+    names = [name for name in reversed(cases.NAMES) if re.search(options.pattern, name)]
+    save_recordings(options.output, record_all(names), torch.cuda.get_device_name())
 
 
 if __name__ == "__main__":

@@ -104,6 +104,8 @@ def test_a_sequence_longer_than_the_position_table_is_refused(tmp_path):
 def test_roberta_gets_the_longest_sequence_that_it_can_take(tmp_path):
     model = config_folder(tmp_path, model_type="roberta", num_hidden_layers=1, max_position_embeddings=514)
     assert estimate(model).sample == "512 tokens"
+    with pytest.raises(BadInputError, match="out of range"):
+        estimate(model, seq_len=513)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "home_made"])

@@ -50,6 +50,8 @@ def _language_model_job(config: Any, workload: Workload, transformers: Any) -> J
 
 def pretrained_model_job(model: nn.Module, seq_len: int | None) -> Job:
     """A job for a transformers model, which computes its own loss."""
+    if seq_len and seq_len > (most := _positions_past_padding(model) or seq_len):
+        raise BadInputError(f"--seq-len {seq_len} is out of range: the model has positions for {most} tokens.")
     return replace(token_job(model, seq_len or _context_length(model)), loss=_loss, predict=_logits)
 
 
@@ -134,11 +136,20 @@ def _language_model_class(config: Any, transformers: Any) -> Any:
 
 
 def _context_length(model: Any) -> int:
+    return _positions_past_padding(model) or _configured_length(model) or SEQ_LEN_WITHOUT_CONTEXT_LIMIT
+
+
+def _configured_length(model: Any) -> int | None:
     config = model.config.get_text_config()
     lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "n_positions", "max_seq_len"))
-    length = next((n for n in lengths if isinstance(n, int) and n > 0), SEQ_LEN_WITHOUT_CONTEXT_LIMIT)
-    # RoBERTa and its kin number positions from just past the padding index.
-    for table in model.modules():
-        if isinstance(table, nn.Embedding) and table.num_embeddings == length and table.padding_idx is not None:
-            return length - table.padding_idx - 1
-    return length
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def _positions_past_padding(model: Any) -> int | None:
+    """RoBERTa and its kin count positions from the tokens, so the virtual GPU cannot see them leave their table."""
+    length = _configured_length(model)
+    for name, table in model.named_modules():
+        is_of_positions = isinstance(table, nn.Embedding) and "pos" in name and table.num_embeddings == length
+        if is_of_positions and table.padding_idx is not None:
+            return table.num_embeddings - table.padding_idx - 1
+    return None

@@ -124,6 +124,26 @@ def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None = None, eps
     return _FusedRmsNorm.apply(input, len(shape), weight)
 
 
+@_composite(aten.lstm_cell.default)
+def _lstm_cell(input: Tensor, states: list[Tensor], of_input: Tensor, of_hidden: Tensor, *biases: Tensor | None) -> Any:
+    if thread.is_compiling:
+        return NotImplemented
+    return aten._thnn_fused_lstm_cell(input @ of_input.T, states[0] @ of_hidden.T, states[1], *biases)[:2]
+
+
+@_composite(aten.gru_cell.default)
+def _gru_cell(input: Tensor, hidden: Tensor, of_input: Tensor, of_hidden: Tensor, *biases: Tensor | None) -> Any:
+    if thread.is_compiling:
+        return NotImplemented
+    return aten._thnn_fused_gru_cell(input @ of_input.T, hidden @ of_hidden.T, hidden, *biases)[0]
+
+
+@_composite(aten.mish_backward.default)
+def _mish_backward(gradient: Tensor, input: Tensor) -> Any:
+    """CUDA has one element-wise kernel for it."""
+    return NotImplemented if thread.is_compiling else gradient * input
+
+
 @_composite(aten.isfinite.default)
 def _is_finite(input: Tensor) -> Tensor:
     """Data is taken to be finite."""

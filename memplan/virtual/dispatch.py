@@ -130,6 +130,11 @@ def _signature(value: Any) -> Any:
     return type(value), value if not isinstance(value, torch.Generator) else None
 
 
+def _settings() -> tuple[object, ...]:
+    """Those of torch's that change what a kernel allocates."""
+    return torch.get_default_dtype(), torch._C._get_cudnn_enabled(), torch._C._get_deterministic_algorithms()
+
+
 def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
     overload = operator.overload
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
@@ -141,7 +146,7 @@ def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch
         )
     if overload in CHECKS:
         CHECKS[overload](*args)
-    key = overload, _signature(args), tuple(kwargs), _signature(list(kwargs.values())), torch.get_default_dtype()
+    key = overload, _signature(args), tuple(kwargs), _signature(list(kwargs.values())), _settings()
     if key not in _plans:
         if len(_plans) > _MOST_PLANS:
             _plans.clear()

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from memplan.trace import Role
 from memplan.virtual import selections, values
 from memplan.virtual.kernel import RULES, in_layout
 from memplan.virtual.state import is_really_meta, map_leaves, process, tensors_in
@@ -63,9 +64,21 @@ def read_back(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     """Run an operator that needs its operands' values."""
     if is_capturing():
         raise RuntimeError(f"{operator} waits for the GPU, which is not permitted while a graph is being captured")
+    recorder = process.gpu.recorder
     if not _is_shaped_by_data(operator):
+        for tensor in filter(is_really_meta, tensors_in(args)):
+            if torch.empty_like(tensor).stride() != tensor.stride():  # one with gaps is gathered before it travels
+                recorder.briefly(tensor.nbytes, str(operator))
         cpu_args, cpu_kwargs = map_leaves(torch.Tensor, process.gpu.inventor.read, (args, kwargs))
         return operator(*cpu_args, **cpu_kwargs)
+    scratch = recorder.allocate(selections.scratch_bytes(operator, args), Role.WORKSPACE, str(operator))
+    try:
+        return _shaped_by_data(operator, args, kwargs)
+    finally:
+        recorder.free(scratch)
+
+
+def _shaped_by_data(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     if (
         operator.namespace == "aten"
         and operator is not aten._pack_padded_sequence.default

@@ -23,9 +23,11 @@ class _Cell:
     reserve_units: int
     training_workspace_units: int
     inference_workspace_units: int
+    stepwise_units: int
+    """What backward needs kept when cuDNN is switched off, and each time step is a cell of its own."""
 
 
-_LSTM, _GRU, _PLAIN = _Cell(5, 6, 6), _Cell(6, 5, 5), _Cell(1, 14, 6)
+_LSTM, _GRU, _PLAIN = _Cell(5, 6, 6, 14), _Cell(6, 5, 5, 12), _Cell(1, 14, 6, 2)
 _WORKSPACE_BYTES_PER_LAYER = 12 * MIB
 
 
@@ -72,6 +74,8 @@ def _run(cell: _Cell, input: Tensor, hidden: Any, weights: list[Tensor], layers:
     if thread.is_compiling:
         raise NotImplementedError("torch.compile leaves recurrent layers to cuDNN")
     process.gpu.uses(cudnn=True)
+    if not torch.backends.cudnn.enabled:
+        cell, train = _Cell(cell.stepwise_units, 2, 2, 0), torch.is_grad_enabled()
     states = list(hidden) if isinstance(hidden, list | tuple) else [hidden]
     operands = [input, *states, *weights]
     if torch.is_autocast_enabled("cuda"):

@@ -11,6 +11,7 @@ from memplan.errors import CouldNotTellError
 from memplan.virtual import values
 from memplan.virtual.kernel import empty, round_up
 from memplan.virtual.recorder import ANY_NUMBER
+from memplan.virtual.rules.sorting import sorting_bytes
 from memplan.virtual.state import allocation_of, is_really_meta, process, tensors_in
 
 aten = torch.ops.aten
@@ -24,6 +25,17 @@ def largest_result(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     for tensor in filter(is_really_meta, tensors_in([result])):
         process.gpu.recorder.track(tensor, str(operator))
     return result
+
+
+def scratch_bytes(operator: OpOverload, args: Any) -> int:
+    """To select by a mask, a kernel first lists the coordinates of all that it marks. To find repeats, it sorts."""
+    if "unique" in operator.name():
+        return sorting_bytes(args[0])
+    if operator is aten.masked_select.default:
+        masks = [args[1].expand(torch.broadcast_shapes(args[0].shape, args[1].shape))]
+    else:
+        masks = [i for i in tensors_in(args[1]) if i.dtype in MASK_DTYPES] if operator is aten.index.Tensor else []
+    return sum(8 * mask.dim() * _selected(mask) for mask in masks)
 
 
 def has_bound(operator: OpOverload) -> bool:

@@ -1,28 +1,10 @@
 """One small rule for each operator whose CUDA kernel uses memory differently from its meta kernel.
 
-Each follows allocations recorded on a real GPU; `benchmarks/operator_cases.py` has the programs.
+Each follows allocations recorded on a real GPU; `benchmarks/cases.py` lists the programs. Every file here is loaded.
 """
 
-from memplan.virtual.rules import (
-    attention,
-    convolution,
-    detection,
-    indexing,
-    matmul,
-    normalization,
-    pointwise,
-    reduction,
-    spatial,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "attention",
-    "convolution",
-    "detection",
-    "indexing",
-    "matmul",
-    "normalization",
-    "pointwise",
-    "reduction",
-    "spatial",
-]
+for _module in iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

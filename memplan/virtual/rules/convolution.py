@@ -21,7 +21,7 @@ def _forward(kernel: Kernel, input: Tensor, weight: Tensor, bias: Tensor | None,
     kernel.contiguous(input, layout=layout)
     kernel.outputs()
     kernel.contiguous(weight, layout=layout)
-    kernel.scratch(workspace_of("forward", input, weight, output, options))
+    _ask_library(kernel, workspace_of("forward", input, weight, output, options))
 
 
 @rule(aten.convolution_backward.default)
@@ -37,17 +37,26 @@ def _backward(kernel: Kernel, gradient: Tensor, input: Tensor, weight: Tensor, b
     if of_input is not None:
         kernel.outputs(of_input)
         copies = kernel.contiguous(weight, strided, layout=layout)
-        kernel.scratch(workspace_of("data", input, weight, gradient, options))
+        _ask_library(kernel, workspace_of("data", input, weight, gradient, options))
         kernel.release(copies + 1)
     if of_weight is not None:
         copies = kernel.contiguous(strided, layout=layout)
         kernel.outputs(of_weight)
-        kernel.scratch(workspace_of("weight", input, weight, gradient, options))
+        _ask_library(kernel, workspace_of("weight", input, weight, gradient, options))
         kernel.release(copies + 1)
     kernel.release(operand_copies)
     if of_bias is not None:
         kernel.outputs(of_bias)
         stage_reduction(kernel, gradient, [0, *range(2, gradient.dim())])
+
+
+def _ask_library(kernel: Kernel, shape: ConvolutionWorkspace) -> None:
+    """With cuDNN switched off, each sample's patches are unfolded into a matrix for cuBLAS."""
+    if torch.backends.cudnn.enabled:
+        kernel.scratch(shape)
+    else:
+        kernel.scratch(shape.in_channels // shape.groups * shape.taps * shape.out_pixels * shape.element_bytes)
+        kernel.library("blas")
 
 
 def _check(input: Tensor, weight: Tensor, *, transposed: bool, groups: int) -> None:

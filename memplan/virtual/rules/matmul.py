@@ -28,10 +28,17 @@ def _product_with_bias(kernel: Kernel, bias: Tensor, left: Tensor, right: Tensor
         kernel.library("blas_lt")
 
 
-@rule(aten.mv.default, aten.dot.default, aten.addmv.default, aten.addbmm.default, aten.addmm_.default)
+@rule(aten.mv, aten.dot, aten.addmv, aten.addbmm, aten.addmm_, aten._int_mm)
 def _other_product(kernel: Kernel, *_: Any) -> None:
     kernel.outputs()
     kernel.library("blas")
+
+
+@rule(aten._trilinear.default)
+def _bilinear(kernel: Kernel, first: Tensor, middle: Tensor, last: Tensor, *_: Any) -> None:
+    """For the weight's gradient, the outer product of each sample's two inputs is written down."""
+    _other_product(kernel)
+    kernel.scratch(first.nbytes * last.shape[-1] if middle.dim() == first.dim() == last.dim() == 2 else 0)
 
 
 @rule(aten._grouped_mm.default)

@@ -35,6 +35,22 @@ def _pointwise_loss(kernel: Kernel, input: Tensor, *_: Any) -> None:
     kernel.scratch(input.nbytes if is_reduced else 0)
 
 
+@rule(aten.log_sigmoid_forward.default)
+def _log_sigmoid(kernel: Kernel, input: Tensor) -> None:
+    """Only the CPU's kernel keeps a buffer for backward."""
+    kernel.result = torch.empty_like(input), input.new_empty(0)
+
+
+@rule(aten.log_sigmoid_backward.default)
+def _log_sigmoid_backward(kernel: Kernel, gradient: Tensor, input: Tensor, *_: Any) -> None:
+    kernel.result = torch.empty_like(input)
+
+
+@rule(aten.soft_margin_loss_backward.default)
+def _soft_margin_backward(kernel: Kernel, gradient: Tensor, input: Tensor, *_: Any) -> None:
+    kernel.scratch(*[input.nbytes] * 3)
+
+
 @rule(aten.binary_cross_entropy_with_logits.default)
 def _logit_loss(kernel: Kernel, input: Tensor, *_: Any) -> None:
     kernel.scratch(input.nbytes, input.nbytes)

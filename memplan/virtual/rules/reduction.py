@@ -1,4 +1,4 @@
-"""Reductions, softmax and sorting."""
+"""Reductions and softmax."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from memplan.workspaces import ReductionWorkspace
 
 aten = torch.ops.aten
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
-_LONGEST_SORT_IN_PLACE = 4096
 
 
 @rule(aten.sum.dim_IntList, aten.sum.default, aten.mean.dim, aten.mean.default)
@@ -92,16 +91,6 @@ def _scan(kernel: Kernel, input: Tensor, *_: Any) -> None:
         kernel.scratch(kernel.result.nbytes)
 
 
-@rule(aten.topk.default)
-def _topk(kernel: Kernel, input: Tensor, *_: Any) -> None:
-    kernel.outputs()
-    kernel.contiguous(input)
-
-
-@rule(aten.sort.default, aten.sort.stable)
-def _sort(kernel: Kernel, input: Tensor, dim: int = -1, *_: Any) -> None:
-    kernel.outputs()
-    if input.dim() and input.shape[kernel.kwargs.get("dim", dim)] > _LONGEST_SORT_IN_PLACE:
-        # A radix sort: two lists of (row, position) pairs, and a second buffer for the keys and for the pairs.
-        pairs_bytes = 8 * input.numel()
-        kernel.scratch(pairs_bytes, pairs_bytes, input.nbytes, input.nbytes + pairs_bytes)
+@rule(aten.count_nonzero.dim_IntList, aten.count_nonzero.default)
+def _count(kernel: Kernel, input: Tensor, *_: Any) -> None:
+    kernel.scratch(input.numel(), 8 * input.numel())  # as flags, and then as whole numbers

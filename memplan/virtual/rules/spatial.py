@@ -36,6 +36,8 @@ def _adaptive_pool_backward(kernel: Kernel, gradient: Tensor, input: Tensor) -> 
     aten.adaptive_max_pool2d.default,
     aten.max_pool3d_with_indices_backward.default,
     aten.upsample_bicubic2d_backward.default,
+    aten.upsample_nearest3d_backward.default,
+    aten.upsample_trilinear3d_backward.default,
 )
 def _on_a_dense_copy(kernel: Kernel, input: Tensor, *_: Any) -> None:
     kernel.outputs()
@@ -65,6 +67,14 @@ def _upsample_backward(kernel: Kernel, gradient: Tensor, size: list[int], input_
     kernel.result = in_layout(gradient.new_empty(input_shape), layout_of(gradient))
     kernel.outputs()
     kernel.contiguous(gradient, layout=layout_of(gradient))
+
+
+@rule(aten.affine_grid_generator.default)
+def _affine_grid(kernel: Kernel, theta: Tensor, *_: Any) -> None:
+    """A grid of homogeneous coordinates is multiplied by the matrices."""
+    kernel.scratch(kernel.result.nbytes // theta.shape[1] * theta.shape[2])
+    kernel.outputs()
+    kernel.library("blas")
 
 
 @rule(aten.im2col.default, aten.col2im.default)
