@@ -94,6 +94,8 @@ class Usage(NamedTuple):
     cudnn_benchmark: bool = False
     invented: bool = False
     """Whether an invented value decided something."""
+    grows: bool = False
+    """Whether a loop keeps tensors, which a probe's short loops would not show."""
 
 
 class Growth(NamedTuple):
@@ -107,6 +109,17 @@ class Growth(NamedTuple):
     """The most that was alive in the last step seen."""
     source: str
     """The line that makes most of what is kept."""
+    evaluation_bytes_per_step: int = 0
+    """How fast the peak rises, if the loop only evaluates. Such a loop is run to its end, so that counts as needed."""
+
+    @property
+    def unseen_steps(self) -> int:
+        return max(0, (self.steps_planned or 0) - self.steps_seen)
+
+    @property
+    def final_bytes(self) -> int:
+        """The peak of the whole evaluation."""
+        return self.highest_bytes + self.unseen_steps * self.evaluation_bytes_per_step
 
 
 @dataclass(frozen=True)

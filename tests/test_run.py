@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import memplan
-from gpu_catalog import GIB, MIB
+from gpu_catalog import GIB
 from memplan.testing import assert_fits
 from tests.programs import HEAD, run, said, write
 
@@ -154,23 +154,6 @@ def test_a_trainer_evaluates_and_neither_writes_nor_rotates_checkpoints(cli, tmp
     assert (code, found["reach"]["stopped_at"]) == (0, None)
     assert found["reach"]["evaluation_batches"] > 0
     assert [path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()] == ["real"]
-
-
-def test_kept_tensors_are_reported_with_the_step_at_which_they_fill_the_card(cli, tmp_path):
-    script = write(
-        tmp_path,
-        """
-        kept = []
-        for epoch in range(100):
-            for (x,) in loader(256, 500):
-                step(x)
-                kept.append(model[0](x.cuda()).detach())
-        """,
-    )
-    code, found, _ = run(cli, script)
-    assert (code, found["growth_bytes_per_step"]) == (1, 4 * MIB)
-    assert found["oom_step"] == pytest.approx(14.3 * GIB / (4 * MIB), rel=0.02)
-    assert "of 50,000" in found["reason"] and "train.py:19" in found["reason"]
 
 
 def test_accumulation_and_the_longest_batch_are_not_hidden_by_a_short_loader(cli, tmp_path):

@@ -37,6 +37,16 @@ def holding(extra):
     return run(loss).peak_allocated_bytes - bare.peak_allocated_bytes
 
 
+def test_distributions_pass_their_own_checks_with_no_invented_value():
+    def loss(model, x):
+        actions = torch.distributions.Categorical(logits=model(x))
+        noise = torch.distributions.Normal(model(x), model(x).exp()).rsample()
+        return actions.log_prob(actions.sample()).sum() + noise.sum()
+
+    found = run(loss)
+    assert found.fits and "invented" not in " ".join(found.assumptions)
+
+
 def test_tensors_answer_as_cuda_tensors():
     def loss(model, x):
         assert x.is_cuda and not x.is_meta and x.device == model.weight.device == torch.device("cuda:0")

@@ -84,7 +84,7 @@ def confirm_estimate(predicted: Estimate, target: Target, prober: Prober) -> Est
             predicted, verdict=Verdict.OOM, reason=f"It ran out of memory in step {probe.steps + 1}."
         )
     # Thirty good steps settle `tight`, but not a doubt about longer runs or other data, nor another card's kernels.
-    has_doubt = predicted.verdict is Verdict.UNKNOWN and predicted.total_bytes is not None
+    has_doubt = target.usage.grows or (predicted.verdict is Verdict.UNKNOWN and predicted.total_bytes is not None)
     if has_doubt or (session.imitated and predicted.verdict is not Verdict.UNKNOWN):
         return session.confirmed(predicted)
     if session.imitated:
@@ -121,7 +121,7 @@ def _search(predicted: Fit, multiple_of: int, session: _Session) -> Fit:
     has_doubt = predicted.verdict is Verdict.UNKNOWN and (predicted.predicted_max_batch_size or is_imitated)
     if has_doubt and measured:
         return session.confirmed(predicted, measured_max_batch_size=measured)
-    limit = min(measured, predicted.max_batch_size) if is_imitated else measured
+    limit = min(measured, predicted.max_batch_size) if is_imitated or session.target.usage.grows else measured
     recommended = _rounded(_safe_share_of(limit, predicted), multiple_of)
     # Fitting is not monotonic, so the recommendation has to prove itself.
     while recommended and not session.passes(recommended):

@@ -126,9 +126,18 @@ def _located(found: Estimate, replay: Replay, target: Target, peak: int | None) 
     )
     if leak is None:
         return found
+    final_bytes = max(growth.final_bytes for growth in replay.trace.growths)
+    found = _with_activations(found, max(0, final_bytes - (found.peak_allocated_bytes or 0)))
     if target.card is ENDLESS_CARD:
-        return replace(
-            found, growth_bytes_per_step=leak.bytes_per_step, reason=leak.sentence.partition(", and")[0] + "."
-        )
+        reason = leak.sentence.partition(", and would")[0].removesuffix(".") + "."
+        return replace(found, growth_bytes_per_step=leak.bytes_per_step, reason=reason)
     notes = found.assumptions if leak.sentence == found.reason else (leak.sentence, *found.assumptions)
     return replace(found, growth_bytes_per_step=leak.bytes_per_step, oom_step=leak.oom_step, assumptions=notes)
+
+
+def _with_activations(found: Estimate, more_bytes: int) -> Estimate:
+    """For what an evaluation collects in the batches that were not run."""
+    assert found.breakdown is not None
+    totals = ("peak_allocated_bytes", "peak_reserved_bytes", "total_bytes", "needed_bytes")
+    breakdown = replace(found.breakdown, activations_bytes=found.breakdown.activations_bytes + more_bytes)
+    return replace(found, breakdown=breakdown, **{name: getattr(found, name) + more_bytes for name in totals})

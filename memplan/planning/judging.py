@@ -31,6 +31,7 @@ def _usage(trace: Trace, workload: Workload) -> Usage:
     return trace.usage._replace(
         cudnn=trace.usage.cudnn or ConvolutionWorkspace in set(map(type, trace.sizes)),
         cudnn_benchmark=trace.usage.cudnn_benchmark or workload.cudnn_benchmark,
+        grows=bool(trace.growths),
     )
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpu_catalog import format_bytes
+from gpu_catalog import MIB, format_bytes
 from memplan.planning.targets import Target
 from memplan.results import Verdict
 from memplan.trace import Growth, Trace
@@ -30,7 +30,8 @@ def worst_leak(trace: Trace, target: Target, least_bytes: int) -> Leak | None:
 
 def _judged(growth: Growth, target: Target, least_bytes: int) -> Leak:
     per_step, planned = growth.bytes_per_step, growth.steps_planned
-    oom_step = growth.steps_seen + max(0, target.cap_bytes - growth.highest_bytes) // per_step + 1
+    rise_bytes = max(per_step, growth.evaluation_bytes_per_step)
+    oom_step = growth.steps_seen + max(0, target.cap_bytes - growth.highest_bytes) // rise_bytes + 1
     unseen_bytes = per_step * max(0, (planned or _LONGEST_RUN_STEPS) - growth.steps_seen)
     if planned and planned >= oom_step:
         verdict = Verdict.OOM
@@ -41,10 +42,15 @@ def _judged(growth: Growth, target: Target, least_bytes: int) -> Leak:
         verdict = Verdict.FITS
     else:
         verdict = Verdict.UNKNOWN
-    amount = format_bytes(per_step) if per_step >= 2**20 else f"{per_step:,} bytes"
-    sentence = (
-        f"Memory grows by {amount} with every step, and would run out at about step {oom_step:,}"
-        f"{f' of {planned:,}' if planned else ''}: tensors made at {growth.source} are kept."
-    )
-    advice = "" if verdict is Verdict.FITS else " Keep .item() or .cpu() of them instead."
-    return Leak(per_step, oom_step, verdict, sentence + advice)
+    return Leak(per_step, oom_step, verdict, _sentence(growth, oom_step, verdict))
+
+
+def _sentence(growth: Growth, oom_step: int, verdict: Verdict) -> str:
+    per_step, planned = growth.bytes_per_step, growth.steps_planned
+    amount = format_bytes(per_step) if per_step >= MIB else f"{per_step:,} bytes"
+    outlook = f"every step, and would run out at about step {oom_step:,}{f' of {planned:,}' if planned else ''}"
+    if planned and planned < oom_step:
+        outlook = f"each of {planned:,} steps"
+    in_trainer = " (in a Trainer, set eval_accumulation_steps)" if growth.evaluation_bytes_per_step else ""
+    advice = "" if verdict is Verdict.FITS else f" Keep .item() or .cpu() of them instead{in_trainer}."
+    return f"Memory grows by {amount} with {outlook}: tensors made at {growth.source} are kept.{advice}"

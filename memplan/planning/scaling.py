@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from memplan.trace import Trace
+from memplan.trace import Growth, Trace
 
 
 def have_same_shape(first: Trace, second: Trace) -> bool:
@@ -28,6 +28,13 @@ def extrapolate(first: Trace, second: Trace, batch_size: int) -> Trace:
             return max(1, start + (end - start) * distance // span)
         return type(start)(*map(along, start, end)) if isinstance(start, tuple) else end
 
+    def growth_along(start: Growth, end: Growth) -> Growth:
+        """A pass over a data set takes fewer steps as the batch grows."""
+        planned = end.steps_planned
+        if planned and planned != start.steps_planned:
+            planned = -(-planned * second.batch_size // batch_size)
+        return along(start, end)._replace(steps_planned=planned, steps_seen=end.steps_seen)
+
     pairs = list(zip(first.sizes, second.sizes, strict=True))
     scaled = {pair: along(*pair) for pair in set(pairs)}
     return replace(
@@ -35,7 +42,7 @@ def extrapolate(first: Trace, second: Trace, batch_size: int) -> Trace:
         batch_size=batch_size,
         sizes=[scaled[pair] for pair in pairs],
         size_limits=list(map(along, first.size_limits, second.size_limits)),
-        growths=tuple(map(along, first.growths, second.growths)),
+        growths=tuple(map(growth_along, first.growths, second.growths)),
     )
 
 

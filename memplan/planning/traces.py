@@ -1,14 +1,15 @@
 """The traces of one workload, shared between the cards and batch sizes for which they are true."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 
-from gpu_catalog import Card
+from gpu_catalog import MIB, Card
 from memplan.attention_kernels import AttentionKernels
 from memplan.cache.entries import Entries, Value
 from memplan.planning.scaling import extrapolate, have_same_shape, scale_in_proportion
 from memplan.planning.worker import request_trace
-from memplan.trace import Detail, Portability, Trace
+from memplan.trace import Detail, Growth, Portability, Trace
 from memplan.workload import Workload
 
 # Batch 1 makes some copies needless, and batch norm can refuse it, so it tells little about other sizes.
@@ -87,7 +88,13 @@ class Traces:
 
 
 def _agree(trace: Trace, guess: Trace) -> bool:
-    return have_same_shape(trace, guess) and trace.sizes == guess.sizes and trace.doubts == guess.doubts
+    is_alike = have_same_shape(trace, guess) and trace.sizes == guess.sizes and trace.doubts == guess.doubts
+    return is_alike and all(map(_grow_alike, trace.growths, guess.growths))
+
+
+def _grow_alike(true: Growth, guess: Growth) -> bool:
+    totals = (growth.bytes_per_step * (growth.steps_planned or 1) for growth in (true, guess))
+    return math.isclose(*totals, rel_tol=0.01, abs_tol=MIB)
 
 
 def _scope(portability: Portability, card: Card) -> Hashable:

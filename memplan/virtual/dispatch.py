@@ -37,8 +37,13 @@ _IN_PLACE_WITHOUT_A_MODE = {
 }
 # They leave a gradient scaler's flag at "no overflow" and its scale as it is, so that every step is taken.
 _KEEP_CONTENTS = {aten._amp_foreach_non_finite_check_and_unscale_.default, aten._amp_update_scale_.default}
-# Data is taken to be finite, so that guards against NaN need no invented answer.
-_FINDS_BAD_NUMBERS = {aten.isnan.default, aten.isinf.default}
+# Data is taken to be finite and valid, so that guards against NaN, and torch's own checks, need no invented answer.
+_FOR_SOUND_DATA = {
+    aten.isnan.default: False,
+    aten.isinf.default: False,
+    aten._is_all_true.default: True,
+    aten._is_any_true.default: False,
+}
 # One operand settles these. It is how a generation ends at its greatest length, whatever tokens it has drawn.
 _DECIDED_BY = {aten.bitwise_or.Tensor: True, aten.bitwise_and.Tensor: False}
 _COSTLY = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
@@ -198,8 +203,8 @@ def _current_node() -> int | None:
 def _follow_contents(operator: Operator, args: Any, kwargs: Any, tensors: list[torch.Tensor], result: Any) -> None:
     if operator.overload in _KEEP_CONTENTS:
         return
-    if operator.overload in _FINDS_BAD_NUMBERS and not values.is_known(args[0]):
-        values.fill(result, False)
+    if operator.overload in _FOR_SOUND_DATA and not values.is_known(args[0]):
+        values.fill(result, _FOR_SOUND_DATA[operator.overload])
         return
     written = operator.written(args, kwargs) if operator.writes else []
     selections.follow_marks(operator.overload, args, result, written)

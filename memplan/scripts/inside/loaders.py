@@ -16,13 +16,17 @@ from memplan.virtual.user_code import here
 _SEARCH_S = 5
 _SAME_SIZE_TOLERANCE = 0.01
 _MOST_ACCUMULATED_BATCHES = 1024
+_MOST_BATCHES_WHILE_GROWING = 6
 _DEEPEST_BATCH = 8
+
+IsGrowing = Callable[[list[int]], bool]
+"""Whether the last turn between these marks left more memory in use than it found."""
 
 _full_length = DataLoader.__len__
 _largest_batches: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def shorten_loaders(pacer: Pacer) -> None:
+def shorten_loaders(pacer: Pacer, is_growing: IsGrowing) -> None:
     def register(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
         # By data set, because libraries rebuild the loaders that they are given.
@@ -34,12 +38,12 @@ def shorten_loaders(pacer: Pacer) -> None:
 
     wrap(DataLoader, "__init__", register)
     wrap(DataLoader, "__len__", length)
-    wrap(DataLoader, "__iter__", lambda original, loader: _Batches(pacer, loader, original(loader)))
+    wrap(DataLoader, "__iter__", lambda original, loader: _Batches(pacer, loader, original(loader), is_growing))
 
 
 class _Batches:
-    def __init__(self, pacer: Pacer, loader: Any, batches: Iterator[Any]) -> None:
-        self._pacer, self._loader, self._batches = pacer, loader, batches
+    def __init__(self, pacer: Pacer, loader: Any, batches: Iterator[Any], is_growing: IsGrowing) -> None:
+        self._pacer, self._loader, self._batches, self._is_growing = pacer, loader, batches, is_growing
         self._steps_before, self._backward_passes_before = pacer.steps, pacer.backward_passes
         self._sizes: list[int] = []
         try:
@@ -62,7 +66,8 @@ class _Batches:
     def __next__(self) -> Any:
         pacer, given = self._pacer, len(self._sizes)
         self._record.marks.append(pacer.clock())
-        if given >= pacer.pace.batches and not self._is_accumulating():
+        self._record.trains = pacer.backward_passes > self._backward_passes_before
+        if given >= pacer.pace.batches and not self._is_accumulating() and not self._may_be_collecting():
             pacer.was_shortened |= given != self._record.planned
             raise StopIteration
         try:
@@ -82,9 +87,13 @@ class _Batches:
 
     def _is_accumulating(self) -> bool:
         pacer = self._pacer
-        is_training = pacer.backward_passes > self._backward_passes_before
         lacks_steps = pacer.steps - self._steps_before < min(STEADY_STEPS, pacer.pace.steps)
-        return is_training and lacks_steps and len(self._sizes) < STEADY_STEPS * _MOST_ACCUMULATED_BATCHES
+        return self._record.trains and lacks_steps and len(self._sizes) < STEADY_STEPS * _MOST_ACCUMULATED_BATCHES
+
+    def _may_be_collecting(self) -> bool:
+        """Growth shows only in turns that are alike, and a wrapper that reads ahead hides the last of them."""
+        is_short = len(self._sizes) < _MOST_BATCHES_WHILE_GROWING and not self._pacer.pace.is_exact
+        return is_short and self._is_growing(self._record.marks)
 
     def _search_for_largest(self, largest: Any) -> Any:
         """Where batches are padded to their longest sample, a few of them say little about the worst."""

@@ -88,6 +88,7 @@ class _Turns:
             trains = is_steady and pacer.steps - steps >= pacer.pace.batches
             evaluates = pacer.evaluations - evaluations >= pacer.pace.batches and pacer.backward_passes == passes
             if done >= 2 and (trains or (evaluates and not pacer.pace.is_gentle and self._repeats(record.marks))):
+                record.trains = trains
                 yield from self._the_rest(self._turns[done - 1 :], record, pacer.steps - steps)
                 return
             yield turn

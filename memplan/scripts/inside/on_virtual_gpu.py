@@ -13,7 +13,7 @@ from memplan.patching import wrap
 from memplan.scripts.inside import coverage
 from memplan.scripts.inside.crashes import record_crash
 from memplan.scripts.inside.foreign_kernels import refuse_foreign_kernels
-from memplan.scripts.inside.growth import find_growths
+from memplan.scripts.inside.growth import find_growths, net_bytes
 from memplan.scripts.inside.pacing import LoopRecord
 from memplan.scripts.inside.session import Session
 from memplan.scripts.protocol import STEADY_STEPS, Request
@@ -59,6 +59,9 @@ class VirtualSession(Session):
             for start, end in pairwise(marks[-3:])
         )
         return earlier == later
+
+    def is_growing(self, marks: list[int]) -> bool:
+        return len(marks) >= 2 and net_bytes(self._gpu.recorder, *marks[-2:]) > 0
 
     def joined_world(self, ranks: int) -> None:
         self._gpu.uses(ranks=ranks)

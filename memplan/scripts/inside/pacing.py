@@ -26,6 +26,7 @@ class LoopRecord:
     """How many turns it would really take, if that is known."""
     marks: list[int] = field(default_factory=list)
     """The clock as each turn began, and as the last one ended."""
+    trains: bool = True
 
 
 @dataclass

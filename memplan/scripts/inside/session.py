@@ -60,7 +60,7 @@ class Session(ABC):
         guard_checkpoints(self.overlay, self.dropped.setdefault)
         run_as_first_rank(self.joined_world)
         self.pacer.install()
-        shorten_loaders(self.pacer)
+        shorten_loaders(self.pacer, self.is_growing)
         shorten_loops(self.pacer, self.repeats)
         if self.request.fake_data:
             fake_missing_data(self.notes, self.pacer.doubts)
@@ -81,6 +81,9 @@ class Session(ABC):
 
     def repeats(self, marks: list[int]) -> bool:
         return True
+
+    def is_growing(self, marks: list[int]) -> bool:
+        return False
 
     def joined_world(self, ranks: int) -> None:
         return None
