@@ -113,13 +113,10 @@ class Growth(NamedTuple):
     """How fast the peak rises, if the loop only evaluates. Such a loop is run to its end, so that counts as needed."""
 
     @property
-    def unseen_steps(self) -> int:
-        return max(0, (self.steps_planned or 0) - self.steps_seen)
-
-    @property
     def final_bytes(self) -> int:
-        """The peak of the whole evaluation."""
-        return self.highest_bytes + self.unseen_steps * self.evaluation_bytes_per_step
+        """The peak of the whole evaluation. The last batch seen may only have been read ahead, so it counts again."""
+        unseen_steps = max(0, (self.steps_planned or 0) - self.steps_seen)
+        return self.highest_bytes + (unseen_steps + bool(unseen_steps)) * self.evaluation_bytes_per_step
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memplan.virtual.kernel import Kernel, rule
+from memplan.virtual.kernel import Kernel, empty, rule
+from memplan.virtual.rules.reduction import stage_reduction
 
 aten = torch.ops.aten
 
@@ -26,6 +27,8 @@ def _distances_backward(kernel: Kernel, gradient: Tensor, points: Tensor, *_: An
     sides = 2 if kernel.operator is aten._pdist_backward.default else 1
     kernel.outputs()
     kernel.scratch(sides * gradient.nbytes * points.shape[-1])
+    others = gradient.shape[-1] if sides == 1 else len(points) - 1
+    stage_reduction(kernel, empty(others, points.numel()), [0])
 
 
 @rule(aten._linalg_svd.default, aten._linalg_eigh.default, aten.linalg_eig.default)

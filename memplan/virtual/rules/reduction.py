@@ -31,6 +31,18 @@ def _variance(kernel: Kernel, input: Tensor, dims: Sequence[int] | None = None) 
     stage_reduction(kernel, input, dims, accumulator_bytes=16)
 
 
+@rule(aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default)
+def _extreme_with_position(kernel: Kernel, input: Tensor, dim: int | None = None, *_: Any) -> None:
+    kernel.outputs()
+    stage_reduction(kernel, input, None if dim is None else [dim], accumulator_bytes=16)
+
+
+@rule(aten.amax.default, aten.amin.default)
+def _extreme(kernel: Kernel, input: Tensor, dims: Sequence[int] = (), *_: Any) -> None:
+    kernel.outputs()
+    stage_reduction(kernel, input, dims, accumulator_bytes=input.element_size())
+
+
 @rule(aten.linalg_vector_norm.default)
 def _norm(kernel: Kernel, input: Tensor, order: float = 2, dims: Sequence[int] | None = None, *_: Any) -> None:
     kernel.outputs()
