@@ -14,6 +14,7 @@ from memplan.planning.targets import resolve_hardware
 from memplan.planning.traces import Traces
 from memplan.probe.local_gpu import LocalGpu
 from memplan.probe.runner import Prober
+from memplan.reports.estimate import verdict_text
 from memplan.trace import Growth, Trace
 from tests.programs import run, write
 
@@ -77,7 +78,7 @@ def test_an_evaluation_too_long_for_the_card_fits_at_no_batch_whatever_a_short_p
 
     gpu = LocalGpu(card.name, card.architecture, card.capacity_bytes)
     prober = Prober(workload, gpu, card, insists=True, launch=passes_up_to_64)
-    assert estimate_on(hardware, traces, 4, prober).verdict == "oom"
+    assert verdict_text(estimate_on(hardware, traces, 4, prober)).startswith("DOES NOT FIT on t4. Memory grows")
     found = fit_on(hardware, traces, 1, prober)
     assert (found.verdict, found.batch_size) == ("oom", 0)
 

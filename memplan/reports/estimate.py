@@ -51,7 +51,8 @@ def _verdict_sentences(found: Estimate) -> list[str]:
     if found.verdict is None:
         return [f"It needs {size(found.needed_bytes)}.", "For a verdict, name a card with --gpu or --gpu-mem."]
     ruling = VERDICT_WORDS[found.verdict] + (f" on {card_label(found)}" if found.gpu else "")
-    sentences = [ruling + (", as a probe confirms." if found.confirmed and not found.imitated else "."), found.reason]
+    agrees = found.confirmed and not found.imitated and found.probes[-1].outcome.value == found.verdict.value
+    sentences = [ruling + (", as a probe confirms." if agrees else "."), found.reason]
     if found.headroom_bytes is not None:
         verb = "is predicted to need" if found.probes else "needs"
         rest = f"{size(abs(found.headroom_bytes))} {'too much' if found.headroom_bytes < 0 else 'of headroom'}"
