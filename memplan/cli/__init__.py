@@ -3,35 +3,56 @@
 import io
 import sys
 import traceback
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
 
 from gpu_catalog import CatalogError
-from memplan.cli import advise, calibrate, check, estimate, explain, fit, gpus, matrix, profile, run
 from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
 from memplan.cli.flag_order import ModelOrProgramCommand, OrderedCommand
-from memplan.cli.help import SectionedHelp
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.reports.text import printable
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-app.command("fit", cls=ModelOrProgramCommand)(fit.command)
-app.command("estimate", cls=OrderedCommand)(estimate.command)
-app.command("advise", cls=OrderedCommand)(advise.command)
-app.command("explain", cls=OrderedCommand)(explain.command)
-app.command("run", cls=OrderedCommand, context_settings={"allow_interspersed_args": False})(run.command)
-app.command("check", cls=OrderedCommand)(check.command)
-app.add_typer(profile.app, name="profile")
-app.command("matrix", cls=OrderedCommand)(matrix.command)
-app.command("gpus", cls=SectionedHelp)(gpus.command)
-app.command("calibrate", cls=SectionedHelp)(calibrate.command)
+# Each is a module beside this one, with a `command` or, for a group, an `app`.
+_COMMANDS: dict[str, dict[str, Any]] = {
+    "fit": {"cls": ModelOrProgramCommand},
+    "estimate": {},
+    "advise": {},
+    "explain": {},
+    "run": {"context_settings": {"allow_interspersed_args": False}},
+    "check": {},
+    "profile": {},
+    "matrix": {},
+    "gpus": {},
+    "calibrate": {},
+}
+
+
+def app_for(first_word: str = "") -> typer.Typer:
+    """With only the command that is asked for, since loading the others would be a fifth of a cached answer's time."""
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        add_completion=False,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in [first_word] if first_word in _COMMANDS else _COMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        if hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command(name, **{"cls": OrderedCommand, **_COMMANDS[name]})(module.command)
+    return app
+
+
+def __getattr__(name: str) -> typer.Typer:
+    """`app` has every command."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return app_for()
 
 
 def _print_version(wanted: bool) -> None:
@@ -42,7 +63,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
@@ -58,7 +78,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an entry's name need not be in the terminal's encoding
     try:
-        app(prog_name="memplan")
+        app_for(*sys.argv[1:2])(prog_name="memplan")
     except (BadInputError, CatalogError) as error:
         for line in "\n".join(getattr(error, "__notes__", ())).splitlines():  # a script's traceback
             typer.echo(printable(line), err=True)
