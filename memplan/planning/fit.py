@@ -12,6 +12,7 @@ from memplan.errors import BadInputError, CouldNotTellError
 from memplan.planning import judging
 from memplan.planning.assumptions import assumptions
 from memplan.planning.confirmation import confirm_fit
+from memplan.planning.parallel import run_all
 from memplan.planning.search import largest_passing
 from memplan.planning.targets import NO_CARD_NAMED, Hardware, Size, Target, resolve_hardware
 from memplan.planning.traces import FIRST_BATCH_SIZES, Traces
@@ -79,10 +80,12 @@ class _Search:
     def __init__(self, traces: Traces, hardware: Hardware) -> None:
         self._traces, self._hardware, self._workload = traces, hardware, traces.workload
         self._smallest_batch = 1
-        self._replay = cache(self._new_replay)
+        self._replay, self._passes = cache(self._new_replay), cache(self._try)
 
     def predict(self, multiple_of: int) -> tuple[Target, Fit]:
         self._hardware = judging.adapted(self._hardware, self._traces, FIRST_BATCH_SIZES[0])
+        if self._workload.command is None:  # a program is stopped on Ctrl-C only by the thread that waits for it
+            self._work_ahead(self._hardware.targets[0], multiple_of)
         limit, target = self._largest_on_all(judging.is_within_limit, LARGEST_COUNT, 1)
         if limit == LARGEST_COUNT and self._workload.command:
             raise CouldNotTellError(
@@ -143,23 +146,32 @@ class _Search:
             batch_size, deciding = self._largest(test, failing, batch_size - 1, multiple_of), failing
         return batch_size, deciding
 
+    def _work_ahead(self, target: Target, multiple_of: int) -> None:
+        """While the limit is traced to check the guesses, try the safe batches on them. They nearly always hold."""
+        limit = self._largest_guessed(judging.is_within_limit, target, LARGEST_COUNT, 1)
+        if limit >= FIRST_BATCH_SIZES[0] and not self._traces.is_settled(target.card, limit):
+            search = partial(self._largest_guessed, judging.is_safe, target, limit, multiple_of)
+            run_all([partial(self._traces.fetch, target.card, limit), search], lanes=2)
+
     def _largest(self, test: Test, target: Target, ceiling: int, multiple_of: int) -> int:
+        while True:
+            batch_size = self._largest_guessed(test, target, ceiling, multiple_of)
+            if not batch_size or self._is_true_trace(target, batch_size):
+                return batch_size
+
+    def _largest_guessed(self, test: Test, target: Target, ceiling: int, multiple_of: int) -> int:
         def passes(count: int) -> bool:
             return self._passes(test, target, count * multiple_of)
 
-        while True:
-            guess = self._first_guess(target, target.safe_cap_bytes if test is judging.is_safe else target.cap_bytes)
-            count = largest_passing(
-                passes, guess // multiple_of, ceiling // multiple_of, 1 + guess // multiple_of // 128
-            )
-            if not count or self._is_true_trace(target, count * multiple_of):
-                return count * multiple_of
+        guess = self._first_guess(target, target.safe_cap_bytes if test is judging.is_safe else target.cap_bytes)
+        first_step = 1 + guess // multiple_of // 128
+        return multiple_of * largest_passing(passes, guess // multiple_of, ceiling // multiple_of, first_step)
 
     def _holds(self, test: Test, target: Target, batch_size: int) -> bool:
         self._is_true_trace(target, batch_size)
         return self._passes(test, target, batch_size)
 
-    def _passes(self, test: Test, target: Target, batch_size: int) -> bool:
+    def _try(self, test: Test, target: Target, batch_size: int) -> bool:
         if batch_size == 1 and self._smallest_batch == 1:
             try:
                 self._traces.traced(target.card, 1)
@@ -171,6 +183,7 @@ class _Search:
         is_true = self._traces.confirms_guess(target.card, max(batch_size, self._smallest_batch))
         if not is_true:
             self._replay.cache_clear()
+            self._passes.cache_clear()
         return is_true
 
     def _first_guess(self, target: Target, cap_bytes: int) -> int:

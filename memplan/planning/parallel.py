@@ -16,7 +16,7 @@ def default_jobs() -> int:
     return min(cores or 1, _MOST_DEFAULT_JOBS)
 
 
-def run_all(tasks: Sequence[Callable[[], None]], lanes: int) -> None:
+def run_all(tasks: Sequence[Callable[[], object]], lanes: int) -> None:
     """The first exception, or Ctrl-C, ends the wait at once. An executor would first let its running tasks finish."""
     waiting = deque(tasks)
     endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -36,7 +36,7 @@ def run_all(tasks: Sequence[Callable[[], None]], lanes: int) -> None:
         waiting.clear()
 
 
-def _ending_of(task: Callable[[], None]) -> BaseException | None:
+def _ending_of(task: Callable[[], object]) -> BaseException | None:
     try:
         task()
     except BaseException as error:  # raised again in the thread that waits

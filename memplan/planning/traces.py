@@ -25,6 +25,7 @@ class Traces:
         self._detail = (Detail.LAYERS if with_layers else Detail.NONE) | (Detail.ORIGINS if detailed else Detail.NONE)
         self._traced: list[tuple[Hashable, Trace]] = []
         self._linear_up_to: dict[Hashable, int] = {}
+        self._fetched: dict[tuple[Card, int], Trace] = {}
         self._on_disk = Entries(workload)
 
     def remembered(self, work_out: Callable[[], Value], *question: object) -> Value:
@@ -35,7 +36,7 @@ class Traces:
         """Run the workload at this very size, unless that was done."""
         known = self._known(card)
         if batch_size not in known:
-            trace = known[batch_size] = self._new_trace(card, batch_size)
+            trace = known[batch_size] = self._fetched.pop((card, batch_size), None) or self._new_trace(card, batch_size)
             self._traced.append((_scope(trace.portability, card), trace))
         return known[batch_size]
 
@@ -53,14 +54,22 @@ class Traces:
 
     def confirms_guess(self, card: Card, batch_size: int) -> bool:
         """Check the guess for this size against a real trace. If it was wrong, later guesses are better for it."""
-        guess = self.guessed(card, batch_size)
-        scope = _scope(guess.portability, card)
-        if FIRST_BATCH_SIZES[0] <= batch_size <= self._linear_up_to.get(scope, 0) or batch_size in self._known(card):
+        if self.is_settled(card, batch_size):
             return True
+        guess = self.guessed(card, batch_size)
         trace, first, second = (self.traced(card, size) for size in (batch_size, *FIRST_BATCH_SIZES))
         if have_same_shape(first, second) and _agree(trace, extrapolate(first, second, batch_size)):
-            self._linear_up_to[scope] = batch_size
+            self._linear_up_to[_scope(guess.portability, card)] = batch_size
         return _agree(trace, guess)
+
+    def is_settled(self, card: Card, batch_size: int) -> bool:
+        """Whether this size was traced, or lies where sizes are known to be linear."""
+        scope = _scope(self.guessed(card, batch_size).portability, card)
+        return FIRST_BATCH_SIZES[0] <= batch_size <= self._linear_up_to.get(scope, 0) or batch_size in self._known(card)
+
+    def fetch(self, card: Card, batch_size: int) -> None:
+        """Have a trace ready for `traced`. No guess changes until then, so another thread may go on making them."""
+        self._fetched[card, batch_size] = self._new_trace(card, batch_size)
 
     def _new_trace(self, card: Card, batch_size: int) -> Trace:
         if self.workload.command is None:
