@@ -36,7 +36,8 @@ class Traces:
         """Run the workload at this very size, unless that was done."""
         known = self._known(card)
         if batch_size not in known:
-            trace = known[batch_size] = self._fetched.pop((card, batch_size), None) or self._new_trace(card, batch_size)
+            fetched = self._fetched.pop((card, batch_size), None)
+            trace = known[batch_size] = fetched or self._new_trace(card, batch_size)
             self._traced.append((_scope(trace.portability, card), trace))
         return known[batch_size]
 
