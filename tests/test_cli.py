@@ -102,6 +102,7 @@ def test_names_from_a_users_file_stay_text(cli, tmp_path, monkeypatch):
         ("fit resnet18 --gpu t4 --optimizer lion", "Choose from adamw"),
         ("fit resnet18 --gpu t4 --seq-len 5", "takes no tokens"),
         ("fit resnet18 --gpu t4 --input-shape 1,224,224", "expected 3 channels"),
+        ("fit resnet18 --gpu t4 --input-shape 8,3,224,224", "expected 3 dimensions"),
         ("fit resnet18 --gpu t4 --input-shape 3,big", "--input-shape"),
         ("fit vit_b_32 --gpu t4 --input-shape 3,100,100", "Wrong image height"),
         ("fit resnet18", "Name one with --gpu"),

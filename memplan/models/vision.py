@@ -59,9 +59,10 @@ def _with_its_prefix(spelling: str) -> str:
 def _checked_shape(usual: tuple[int, ...], workload: Workload) -> tuple[int, ...]:
     shape = workload.input_shape or usual
     if len(shape) != len(usual) or shape[0] != usual[0]:
+        expected = f"{len(usual)} dimensions" if len(shape) != len(usual) else f"{usual[0]} channels"
         raise BadInputError(
-            f"{workload.name} cannot take samples of shape {','.join(map(str, shape))}. --input-shape is one sample "
-            f"with its channels first, such as {','.join(map(str, usual))}."
+            f"{workload.name} cannot take samples of shape {','.join(map(str, shape))}: expected {expected}. "
+            f"--input-shape is one sample with its channels first, such as {','.join(map(str, usual))}."
         )
     return shape
 
