@@ -21,22 +21,21 @@ def _embedding_backward(kernel: Kernel, gradient: Tensor, indices: Tensor, rows:
     kernel.result = gradient.new_empty((rows, width))
     kernel.contiguous(indices, gradient)
     if count > _MOST_INDICES_UNSORTED:
-        kernel.scratch(indices.nbytes, indices.nbytes)
-        kernel.outputs()
-        kernel.scratch(indices.nbytes, _partial_sums_bytes(count, rows, width))
+        _sum_by_row(kernel, indices, rows, width)
 
 
 @rule(aten._embedding_bag_backward.default)
 def _embedding_bag_backward(kernel: Kernel, gradient: Tensor, indices: Tensor, *options: Any) -> None:
     rows, _, mode = options[4:7]
     if mode != _BAGS_TAKE_THE_MAXIMUM:
-        kernel.scratch(indices.nbytes, indices.nbytes)
-        kernel.outputs()
-        kernel.scratch(indices.nbytes, _partial_sums_bytes(indices.numel(), rows, gradient.shape[-1]))
+        _sum_by_row(kernel, indices, rows, gradient.shape[-1])
 
 
-def _partial_sums_bytes(count: int, rows: int, width: int) -> int:
-    return 4 * width * (count // _ROWS_PER_PARTIAL_SUM + min(count, rows))
+def _sum_by_row(kernel: Kernel, indices: Tensor, rows: int, width: int) -> None:
+    kernel.scratch(indices.nbytes, indices.nbytes)
+    kernel.outputs()
+    partial_sums = indices.numel() // _ROWS_PER_PARTIAL_SUM + min(indices.numel(), rows)
+    kernel.scratch(indices.nbytes, 4 * width * partial_sums)
 
 
 @rule(aten.index_put.default, aten.index_put_.default, aten._index_put_impl_.default)
