@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import operator_cases, rare_operator_cases
 from memplan import Workload
-from memplan.step import Loop, job_for
+from memplan.jobs.step import Loop, job_for
 
 OPERATOR_CASES = operator_cases.CASES | rare_operator_cases.CASES
 _CONFIGS = "hf:tests/data/configs"

@@ -11,8 +11,8 @@ from pathlib import Path
 from benchmarks import cases
 from benchmarks.history import RECORDINGS, Event, comparable, describe_difference, load_recordings
 from gpu_catalog import Architecture, load_catalog
+from memplan.kernels import ConvolutionWorkspace
 from memplan.virtual.gpu import VirtualGpu
-from memplan.workspaces import ConvolutionWorkspace
 
 
 def virtual_history(name: str, architecture: str = "sm_90") -> list[Event]:

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.tuner import Tuner
 
 from memplan import Workload
-from memplan.step import OPTIMIZERS, job_for
+from memplan.jobs.step import OPTIMIZERS, job_for
 
 _PRECISIONS = {"fp32": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
 

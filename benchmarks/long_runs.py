@@ -11,9 +11,9 @@ from typing import Any
 
 from gpu_catalog import GIB
 from memplan import Workload, fit
-from memplan.probe.local_gpu import find_local_gpu
-from memplan.probe.request import ProbeRequest
-from memplan.probe.runner import run_in_child
+from memplan.cards.local_gpu import find_local_gpu
+from memplan.measuring.prober import run_in_child
+from memplan.records.probe_request import ProbeRequest
 
 STEPS, INFERENCE_STEPS = 300, 30
 _CONFIGS = "hf:tests/data/configs"

@@ -20,10 +20,10 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks.rows import RIVALS_FILE, Row, load_rows
 from memplan import Workload
-from memplan.models import Job, build_job
-from memplan.models.job import WEIGHT_DTYPES
-from memplan.sharding import weights_on_meta
-from memplan.step import AUTOCAST_DTYPES, OPTIMIZERS
+from memplan.jobs import Job, build_job
+from memplan.jobs.job import WEIGHT_DTYPES
+from memplan.jobs.sharding import weights_on_meta
+from memplan.jobs.step import AUTOCAST_DTYPES, OPTIMIZERS
 
 _CPU = torch.device("cpu")
 

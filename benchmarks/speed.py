@@ -18,7 +18,7 @@ from tabulate import tabulate
 
 from gpu_catalog import load_catalog
 from memplan import Workload
-from memplan.planning.traces import Traces
+from memplan.tracing.traces import Traces
 
 _MEMPLAN = [sys.executable, "-m", "memplan"]
 _BARE_IMPORT = [sys.executable, "-c", "import torch, torchvision"]

@@ -17,8 +17,8 @@ import torch
 from tabulate import tabulate
 
 from gpu_catalog import Architecture
+from memplan.kernels import ConvolutionWorkspace
 from memplan.virtual.rules.convolution import workspace_of
-from memplan.workspaces import ConvolutionWorkspace
 
 aten = torch.ops.aten
 _LARGEST_OPERAND_ELEMENTS = 2**28

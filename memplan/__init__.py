@@ -3,19 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from memplan.command import Command
 from memplan.errors import BadInputError
-from memplan.results import Breakdown, Estimate, Fit, Probe, ProbeOutcome, Verdict
-from memplan.workload import Task, Workload
+from memplan.records.command import Command
+from memplan.records.results import Breakdown, Estimate, Fit, Probe, ProbeOutcome, Verdict
+from memplan.records.workload import Task, Workload
 
 if TYPE_CHECKING:
     from memplan.advice.advise import advise
     from memplan.advice.options import Advice
     from memplan.diagnosis.explanation import Explanation, explain
     from memplan.planning.estimate import estimate
+    from memplan.planning.fewest_gpus import fewest_gpus
     from memplan.planning.fit import fit
     from memplan.planning.run import run
-    from memplan.planning.world_size import fewest_gpus
 
 __all__ = [
     "Advice",
@@ -45,7 +45,7 @@ _HOMES = {
     "advise": "advice.advise",
     "estimate": "planning.estimate",
     "explain": "diagnosis.explanation",
-    "fewest_gpus": "planning.world_size",
+    "fewest_gpus": "planning.fewest_gpus",
     "fit": "planning.fit",
     "run": "planning.run",
 }

@@ -6,9 +6,9 @@ from gpu_catalog import Card
 from memplan.errors import BadInputError
 from memplan.planning.estimate import estimate
 from memplan.planning.run import Program, run
+from memplan.records.results import Estimate
+from memplan.records.workload import Workload
 from memplan.reports.estimate import render_estimate
-from memplan.results import Estimate
-from memplan.workload import Workload
 
 
 def assert_fits(

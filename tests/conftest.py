@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from memplan.probe.local_gpu import find_local_gpu
+from memplan.cards.local_gpu import find_local_gpu
 
 ROOT = Path(__file__).parents[1]
 

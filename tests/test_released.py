@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from memplan.cli import app
+from memplan.cli.profile import app
 
 STORED = Path(__file__).parent / "data" / "schema-1"
 INTERFACE = json.loads((STORED / "interface.json").read_text())

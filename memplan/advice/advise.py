@@ -6,21 +6,21 @@ from itertools import islice
 
 from gpu_catalog import Card, load_catalog
 from memplan.advice.bounds import is_hopeless
-from memplan.advice.changes import Case, describe
-from memplan.advice.combinations import Combination, least_upheaval_first
+from memplan.advice.combinations import Combination, least_disruptive_first
 from memplan.advice.options import Advice, Option
 from memplan.advice.plans import Plan, Traits
 from memplan.advice.remedies import Remedy, remedies_for
 from memplan.advice.simulator import Simulator
-from memplan.counts import checked_count
+from memplan.cards.targets import NO_CARD_NAMED, Hardware, Size, resolve_hardware
 from memplan.errors import BadInputError
-from memplan.planning.judging import reason_for_doubt
+from memplan.measuring.prober import OnProgress
+from memplan.planning.replays import reason_for_doubt
 from memplan.planning.search import largest_passing
-from memplan.planning.targets import NO_CARD_NAMED, Hardware, Size, resolve_hardware
-from memplan.planning.traces import Traces
-from memplan.probe.runner import OnProgress
-from memplan.results import Estimate
-from memplan.workload import Workload
+from memplan.records.counts import checked_count
+from memplan.records.results import Estimate
+from memplan.records.workload import Workload
+from memplan.reports.remedies import Case, describe
+from memplan.tracing.traces import Traces
 
 DEFAULT_TOP = 4
 _STRONGEST = -1
@@ -77,8 +77,8 @@ class _Search:
         self._on_progress = on_progress
 
     def fixes(self) -> Iterator[Option]:
-        for combination in least_upheaval_first(self._remedies, self._trial):
-            remedies = sorted(combination, key=lambda remedy: -remedy.upheaval)
+        for combination in least_disruptive_first(self._remedies, self._trial):
+            remedies = sorted(combination, key=lambda remedy: -remedy.disruption)
             if option := self._proven(self._mildest(remedies), [remedy.name for remedy in remedies]):
                 yield option
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
-from memplan.results import Breakdown, Estimate
-from memplan.workload import Workload
+from memplan.records.results import Breakdown, Estimate
+from memplan.records.workload import Workload
 
 
 class Shares(NamedTuple):

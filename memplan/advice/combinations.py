@@ -10,7 +10,7 @@ Trial = Callable[[Combination], bool | None]
 """Whether the job fits with these remedies at their strongest. None if that could not be told."""
 
 
-def least_upheaval_first(remedies: Sequence[Remedy], trial: Trial) -> Iterator[Combination]:
+def least_disruptive_first(remedies: Sequence[Remedy], trial: Trial) -> Iterator[Combination]:
     """Every combination that passes and has no remedy to spare, lazily.
 
     A further remedy is taken never to hurt. So one that fails is grown until any addition would pass, and then rules
@@ -29,7 +29,7 @@ def least_upheaval_first(remedies: Sequence[Remedy], trial: Trial) -> Iterator[C
 
     # Most jobs need one remedy, and trying each alone also finds those that the model does not allow.
     usable = [remedy for remedy in remedies if remedy.is_slow or passes(frozenset([remedy])) is not None]
-    usable.sort(key=lambda remedy: remedy.upheaval)
+    usable.sort(key=lambda remedy: remedy.disruption)
     quick = [remedy for remedy in usable if not remedy.is_slow]
     found: list[set[str]] = []
     for combination in _all_combinations(usable):
@@ -50,7 +50,7 @@ def least_upheaval_first(remedies: Sequence[Remedy], trial: Trial) -> Iterator[C
 
 def _all_combinations(remedies: Sequence[Remedy]) -> list[Combination]:
     every = (frozenset(chosen) for count in range(len(remedies)) for chosen in combinations(remedies, count + 1))
-    return sorted(filter(_is_consistent, every), key=lambda chosen: sum(remedy.upheaval for remedy in chosen))
+    return sorted(filter(_is_consistent, every), key=lambda chosen: sum(remedy.disruption for remedy in chosen))
 
 
 def _is_consistent(combination: Combination) -> bool:

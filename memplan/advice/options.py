@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from memplan.advice.changes import Change
-from memplan.results import Estimate
+from memplan.records.results import Estimate
+from memplan.reports.remedies import Change
 
 _MEMORY_KEYS = ("needed_bytes", "headroom_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "total_bytes")
 

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from gpu_catalog import Card
 from memplan.advice.bounds import state_share
-from memplan.flags import flag, workload_flags
-from memplan.results import Estimate
-from memplan.trace import Trace
-from memplan.workload import Workload
-from memplan.workspaces import ConvolutionWorkspace
+from memplan.kernels import ConvolutionWorkspace
+from memplan.records.flags import flag, workload_flags
+from memplan.records.results import Estimate
+from memplan.records.trace import Trace
+from memplan.records.workload import Workload
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ Doses = Callable[[Plan, Traits], list[Plan]]
 class Remedy:
     name: str
     doses: Doses
-    upheaval: int
+    disruption: int
     """How much it changes the training. Only the order matters, of these and of their sums."""
     least_shares: Shares
     setting: str = ""

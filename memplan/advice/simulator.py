@@ -6,13 +6,13 @@ from dataclasses import replace
 
 from gpu_catalog import Card
 from memplan.advice.plans import Plan
+from memplan.cards.targets import Hardware
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.planning.estimate import estimate_on
-from memplan.planning.judging import adapted, judge, replay_on
-from memplan.planning.targets import Hardware
-from memplan.planning.traces import Traces
-from memplan.results import Estimate, Verdict
-from memplan.workload import Workload
+from memplan.planning.replays import adapted, judge, replay_on
+from memplan.records.results import Estimate, Verdict
+from memplan.records.workload import Workload
+from memplan.tracing.traces import Traces
 
 FindHardware = Callable[[Workload, Card | None], Hardware]
 """For a workload, on the card asked about or on another."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from gpu_catalog import MIB
 from memplan.allocator.addresses import AddressSpace
-from memplan.allocator.pool import ADDRESS_BITS, ADDRESS_MASK, Block, Lane, Pool, address_of, size_of
+from memplan.allocator.pool import ADDRESS_BITS, ADDRESS_MASK, Block, Placement, Pool, address_of, size_of
 from memplan.allocator.settings import LARGE_SEGMENT_BYTES, UNLIMITED, AllocatorSettings
 
 BLOCK_MULTIPLE = 512
@@ -29,7 +29,7 @@ def segment_size(size: int) -> int:
 class CachingAllocator:
     def __init__(self, settings: AllocatorSettings, addresses: AddressSpace, cap_bytes: int = UNLIMITED) -> None:
         self.small, self.large = self._new_pools(is_private=False)
-        self._lanes: dict[Lane | None, tuple[Pool, Pool]] = {None: (self.small, self.large)}
+        self._lanes: dict[Placement | None, tuple[Pool, Pool]] = {None: (self.small, self.large)}
         self.on_reserve: Callable[[int, int], None] | None = None
         """Is told the address and the size, negative for a release, of each change in reserved memory."""
         self.allocated_bytes = self.reserved_bytes = self.peak_allocated_bytes = self.peak_reserved_bytes = 0
@@ -40,10 +40,10 @@ class CachingAllocator:
         self._smallest_large_remainder = LARGEST_SMALL_BLOCK + 1
         self._segments: dict[int, int] = {}
 
-    def allocate(self, size: int, lane: Lane | None = None) -> Block | None:
+    def allocate(self, size: int, placement: Placement | None = None) -> Block | None:
         """Find a block for a size that is a positive multiple of 512. None is an out-of-memory error."""
         is_small = size <= LARGEST_SMALL_BLOCK
-        pool = self._pool(lane, is_small) if lane else self.small if is_small else self.large
+        pool = self._pool(placement, is_small) if placement else self.small if is_small else self.large
         index = self._find_cached(pool, size)
         if index is None and (index := self._find_fresh(pool, size)) is None:
             return None
@@ -54,11 +54,11 @@ class CachingAllocator:
             self.peak_allocated_bytes = self.allocated_bytes
         return block
 
-    def free(self, block: Block, lane: Lane | None = None) -> None:
+    def free(self, block: Block, placement: Placement | None = None) -> None:
         size = block >> ADDRESS_BITS
         self.allocated_bytes -= size
         is_small = size <= LARGEST_SMALL_BLOCK
-        pool = self._pool(lane, is_small) if lane else self.small if is_small else self.large
+        pool = self._pool(placement, is_small) if placement else self.small if is_small else self.large
         pool.add(block & ADDRESS_MASK, size)
 
     def free_large_blocks(self) -> list[Block]:
@@ -70,10 +70,10 @@ class CachingAllocator:
                 for block in list(pool.blocks):
                     self._release(pool, address_of(block), size_of(block))
 
-    def _pool(self, lane: Lane, is_small: bool) -> Pool:
-        if lane not in self._lanes:
-            self._lanes[lane] = self._new_pools(is_private=bool(lane.graph))
-        return self._lanes[lane][not is_small]
+    def _pool(self, placement: Placement, is_small: bool) -> Pool:
+        if placement not in self._lanes:
+            self._lanes[placement] = self._new_pools(is_private=bool(placement.graph))
+        return self._lanes[placement][not is_small]
 
     def _new_pools(self, *, is_private: bool) -> tuple[Pool, Pool]:
         return Pool(is_private=is_private), Pool(is_private=is_private)

@@ -18,7 +18,7 @@ def address_of(block: Block) -> int:
     return block & ADDRESS_MASK
 
 
-class Lane(NamedTuple):
+class Placement(NamedTuple):
     """A block is only ever reused on the stream that it was made for, and within the same CUDA graph's pool."""
 
     stream: int

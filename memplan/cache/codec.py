@@ -9,10 +9,10 @@ from typing import Any
 
 _MODULES_OF_DATA = (
     "gpu_catalog.card",
-    "memplan.planning.targets",
-    "memplan.results",
-    "memplan.trace",
-    "memplan.workspaces",
+    "memplan.cards.targets",
+    "memplan.records.results",
+    "memplan.records.trace",
+    "memplan.kernels",
 )
 _SCALARS = {int, float, str, bool, type(None)}
 _COLLECTIONS = (tuple, frozenset, dict)

@@ -10,7 +10,7 @@ from memplan.cache import codec, folder
 from memplan.cache.factory_sources import FactorySources, NotSelfContainedError
 from memplan.cache.installation import Installation, recent_installation
 from memplan.child import Child, ChildDiedError
-from memplan.workload import Workload
+from memplan.records.workload import Workload
 
 Value = TypeVar("Value")
 _LARGEST_CONFIG_BYTES = 2**20

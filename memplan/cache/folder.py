@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 
 from memplan.errors import BadInputError
-from memplan.files import write_atomically
+from memplan.files.writing import write_atomically
 
 SWITCH = "MEMPLAN_NO_CACHE"
 MOST_BYTES = 256 * 2**20

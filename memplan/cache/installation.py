@@ -16,10 +16,10 @@ NOT_IN_TRACES = tuple(
     f"memplan/{name}"
     for name in (
         "advice/",
-        "allocator/replay.py",
+        "replay/",
+        "suites/",
         "cli/",
         "diagnosis/",
-        "pictures/",
         "planning/",
         "profiles/",
         "reports/",

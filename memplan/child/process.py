@@ -18,7 +18,7 @@ from memplan.errors import BadInputError
 
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _OUTPUT_TAIL_BYTES = 600
-OnProgress = Callable[[Any], float | None]
+OnMessage = Callable[[Any], float | None]
 """It may return a new time limit, counted from now."""
 VIRTUAL_GPU_VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "",
@@ -79,7 +79,7 @@ class Child:
         self._send("memplan.child.server:preload", pickle.dumps(modules))
         self._unwanted_replies += 1
 
-    def call(self, function: str, *args: Any, timeout_s: float, on_progress: OnProgress | None = None) -> Any:
+    def call(self, function: str, *args: Any, timeout_s: float, on_progress: OnMessage | None = None) -> Any:
         """Return what the function returns, or raise the memplan error that it raises.
 
         TimeoutError, ChildDiedError and an interrupt all leave the child closed.
@@ -118,7 +118,7 @@ class Child:
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
 
-    def _await_reply(self, deadline: float, on_progress: OnProgress | None) -> tuple[str, Any]:
+    def _await_reply(self, deadline: float, on_progress: OnMessage | None) -> tuple[str, Any]:
         while time.monotonic() < deadline:
             try:
                 kind, value = self._replies.get(timeout=0.25)

@@ -12,8 +12,8 @@ from memplan.cli.one_card import BatchSize, OneCard, one_card_options
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, Limits, limit_options, workload_options
 from memplan.cli.progress import progress
+from memplan.records.workload import Workload
 from memplan.reports.advice import render_advice
-from memplan.workload import Workload
 
 
 @with_options(card=one_card_options, workload=workload_options, limits=limit_options)

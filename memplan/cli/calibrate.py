@@ -13,7 +13,7 @@ from gpu_catalog.writer import with_card
 from memplan.cli.options import Json
 from memplan.cli.progress import progress
 from memplan.errors import BadInputError
-from memplan.files import write_atomically
+from memplan.files.writing import write_atomically
 from memplan.planning.calibration import calibrate
 from memplan.reports.calibration import calibration_to_dict, render_calibration
 

@@ -13,15 +13,15 @@ from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
 from memplan.cli.outputs import Outputs, Rendering
 from memplan.cli.survey_options import IgnoreFlags, Setup, survey_options
-from memplan.config import Config, matches
+from memplan.config.reader import Config, matches
 from memplan.errors import BadInputError, did_you_mean
-from memplan.planning.baseline import compare, read_baseline
-from memplan.planning.check import Case, Check, Gate, judge_cases
+from memplan.files.source import Source
 from memplan.profiles.formats import read_profile
-from memplan.profiles.source import Source
 from memplan.reports.check import check_to_dict, render_check, render_check_markdown
 from memplan.reports.check_ci import render_github, render_junit
 from memplan.reports.text import printable
+from memplan.suites.baseline import compare, read_baseline
+from memplan.suites.check import Case, Check, Gate, judge_cases
 
 _FORMATS: dict[str, Rendering[Check]] = {
     "table": Rendering(render_check, ".txt"),

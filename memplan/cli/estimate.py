@@ -6,21 +6,21 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from memplan.cards.targets import resolve_hardware
 from memplan.cli.exit_codes import exit_code
 from memplan.cli.one_card import BatchSize, OneCard, one_card_options
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, Limits, ProbeTimeout, limit_options, workload_options
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
-from memplan.counts import checked_count
+from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
 from memplan.planning.estimate import estimate_on
-from memplan.planning.targets import resolve_hardware
-from memplan.planning.traces import Traces
-from memplan.probe.runner import DEFAULT_TIMEOUT_S, Prober
+from memplan.records.counts import checked_count
+from memplan.records.results import Verdict
+from memplan.records.workload import Workload
 from memplan.reports.commands import advise_command, next_step
 from memplan.reports.estimate import render_estimate
-from memplan.results import Verdict
-from memplan.workload import Workload
+from memplan.tracing.traces import Traces
 
 
 @with_options(card=one_card_options, workload=workload_options, limits=limit_options, pictures=picture_options)

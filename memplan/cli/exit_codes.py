@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from memplan.results import Verdict
+from memplan.records.results import Verdict
 
 SUCCESS, DOES_NOT_FIT, BAD_INPUT, COULD_NOT_TELL = 0, 1, 2, 3
 

@@ -16,15 +16,15 @@ from memplan.cli.exit_codes import COULD_NOT_TELL, SUCCESS
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, workload_options
 from memplan.cli.progress import progress
-from memplan.counts import checked_count
 from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation, explain
 from memplan.diagnosis.refit import Refit, refit
 from memplan.errors import BadInputError
+from memplan.records.counts import checked_count
+from memplan.records.workload import Workload
 from memplan.reports.commands import advise_command, next_step, shell_line
 from memplan.reports.explain import explanation_to_dict, render_explanation
 from memplan.reports.text import printable, sections
-from memplan.workload import Workload
 
 _Model = Annotated[str | None, Option("--model", metavar="MODEL", help="The job's model, to go on to `fit`.")]
 _SIZED_BY_FIT = (Cause.TOO_LARGE, Cause.FRAGMENTATION, Cause.MEMORY_CAP)

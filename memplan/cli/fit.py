@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from memplan.cards.targets import resolve_hardware
 from memplan.cli.exit_codes import exit_code
 from memplan.cli.flag_order import cards_as_typed, in_typed_order
 from memplan.cli.option_groups import with_options
@@ -24,13 +25,12 @@ from memplan.cli.options import (
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
 from memplan.errors import BadInputError
+from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
+from memplan.planning.fewest_gpus import fewest_gpus
 from memplan.planning.fit import fit_on
-from memplan.planning.targets import resolve_hardware
-from memplan.planning.traces import Traces
-from memplan.planning.world_size import fewest_gpus
-from memplan.probe.runner import DEFAULT_TIMEOUT_S, Prober
+from memplan.records.workload import Workload
 from memplan.reports.fit import fits_to_dict, render_fits, render_world
-from memplan.workload import Workload
+from memplan.tracing.traces import Traces
 
 
 @with_options(workload=workload_options, limits=limit_options, how=program_options, pictures=picture_options)

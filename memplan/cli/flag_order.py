@@ -7,7 +7,7 @@ import typer
 
 from memplan.cli.help import SectionedHelp
 
-_KEY, _PROGRAM_KEY = "memplan.flags", "memplan.program"
+_KEY, _PROGRAM_KEY = "memplan.records.flags", "memplan.program"
 
 
 class OrderedCommand(SectionedHelp):

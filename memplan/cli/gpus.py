@@ -5,8 +5,8 @@ import json
 import typer
 
 from gpu_catalog import load_catalog
+from memplan.cards.local_gpu import find_local_gpu
 from memplan.cli.options import Json
-from memplan.probe.local_gpu import find_local_gpu
 from memplan.reports.gpus import gpus_to_dict, render_gpus
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from memplan.workload import Workload
+from memplan.records.workload import Workload
 
 _PARAMETERS_BY_HEADING = {
     "Card": ("gpu", "gpu_mem", "reserve", "allocator_cap", "margin"),

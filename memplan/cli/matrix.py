@@ -14,14 +14,14 @@ from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, workload_options
 from memplan.cli.outputs import Outputs, Rendering
 from memplan.cli.survey_options import Setup, split_commas, survey_options
-from memplan.counts import checked_count
 from memplan.errors import BadInputError
-from memplan.planning.matrix import Cell, build_matrix
+from memplan.records.counts import checked_count
+from memplan.records.workload import Workload
 from memplan.reports.matrix import matrix_to_dict, render_matrix, render_matrix_csv, render_matrix_markdown
-from memplan.workload import Workload
+from memplan.suites.matrix import MatrixCell, build_matrix
 
 _MOST_CELLS = 20_000
-_FORMATS: dict[str, Rendering[Sequence[Cell]]] = {
+_FORMATS: dict[str, Rendering[Sequence[MatrixCell]]] = {
     "table": Rendering(render_matrix, ".txt"),
     "json": Rendering(lambda cells: json.dumps(matrix_to_dict(cells), indent=2), ".json"),
     "markdown": Rendering(render_matrix_markdown, ".md"),

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-Command = Callable[..., None]
+Handler = Callable[..., None]
 
 
-def with_options(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
+def with_options(**groups: Callable[..., Any]) -> Callable[[Handler], Handler]:
     """Replace each named parameter of a command by the parameters of a function, and pass it that function's result."""
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: Handler) -> Handler:
         members = {name: inspect.signature(group).parameters for name, group in groups.items()}
         own = inspect.signature(command).parameters
         merged = {p.name: p for name in own for p in (members[name].values() if name in groups else [own[name]])}

@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from memplan.cache.folder import SWITCH
 from memplan.cli.flag_order import in_typed_order, typed_program
-from memplan.command import DEFAULT_TIMEOUT_S, Command
 from memplan.errors import BadInputError
-from memplan.workload import MODES, OPTIMIZERS, PRECISIONS, Workload
+from memplan.records.command import DEFAULT_TIMEOUT_S, Command
+from memplan.records.workload import MODES, OPTIMIZERS, PRECISIONS, Workload
 
 GPU_HELP = "A card, such as t4 or a100-80gb; `memplan gpus` lists them. The default is the local GPU."
 GPU_MEM_HELP = "16GB means every known card sold as 16 GB. 15GiB means exactly that capacity."

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import typer
 
 from memplan.errors import BadInputError
-from memplan.files import write_atomically
+from memplan.files.writing import write_atomically
 
 Result = TypeVar("Result")
 

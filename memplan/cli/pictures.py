@@ -10,16 +10,16 @@ import typer
 from typer import Option
 
 from gpu_catalog import GIB
+from memplan.cards.targets import Hardware
 from memplan.errors import BadInputError
-from memplan.files import write_atomically
-from memplan.pictures.growth import growth_of
-from memplan.pictures.playback import Playback
-from memplan.pictures.snapshot import render_snapshot
+from memplan.files.writing import write_atomically
 from memplan.planning.estimate import estimate_on
-from memplan.planning.targets import Hardware
-from memplan.planning.traces import Traces
+from memplan.records.results import Estimate, Fit
+from memplan.reports.pictures.need_curve import need_curve
+from memplan.reports.pictures.playback import Playback
+from memplan.reports.pictures.snapshot import render_snapshot
 from memplan.reports.text import printable, size
-from memplan.results import Estimate, Fit
+from memplan.tracing.traces import Traces
 
 # Past this, the allocator's addresses no longer fit the viewer's numbers.
 _LARGEST_SNAPSHOT_BYTES = 4096 * GIB
@@ -38,10 +38,10 @@ class Pictures:
     def write(self, estimate: Estimate, hardware: Hardware | None, traces: Traces, fits: Sequence[Fit] = ()) -> None:
         playback = Playback.of(estimate, hardware, traces) if self.are_wanted else None
         if self.html:
-            from memplan.pictures.page import render_page  # matplotlib is slow to import
+            from memplan.reports.pictures.page import render_page  # matplotlib is slow to import
 
             largest_card_bytes = max(answer.available_bytes or 0 for answer in (estimate, *fits))
-            growth = growth_of(estimate, playback.target, traces, largest_card_bytes) if playback else None
+            growth = need_curve(estimate, playback.target, traces, largest_card_bytes) if playback else None
             _save(self.html, render_page(estimate, playback, growth, fits).encode())
         if not self.snapshot:
             return

@@ -15,17 +15,17 @@ from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
 from memplan.cli.survey_options import IgnoreFlags, Setup, split_commas, survey_options
 from memplan.errors import BadInputError
-from memplan.files import holds, refuse_to_overwrite, write_atomically
-from memplan.planning.batch_choice import DEFAULT_MULTIPLE, Rounding
-from memplan.planning.new_profile import ProfileMaker
-from memplan.planning.questions import CardChoice
-from memplan.planning.trim import Trimmer
+from memplan.files.source import Source
+from memplan.files.writing import holds, refuse_to_overwrite, write_atomically
 from memplan.profiles.formats import format_of, read_profile
-from memplan.profiles.source import Source
 from memplan.profiles.template import Template
+from memplan.records.workload import OPTIMIZERS, Workload
 from memplan.reports.profile import render_new_profile, render_trim, trims_to_dict
 from memplan.reports.text import sections
-from memplan.workload import OPTIMIZERS, Workload
+from memplan.suites.batch_choice import DEFAULT_MULTIPLE, Rounding
+from memplan.suites.new_profile import ProfileMaker
+from memplan.suites.questions import CardChoice
+from memplan.suites.trim import Trimmer
 
 app = typer.Typer(no_args_is_help=True, help="Write a profile that fits a card.")
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from memplan.probe.runner import OnProgress
+from memplan.measuring.prober import OnProgress
 from memplan.reports.text import printable
 
 

@@ -4,8 +4,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from memplan.planning.survey import OnCount
 from memplan.reports.text import printable
+from memplan.suites.survey import OnCount
 
 
 @contextmanager

@@ -6,21 +6,21 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from memplan.cards.targets import resolve_hardware
 from memplan.cli.exit_codes import exit_code
 from memplan.cli.one_card import OneCard, one_card_options
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, Limits, ProgramOptions, limit_options, program_options
 from memplan.cli.pictures import Pictures, picture_options
-from memplan.command import Command
+from memplan.measuring.prober import Prober
 from memplan.planning.estimate import estimate_on
 from memplan.planning.run import batch_size_for, without_batch
-from memplan.planning.targets import resolve_hardware
-from memplan.planning.traces import Traces
-from memplan.probe.runner import Prober
+from memplan.records.command import Command
+from memplan.records.results import Verdict
+from memplan.records.workload import Workload
 from memplan.reports.estimate import render_estimate
 from memplan.reports.text import paragraph
-from memplan.results import Verdict
-from memplan.workload import Workload
+from memplan.tracing.traces import Traces
 
 _NEXT_STEP = "For a batch size that fits, put {batch} in its place and use `fit` in place of `run`."
 

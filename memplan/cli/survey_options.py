@@ -13,15 +13,15 @@ from typer import Option
 from memplan.cli.flag_order import cards_as_typed
 from memplan.cli.options import CardNames, CardSizes, NoCache, ProbeTimeout, limit_options
 from memplan.cli.progress_bar import progress_bar
-from memplan.config import Cards, Config, load_config
+from memplan.config.reader import Cards, Config, load_config
 from memplan.errors import BadInputError
-from memplan.planning.questions import CardChoice
-from memplan.planning.survey import Survey
-from memplan.probe.runner import DEFAULT_TIMEOUT_S
-from memplan.probe.slurm import slurm_stations
-from memplan.probe.slurm_settings import read_slurm_settings
-from memplan.probe.stations import Station, Stations, local_stations
-from memplan.probe.store import ProbeStore
+from memplan.measuring.gpu_pool import GpuPool, ProbeGpu, local_probe_gpus
+from memplan.measuring.prober import DEFAULT_TIMEOUT_S
+from memplan.measuring.slurm import slurm_probe_gpus
+from memplan.measuring.slurm_settings import read_slurm_settings
+from memplan.measuring.store import ProbeStore
+from memplan.suites.questions import CardChoice
+from memplan.suites.survey import Survey
 
 IgnoreFlags = Annotated[
     list[str] | None,
@@ -59,21 +59,21 @@ class Setup:
     def survey(self, cards: Iterable[CardChoice]) -> Iterator[Survey]:
         store = ProbeStore(fresh=self.fresh)
         with ExitStack() as stack:
-            stations = Stations(self._stations(stack, cards), store, self.probe_timeout) if self.probe else None
+            stations = GpuPool(self._stations(stack, cards), store, self.probe_timeout) if self.probe else None
             yield stack.enter_context(closing(Survey(self.jobs, stations, stack.enter_context(progress_bar()))))
         if stations:
             store.finish()
         if store.reused:
             print(f"Reused {store.reused:,} finished probes. --fresh runs them again.", file=sys.stderr)
 
-    def _stations(self, stack: ExitStack, cards: Iterable[CardChoice]) -> list[Station]:
+    def _stations(self, stack: ExitStack, cards: Iterable[CardChoice]) -> list[ProbeGpu]:
         if not self.slurm:
-            return local_stations()
+            return local_probe_gpus()
         settings = read_slurm_settings(self.config.slurm)
         for card in cards:
             if card.name and card.label not in {configured.id for configured in settings.options}:
                 raise BadInputError(f"{self.config.path} has no [slurm.cards.{card.label}] to say where that card is.")
-        return stack.enter_context(slurm_stations(settings))
+        return stack.enter_context(slurm_probe_gpus(settings))
 
 
 def survey_options(

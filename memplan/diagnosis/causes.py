@@ -3,9 +3,9 @@
 from enum import StrEnum
 
 from gpu_catalog import GIB, MIB
+from memplan.cards.failures import Failure
 from memplan.diagnosis.figures import Figures
 from memplan.diagnosis.scanner import Message
-from memplan.probe.failures import Failure
 
 
 class Cause(StrEnum):
@@ -30,7 +30,7 @@ _CONTEXT_BYTES = GIB
 
 
 def find_cause(message: Message, figures: Figures) -> Cause:
-    if message.wording.failure is Failure.HOST_MEMORY:
+    if message.error.failure is Failure.HOST_MEMORY:
         return Cause.HOST_MEMORY
     heading = " ".join(message.text[:160].lower().split())
     if cause := next((cause for words, cause in _CAUSES_IN_WORDS.items() if words in heading), None):

@@ -8,14 +8,14 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from memplan.cards.failures import Failure
 from memplan.diagnosis.cards import likely_cards
 from memplan.diagnosis.causes import Cause, find_cause, others_bytes
 from memplan.diagnosis.figures import Figures, read_figures
 from memplan.diagnosis.log import DamagedLogError, read_blocks
 from memplan.diagnosis.scanner import Message, find_messages
 from memplan.errors import BadInputError
-from memplan.probe.failures import Failure
-from memplan.results import SCHEMA
+from memplan.records.results import SCHEMA
 
 _MOST_RANKS = 1024
 _LONGEST_QUOTE = 200
@@ -62,43 +62,43 @@ def explain(log: str | os.PathLike[str] | io.BufferedReader) -> Explanation:
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Candidate:
     message: Message
     figures: Figures
 
     @property
     def weight(self) -> tuple[bool, ...]:
         """One rank's plain OOM makes the others fail in vaguer ways, so the message that says most is the root."""
-        wording, figures = self.message.wording, self.figures
+        error, figures = self.message.error, self.figures
         stated = (figures.capacity_bytes, figures.allocated_bytes, figures.requested_bytes)
-        return not wording.doubt, wording.failure is Failure.OUT_OF_MEMORY, *(size is not None for size in stated)
+        return not error.doubt, error.failure is Failure.OUT_OF_MEMORY, *(size is not None for size in stated)
 
 
 def _explain(messages: Iterable[Message]) -> Explanation:
     """A process that fails twice got over the first time, so its last message counts. Of several, the first to fail."""
-    latest: dict[tuple[int | None, int | None], _Reading] = {}
+    latest: dict[tuple[int | None, int | None], _Candidate] = {}
     occurrences, warning = 0, ""
     try:
         for message in messages:
             occurrences += 1
-            reading = _Reading(message, read_figures(message))
-            process = message.rank, reading.figures.device
-            if process in latest and reading.weight >= latest[process].weight:
+            candidate = _Candidate(message, read_figures(message))
+            process = message.rank, candidate.figures.device
+            if process in latest and candidate.weight >= latest[process].weight:
                 del latest[process]
             if process not in latest and len(latest) < _MOST_RANKS:
-                latest[process] = reading
+                latest[process] = candidate
     except DamagedLogError as error:
         if not latest:
             raise
         warning = str(error)
     if not latest:
         return Explanation()
-    root = max(latest.values(), key=lambda reading: reading.weight)
+    root = max(latest.values(), key=lambda candidate: candidate.weight)
     return Explanation(
         **asdict(root.figures),
         found=True,
         cause=find_cause(root.message, root.figures),
-        doubt=root.message.wording.doubt,
+        doubt=root.message.error.doubt,
         other_processes_bytes=others_bytes(root.figures) or None,
         likely_gpus=tuple(card.id for card in likely_cards(root.figures)),
         message=_quote(root.message),

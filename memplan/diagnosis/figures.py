@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
+from memplan.cards.failures import Failure
 from memplan.diagnosis.scanner import Message
-from memplan.probe.failures import Failure
 
 # The patterns are matched with all blanks removed, so that a line may have been wrapped anywhere, even in a number.
 _BLANKS = re.compile(r"[\s\u2500-\u257f|*`\"\u200b]+")
@@ -69,10 +69,10 @@ def read_figures(message: Message) -> Figures:
     request = _REQUESTED.search(text)
     if request and request.start() > _REQUEST_REACH:
         request = None
-    if message.wording.failure is Failure.HOST_MEMORY:
+    if message.error.failure is Failure.HOST_MEMORY:
         return Figures(requested_bytes=_bytes(request))
     backend = _backend(_BLANKS.sub("", message.lead[-40:].lower()) + text[:_HEADING_REACH])
-    if message.wording.doubt and not text.startswith("memory"):  # of these, only the allocator's warning has figures
+    if message.error.doubt and not text.startswith("memory"):  # of these, only the allocator's warning has figures
         return Figures(backend=backend)
     next_message = text.find("outofmemory", request.end() if request else _HEADING_REACH)
     text = text if next_message < 0 else text[:next_message]

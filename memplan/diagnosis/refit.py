@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 
 from gpu_catalog import MIB, Card, format_bytes, generic_card, load_catalog
+from memplan.cards.targets import Hardware, Target, resolve_hardware
 from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation
 from memplan.planning.estimate import estimate_on
 from memplan.planning.fit import fit_on
-from memplan.planning.targets import Hardware, Target, resolve_hardware
-from memplan.planning.traces import Traces
-from memplan.results import Estimate, Fit, Verdict
-from memplan.workload import Workload
+from memplan.records.results import Estimate, Fit, Verdict
+from memplan.records.workload import Workload
+from memplan.tracing.traces import Traces
 
 
 @dataclass(frozen=True)

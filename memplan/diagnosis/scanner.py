@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 
+from memplan.cards.failures import ERROR_PATTERNS, ErrorPattern
 from memplan.diagnosis.log import DamagedLogError
-from memplan.probe.failures import WORDINGS, Wording
 
 _LONGEST_MESSAGE = 8192
 _LONGEST_PREFIX = 512
@@ -18,7 +18,7 @@ _HEADING_LENGTH = 160
 
 _LOWER_CASE = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
 _NOT_LETTERS = bytes(set(range(256)) - set(string.ascii_letters.encode()))
-_CUES = {wording.cue: wording.cue.encode() for wording in WORDINGS}
+_CUES = {error.cue: error.cue.encode() for error in ERROR_PATTERNS}
 # Colour codes: raw, as JSON and Python quote them, and as pagers and browsers show them.
 _COLOUR = re.compile(r"(?:\x1b|\\u001[bB]|\\x1[bB]|\\033|\^\[|\u241b|ESC)\[[0-9;?]*[A-Za-z]|\[[0-9;]{1,12}m")
 _QUOTED_BREAK = re.compile(r"\\[nr](?:\",)?")
@@ -29,13 +29,13 @@ _DIGITS = re.compile(r"\d+")
 
 @dataclass(frozen=True)
 class Message:
-    wording: Wording
+    error: ErrorPattern
     line_number: int
     rank: int | None
     lead: str
-    """What stands before the wording on its line."""
+    """What stands before the match on its line."""
     rest: str
-    """The log from the wording on."""
+    """The log from the match on."""
 
     @cached_property
     def text(self) -> str:
@@ -64,13 +64,13 @@ def find_messages(blocks: Iterable[bytes]) -> Iterator[Message]:
 
 
 def _may_share_heading(later: Message, earlier: Message) -> bool:
-    is_alike = later.wording.failure is earlier.wording.failure and later.rank == earlier.rank
-    adds_certainty = earlier.wording.doubt and not later.wording.doubt
-    return is_alike and later.wording is not earlier.wording and not adds_certainty
+    is_alike = later.error.failure is earlier.error.failure and later.rank == earlier.rank
+    adds_certainty = earlier.error.doubt and not later.error.doubt
+    return is_alike and later.error is not earlier.error and not adds_certainty
 
 
 def _matches(blocks: Iterable[bytes]) -> Iterator[tuple[int, Message]]:
-    """Every match of a wording, in order, with its position in the log."""
+    """Every match of a pattern, in order, with its position in the log."""
     offset, line_number = 0, 1
     for before, own, after in _with_context(blocks):
         letters = (own + after).translate(_LOWER_CASE, _NOT_LETTERS).replace(b"rank", b"")
@@ -78,9 +78,9 @@ def _matches(blocks: Iterable[bytes]) -> Iterator[tuple[int, Message]]:
         if cues:
             start, end = len(_readable(before)), len(_readable(before + own))
             text = _readable(before + own + after)
-            for position, wording in _find_wordings(text, cues, start, end):
+            for position, error in _find_errors(text, cues, start, end):
                 number = line_number + text.count("\n", start, position)
-                yield offset + position - start, _message_at(text, position, wording, number)
+                yield offset + position - start, _message_at(text, position, error, number)
         offset, line_number = offset + len(own), line_number + own.count(b"\n")
 
 
@@ -106,21 +106,21 @@ def _readable(data: bytes) -> str:
     return _QUOTED_BREAK.sub("\r", text).replace("\u0130", "I")  # the one letter that is longer in lower case
 
 
-def _find_wordings(text: str, cues: set[str], start: int, end: int) -> list[tuple[int, Wording]]:
+def _find_errors(text: str, cues: set[str], start: int, end: int) -> list[tuple[int, ErrorPattern]]:
     lower = text.lower().replace("\r", "\n")
     found = [
-        (match.start(), wording)
-        for wording in WORDINGS
-        if wording.cue in cues
-        for match in wording.regex.finditer(lower, start)
+        (match.start(), error)
+        for error in ERROR_PATTERNS
+        if error.cue in cues
+        for match in error.regex.finditer(lower, start)
         if match.start() < end
     ]
     return sorted(found, key=lambda hit: hit[0])
 
 
-def _message_at(text: str, position: int, wording: Wording, line_number: int) -> Message:
+def _message_at(text: str, position: int, error: ErrorPattern, line_number: int) -> Message:
     lead = (text[max(0, position - _LONGEST_PREFIX) : position] + ".").splitlines()[-1][:-1]
-    return Message(wording, line_number, *_split_rank(lead), text[position : position + _LONGEST_MESSAGE])
+    return Message(error, line_number, *_split_rank(lead), text[position : position + _LONGEST_MESSAGE])
 
 
 def _split_rank(line: str) -> tuple[int | None, str]:

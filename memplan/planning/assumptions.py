@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from gpu_catalog import Card, Evidence, format_bytes
 from memplan.allocator import UNLIMITED
-from memplan.allocator.replay import SURVIVAL_STEPS
-from memplan.planning.margin import risks_of
-from memplan.planning.targets import Target
-from memplan.trace import Trace
-from memplan.workload import Workload
+from memplan.cards.margin import risks_of
+from memplan.cards.targets import Target
+from memplan.records.trace import Trace
+from memplan.records.workload import Workload
+from memplan.replay.replay import SURVIVAL_STEPS
 
 
 def assumptions(trace: Trace, target: Target, workload: Workload) -> tuple[str, ...]:

@@ -5,16 +5,16 @@ from dataclasses import dataclass, replace
 from datetime import date
 
 from gpu_catalog import GIB, MIB, Card, Evidence, load_catalog
+from memplan.cards.local_gpu import LocalGpu, find_local_gpu
 from memplan.child import Child, ChildDiedError
 from memplan.errors import BadInputError, CouldNotTellError
+from memplan.measuring.prober import DEFAULT_TIMEOUT_S, OnProgress
 from memplan.planning.estimate import estimate
-from memplan.probe.local_gpu import LocalGpu, find_local_gpu
-from memplan.probe.request import ProbeRequest
-from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress
-from memplan.results import Estimate, Probe, ProbeOutcome
-from memplan.workload import Workload
+from memplan.records.probe_request import ProbeRequest
+from memplan.records.results import Estimate, Probe, ProbeOutcome
+from memplan.records.workload import Workload
 
-ENTRY_POINT = "memplan.probe.context:measure_with_context"
+ENTRY_POINT = "memplan.measuring.context:measure_with_context"
 # Between them they load cuDNN, cuBLAS and attention, in both layouts and precisions. Each needs about 2 GiB.
 _REFERENCES = (
     (Workload("resnet50", optimizer="sgd"), 16),
@@ -28,7 +28,7 @@ _CONTEXT_ALLOWANCE = 1.05
 
 
 @dataclass(frozen=True)
-class Reading:
+class ContextProbe:
     probe: Probe
     capacity_bytes: int
     context_bytes: int
@@ -40,7 +40,7 @@ class Calibration:
     card: Card
     before: Card
     """What memplan took the card for until now."""
-    comparisons: tuple[tuple[Estimate, Reading], ...]
+    comparisons: tuple[tuple[Estimate, ContextProbe], ...]
 
     @property
     def worst_shortfall(self) -> float:
@@ -67,7 +67,7 @@ def calibrate(card_id: str | None, on_progress: OnProgress) -> Calibration:
     return Calibration(card, before, tuple(comparisons))
 
 
-def _read(gpu: LocalGpu, card: Card, workload: Workload, batch_size: int) -> Reading:
+def _read(gpu: LocalGpu, card: Card, workload: Workload, batch_size: int) -> ContextProbe:
     request = ProbeRequest(
         workload=workload,
         batch_size=batch_size,
@@ -84,7 +84,7 @@ def _read(gpu: LocalGpu, card: Card, workload: Workload, batch_size: int) -> Rea
         raise CouldNotTellError(f"The process that ran {workload.name} {error or 'took too long'}.") from None
 
 
-def _measured(before: Card, gpu: LocalGpu, readings: list[Reading], card_id: str | None) -> Card:
+def _measured(before: Card, gpu: LocalGpu, readings: list[ContextProbe], card_id: str | None) -> Card:
     context_bytes = _CONTEXT_ALLOWANCE * max(reading.context_bytes for reading in readings)
     capacity_bytes = readings[0].capacity_bytes // MIB * MIB
     own_id = re.sub(r"[^a-z0-9]+", "-", f"{gpu.name.lower()} {capacity_bytes / GIB:.0f}gib").strip("-")

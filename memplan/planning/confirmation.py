@@ -4,12 +4,12 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from gpu_catalog import format_bytes
-from memplan.counts import LARGEST_COUNT
+from memplan.cards.targets import Target
 from memplan.errors import BadInputError
+from memplan.measuring.prober import Prober
 from memplan.planning.search import largest_passing
-from memplan.planning.targets import Target
-from memplan.probe.runner import Prober
-from memplan.results import Answer, Estimate, Fit, Probe, ProbeOutcome, Verdict
+from memplan.records.counts import LARGEST_COUNT
+from memplan.records.results import Answer, Estimate, Fit, Probe, ProbeOutcome, Verdict
 
 _Answer = TypeVar("_Answer", bound=Answer)
 _GUESS_WITHOUT_A_PREDICTION = 8

@@ -5,17 +5,17 @@ from functools import partial
 
 from gpu_catalog import Card
 from memplan.allocator import UNLIMITED
-from memplan.allocator.replay import Replay
-from memplan.counts import checked_count
+from memplan.cards.targets import ENDLESS_CARD, Hardware, Size, Target, endless_target, resolve_hardware
 from memplan.errors import CouldNotTellError
+from memplan.measuring.prober import DEFAULT_TIMEOUT_S, OnProgress, Prober
 from memplan.planning.assumptions import assumptions
 from memplan.planning.confirmation import confirm_estimate
-from memplan.planning.judging import adapted, card_fields, judge, leak_in, least_cap_bytes, reason_for_doubt, replay_on
-from memplan.planning.targets import ENDLESS_CARD, Hardware, Size, Target, endless_target, resolve_hardware
-from memplan.planning.traces import Traces
-from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
-from memplan.results import Breakdown, Estimate, Verdict
-from memplan.workload import Workload
+from memplan.planning.replays import adapted, card_fields, judge, leak_in, least_cap_bytes, reason_for_doubt, replay_on
+from memplan.records.counts import checked_count
+from memplan.records.results import Breakdown, Estimate, Verdict
+from memplan.records.workload import Workload
+from memplan.replay.replay import Replay
+from memplan.tracing.traces import Traces
 
 _WORST_FIRST = (Verdict.OOM, Verdict.UNKNOWN, Verdict.TIGHT, Verdict.FITS)
 

@@ -5,20 +5,20 @@ from dataclasses import replace
 from functools import cache, partial
 
 from gpu_catalog import Card, format_bytes
-from memplan.allocator.replay import Replay
-from memplan.command import PLACEHOLDER
-from memplan.counts import LARGEST_COUNT, checked_count
+from memplan.cards.targets import NO_CARD_NAMED, Hardware, Size, Target, resolve_hardware
+from memplan.child.threads import run_all
 from memplan.errors import BadInputError, CouldNotTellError
-from memplan.planning import judging
+from memplan.measuring.prober import DEFAULT_TIMEOUT_S, OnProgress, Prober
+from memplan.planning import replays
 from memplan.planning.assumptions import assumptions
 from memplan.planning.confirmation import confirm_fit
-from memplan.planning.parallel import run_all
 from memplan.planning.search import largest_passing
-from memplan.planning.targets import NO_CARD_NAMED, Hardware, Size, Target, resolve_hardware
-from memplan.planning.traces import FIRST_BATCH_SIZES, Traces
-from memplan.probe.runner import DEFAULT_TIMEOUT_S, OnProgress, Prober
-from memplan.results import Fit, Verdict
-from memplan.workload import Workload
+from memplan.records.command import PLACEHOLDER
+from memplan.records.counts import LARGEST_COUNT, checked_count
+from memplan.records.results import Fit, Verdict
+from memplan.records.workload import Workload
+from memplan.replay.replay import Replay
+from memplan.tracing.traces import FIRST_BATCH_SIZES, Traces
 
 Test = Callable[[Replay, Target], bool]
 
@@ -59,7 +59,7 @@ def fit_on(hardware: Hardware | None, traces: Traces, multiple_of: int, prober: 
         target, found = predict() if prober else traces.remembered(predict, "fit", hardware, multiple_of)
     except CouldNotTellError as error:
         target = hardware.targets[0]
-        card = judging.card_fields(hardware, target)
+        card = replays.card_fields(hardware, target)
         found = Fit(workload=traces.workload, verdict=Verdict.UNKNOWN, reason=str(error), **card)
     if prober is None:
         return found
@@ -83,20 +83,20 @@ class _Search:
         self._replay, self._passes = cache(self._new_replay), cache(self._try)
 
     def predict(self, multiple_of: int) -> tuple[Target, Fit]:
-        self._hardware = judging.adapted(self._hardware, self._traces, FIRST_BATCH_SIZES[0])
+        self._hardware = replays.adapted(self._hardware, self._traces, FIRST_BATCH_SIZES[0])
         if self._workload.command is None:  # a program is stopped on Ctrl-C only by the thread that waits for it
             self._work_ahead(self._hardware.targets[0], multiple_of)
-        limit, target = self._largest_on_all(judging.is_within_limit, LARGEST_COUNT, 1)
+        limit, target = self._largest_on_all(replays.is_within_limit, LARGEST_COUNT, 1)
         if limit == LARGEST_COUNT and self._workload.command:
             raise CouldNotTellError(
                 f"Its memory stops growing with {PLACEHOLDER}. Has it enough samples for a large batch?"
             )
-        recommended, wariest = self._largest_on_all(judging.is_safe, limit, multiple_of)
+        recommended, wariest = self._largest_on_all(replays.is_safe, limit, multiple_of)
         notes = list(self._hardware.notes)
         if recommended and wariest is not target:
             notes.append(f"{wariest.card.id}, with its margin of {wariest.margin:.1%}, decides the recommendation.")
         if not recommended and multiple_of > 1:
-            recommended, _ = self._largest_on_all(judging.is_safe, limit, 1)
+            recommended, _ = self._largest_on_all(replays.is_safe, limit, 1)
             notes += [f"No multiple of {multiple_of} is safe, so the recommendation is not one."] * bool(recommended)
         trace = self._replay(target, recommended or limit or self._smallest_batch).trace
         found = Fit(
@@ -106,11 +106,11 @@ class _Search:
             max_batch_size=limit,
             predicted_max_batch_size=limit,
             batch_size=recommended,
-            reason=judging.size_limit_reason(self._replay(target, limit + 1).trace) if limit else "",
+            reason=replays.size_limit_reason(self._replay(target, limit + 1).trace) if limit else "",
             assumptions=(*notes, *assumptions(trace, target, self._workload)),
-            **judging.card_fields(self._hardware, target),
+            **replays.card_fields(self._hardware, target),
         )
-        if limit and (doubt := judging.reason_for_doubt(trace, self._workload, target)):
+        if limit and (doubt := replays.reason_for_doubt(trace, self._workload, target)):
             return target, replace(found, verdict=Verdict.UNKNOWN, reason=doubt, max_batch_size=0, batch_size=0)
         return target, self.with_peaks(found, target) if recommended else self._with_shortfall(found, target)
 
@@ -122,14 +122,14 @@ class _Search:
     def _with_shortfall(self, found: Fit, target: Target) -> Fit:
         smallest = self._smallest_batch
         replay = self._replay(target, smallest)
-        needed_bytes = judging.least_cap_bytes(replay, target) + target.overhead_bytes
+        needed_bytes = replays.least_cap_bytes(replay, target) + target.overhead_bytes
         figures = f"it needs {format_bytes(needed_bytes)} of the {format_bytes(target.available_bytes)} available"
-        if (leak := judging.leak_in(replay, target)) and leak.verdict is not Verdict.FITS:
+        if (leak := replays.leak_in(replay, target)) and leak.verdict is not Verdict.FITS:
             verdict, reason = leak.verdict, leak.sentence
         elif found.max_batch_size:
             verdict, reason = Verdict.TIGHT, f"Even batch {smallest} is inside the safety margin: {figures}."
         elif replay.survives(target.cap_bytes):
-            verdict, reason = Verdict.UNKNOWN, judging.size_limit_reason(replay.trace)
+            verdict, reason = Verdict.UNKNOWN, replays.size_limit_reason(replay.trace)
         else:
             verdict, reason = Verdict.OOM, f"Not even batch {smallest} fits: {figures}."
         return replace(found, verdict=verdict, reason=reason, needed_bytes=needed_bytes)
@@ -148,9 +148,9 @@ class _Search:
 
     def _work_ahead(self, target: Target, multiple_of: int) -> None:
         """While the limit is traced to check the guesses, try the safe batches on them. They nearly always hold."""
-        limit = self._largest_guessed(judging.is_within_limit, target, LARGEST_COUNT, 1)
+        limit = self._largest_guessed(replays.is_within_limit, target, LARGEST_COUNT, 1)
         if limit >= FIRST_BATCH_SIZES[0] and not self._traces.is_settled(target.card, limit):
-            search = partial(self._largest_guessed, judging.is_safe, target, limit, multiple_of)
+            search = partial(self._largest_guessed, replays.is_safe, target, limit, multiple_of)
             run_all([partial(self._traces.fetch, target.card, limit), search], lanes=2)
 
     def _largest(self, test: Test, target: Target, ceiling: int, multiple_of: int) -> int:
@@ -163,7 +163,7 @@ class _Search:
         def passes(count: int) -> bool:
             return self._passes(test, target, count * multiple_of)
 
-        guess = self._first_guess(target, target.safe_cap_bytes if test is judging.is_safe else target.cap_bytes)
+        guess = self._first_guess(target, target.safe_cap_bytes if test is replays.is_safe else target.cap_bytes)
         first_step = 1 + guess // multiple_of // 128
         return multiple_of * largest_passing(passes, guess // multiple_of, ceiling // multiple_of, first_step)
 
@@ -199,4 +199,4 @@ class _Search:
         return high
 
     def _new_replay(self, target: Target, batch_size: int) -> Replay:
-        return judging.replay_on(target, self._traces.guessed(target.card, batch_size), self._workload)
+        return replays.replay_on(target, self._traces.guessed(target.card, batch_size), self._workload)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from gpu_catalog import MIB, format_bytes
-from memplan.planning.targets import Target
-from memplan.results import Verdict
-from memplan.trace import Growth, Trace
+from memplan.cards.targets import Target
+from memplan.records.results import Verdict
+from memplan.records.trace import Growth, Trace
 
 # A run whose length is not known is taken to be shorter than this.
 _LONGEST_RUN_STEPS = 1_000_000

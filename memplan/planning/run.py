@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_catalog import Card
-from memplan.command import PLACEHOLDER, Command
 from memplan.errors import BadInputError
 from memplan.planning.estimate import estimate
-from memplan.results import Estimate
-from memplan.workload import Workload
+from memplan.records.command import PLACEHOLDER, Command
+from memplan.records.results import Estimate
+from memplan.records.workload import Workload
 
 Program = Command | str | Sequence[Any] | Callable[..., Any]
 

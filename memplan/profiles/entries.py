@@ -3,15 +3,16 @@
 import re
 from dataclasses import dataclass, replace
 
-from memplan.command import PLACEHOLDER, Command
-from memplan.config import Description
-from memplan.counts import LARGEST_COUNT
+from memplan.config.reader import Description
 from memplan.errors import BadInputError
+from memplan.files.location import Spot
 from memplan.profiles.flags import Meaning, is_risky, is_unresolved
-from memplan.profiles.invocation import Invocation, Spot
+from memplan.profiles.invocation import Invocation
 from memplan.profiles.model_names import find_model
-from memplan.profiles.reading import Reading, count_in, names_of, text_of
-from memplan.workload import Workload
+from memplan.profiles.reading import FlagReading, count_in, names_of, text_of
+from memplan.records.command import PLACEHOLDER, Command
+from memplan.records.counts import LARGEST_COUNT
+from memplan.records.workload import Workload
 
 _ARGS = "{args}"
 _DEFAULT_CLASSES = {"classification": 1000, "segmentation": 21, "detection": 2, "video": 400}
@@ -43,7 +44,7 @@ class Entry:
 
 def interpret(run: Invocation, description: Description) -> Entry:
     """Raises BadInputError for a mistake in the file, as opposed to something that memplan does not know."""
-    reading = Reading(run, description.ignore_flags, description.batch_flag)
+    reading = FlagReading(run, description.ignore_flags, description.batch_flag)
     entry = _with_batch(Entry(run=run), reading, description)
     if skip := description.skip or run.skip or ("" if reading.uses_gpu else "It does not use the GPU."):
         return replace(entry, skip=skip)
@@ -79,7 +80,7 @@ def interpret(run: Invocation, description: Description) -> Entry:
     )
 
 
-def _as_command(entry: Entry, reading: Reading, declared: Command) -> Entry:
+def _as_command(entry: Entry, reading: FlagReading, declared: Command) -> Entry:
     """`{args}` in the config's command stands for the entry's own arguments."""
     batch_arguments, own_words = reading.given(Meaning.BATCH_SIZE), []
     for argument in entry.run.arguments:
@@ -94,7 +95,7 @@ def _as_command(entry: Entry, reading: Reading, declared: Command) -> Entry:
     return replace(entry, workload=Workload(command), is_declared=True, notes=notes, doubts=tuple(doubts))
 
 
-def _model(reading: Reading, library: str) -> tuple[str | None, str]:
+def _model(reading: FlagReading, library: str) -> tuple[str | None, str]:
     """The model, and any reason for doubt."""
     spellings = list(dict.fromkeys(value.text.strip() for _, value in reading.given(Meaning.MODEL) if value))
     if not spellings:
@@ -112,7 +113,7 @@ def _model(reading: Reading, library: str) -> tuple[str | None, str]:
     return known.name, ""
 
 
-def _with_batch(entry: Entry, reading: Reading, description: Description) -> Entry:
+def _with_batch(entry: Entry, reading: FlagReading, description: Description) -> Entry:
     """The file's own batch size comes first, so that the config cannot hide a change to it."""
     given = reading.given(Meaning.BATCH_SIZE)
     counts = [count_in(argument) or 0 for argument in given]
@@ -122,7 +123,7 @@ def _with_batch(entry: Entry, reading: Reading, description: Description) -> Ent
     return replace(entry, batch_size=max(counts), batch_spots=spots)
 
 
-def _batch_doubts(entry: Entry, reading: Reading) -> list[str]:
+def _batch_doubts(entry: Entry, reading: FlagReading) -> list[str]:
     given = reading.given(Meaning.BATCH_SIZE)
     for argument in given:
         is_computed = is_unresolved(text_of(argument)) or re.match(r"auto|.*\(", text_of(argument))

@@ -6,12 +6,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
-from memplan.config import Config
+from memplan.config.reader import Config
 from memplan.errors import BadInputError
+from memplan.files.source import Source
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.invocation import Changes, Invocation
 from memplan.profiles.json_tree import skip_gap
-from memplan.profiles.source import Source
 
 
 class Format(NamedTuple):

@@ -2,32 +2,12 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from memplan.errors import BadInputError
+from memplan.files.location import Location, Spot
 
 MOST_RUNS = 20_000
 """In one file, once its lists and loops are expanded."""
-
-
-class Location(NamedTuple):
-    path: Path
-    line: int
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.line}"
-
-    def error(self, cause: str) -> BadInputError:
-        return BadInputError(f"{self}: {cause.rstrip('.')}{'' if cause.endswith('?') else '.'}")
-
-
-class Spot(NamedTuple):
-    """A run of characters that can be replaced: of the file's text, or else of the value that `holder` names."""
-
-    start: int
-    end: int
-    holder: Hashable = None
 
 
 @dataclass(frozen=True)

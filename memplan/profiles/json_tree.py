@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 
 from memplan.errors import BadInputError
-from memplan.profiles.invocation import Location
-from memplan.profiles.source import Source
+from memplan.files.location import Location
+from memplan.files.source import Source
 from memplan.profiles.tree import DEEPEST_NESTING, Node
 
 _GAP = re.compile(r"(?:\s+|(?://|#)[^\n]*|/\*.*?\*/)*+", re.DOTALL)

@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
+from memplan.files.location import Spot
+from memplan.files.source import Source
 from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.flags import Meaning, is_harmless, meaning_of
-from memplan.profiles.invocation import MOST_RUNS, Argument, Changes, Invocation, Spot, Word
+from memplan.profiles.invocation import MOST_RUNS, Argument, Changes, Invocation, Word
 from memplan.profiles.json_tree import parse_json, skip_gap
 from memplan.profiles.launchers import find_launch
-from memplan.profiles.source import Source
 from memplan.profiles.tree import Node
 
 # By the folder of the suite's program, since a profile in fp32 need not mention the switch.

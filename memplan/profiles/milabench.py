@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from memplan.files.location import Location
+from memplan.files.source import Source
 from memplan.profiles.arguments import pair_words
 from memplan.profiles.flags import Meaning, meaning_of, squeeze
-from memplan.profiles.invocation import MOST_RUNS, Argument, Invocation, Location, Word
+from memplan.profiles.invocation import MOST_RUNS, Argument, Invocation, Word
 from memplan.profiles.milabench_layers import EVERY_ENTRY, Entries, read_layers, resolve
-from memplan.profiles.source import Source
 from memplan.profiles.tree import Node
 
 _DEFAULTED = re.compile(r"auto(?:_batch)?\((?:[^()]*,)?\s*([0-9]+)\s*\)")

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from memplan.errors import did_you_mean
-from memplan.profiles.invocation import Location
-from memplan.profiles.source import Source
+from memplan.files.location import Location
+from memplan.files.source import Source
 from memplan.profiles.tree import DEEPEST_NESTING, Node
 from memplan.profiles.yaml_tree import DELETE_TAG, MOST_VALUES, parse_yaml
 

@@ -11,10 +11,10 @@ from ruamel.yaml.comments import TaggedScalar
 from ruamel.yaml.scalarstring import SingleQuotedScalarString
 
 from memplan.errors import BadInputError
+from memplan.files.source import Source
 from memplan.profiles.invocation import Changes
 from memplan.profiles.milabench import Holder, is_benchmark, is_enabled
 from memplan.profiles.milabench_layers import DEEPEST_INCLUDE, EVERY_ENTRY, read_layers, resolve
-from memplan.profiles.source import Source
 from memplan.profiles.tree import DEEPEST_NESTING, Node
 from memplan.profiles.yaml_tree import DELETE_TAG
 

@@ -5,8 +5,8 @@ from functools import cache
 from typing import NamedTuple
 
 from memplan.errors import BadInputError
-from memplan.planning.worker import installed_models
 from memplan.profiles.flags import squeeze
+from memplan.tracing.worker import installed_models
 
 _LIBRARIES = ("torchvision", "timm")
 # Shorter names, such as GRU and Bert, are near to something by chance.

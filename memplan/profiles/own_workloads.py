@@ -5,9 +5,10 @@ from typing import Any
 
 import tomlkit
 
-from memplan.config import read_config
-from memplan.profiles.invocation import Argument, Changes, Invocation, Spot, Word
-from memplan.profiles.source import Source
+from memplan.config.reader import read_config
+from memplan.files.location import Spot
+from memplan.files.source import Source
+from memplan.profiles.invocation import Argument, Changes, Invocation, Word
 
 
 def read(source: Source) -> list[Invocation]:

@@ -17,7 +17,7 @@ _PLAIN_SWITCHES = (Meaning.CHANNELS_LAST, Meaning.CHECKPOINTING, Meaning.CUDNN_B
 _INFERENCE = ("infer", "inference", "eval", "test", "predict")
 
 
-class Reading:
+class FlagReading:
     def __init__(self, run: Invocation, ignored: Collection[str], batch_flag: str = "") -> None:
         self._run = run
         self.settings: dict[str, Any] = dict(run.settings)

@@ -10,12 +10,13 @@ from pathlib import Path, PurePosixPath
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
+from memplan.files.location import Spot
+from memplan.files.source import Source
 from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.flags import Meaning, is_harmless, is_unresolved, meaning_of
-from memplan.profiles.invocation import MOST_RUNS, Argument, Changes, Invocation, Spot, Word
+from memplan.profiles.invocation import MOST_RUNS, Argument, Changes, Invocation, Word
 from memplan.profiles.launchers import Launch, asks_for_several_gpus, find_launch
 from memplan.profiles.shell_variables import Choices, Variables, either, unknown
-from memplan.profiles.source import Source
 from memplan.profiles.tree import DEEPEST_NESTING
 
 _SPARE_STEPS = 50_000

@@ -8,9 +8,10 @@ from itertools import chain, product
 
 from tree_sitter import Node
 
+from memplan.files.location import Spot
+from memplan.files.source import Source
 from memplan.profiles.arguments import split_word
-from memplan.profiles.invocation import Spot, Word
-from memplan.profiles.source import Source
+from memplan.profiles.invocation import Word
 
 Value = tuple[Word, ...]
 """The elements of an array, or the one word of a plain variable."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from memplan.errors import BadInputError
+from memplan.files.source import Source
 from memplan.profiles.formats import JSON, SHELL, TOML, YAML, Format, format_of
-from memplan.profiles.source import Source
 
 _BUILT_IN = {
     JSON: """{

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from memplan.profiles.invocation import Location
+from memplan.files.location import Location
 
 DEEPEST_NESTING = 32
 

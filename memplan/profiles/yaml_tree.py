@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
 
-from memplan.profiles.source import Source
+from memplan.files.source import Source
 from memplan.profiles.tree import DEEPEST_NESTING, Node
 
 MOST_VALUES = 200_000

@@ -2,9 +2,9 @@
 
 import shlex
 
-from memplan.advice.changes import Change
 from memplan.advice.options import Advice, Option
 from memplan.reports.estimate import estimate_headline, verdict_text
+from memplan.reports.remedies import Change
 from memplan.reports.text import assumption_list, paragraph, printable, sections, size
 
 _INDENT = "   "

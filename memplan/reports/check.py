@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from memplan.planning.check import SKIPPED, Check, Row
+from memplan.records.results import SCHEMA, Verdict
 from memplan.reports.commands import advise_command, next_step
 from memplan.reports.markup import markdown_table, markdown_text
 from memplan.reports.text import basis, describe_workload, paragraph, sections, size, table, titled_list
-from memplan.results import SCHEMA, Verdict
+from memplan.suites.check import SKIPPED, Check, Row
 
 _MOST_NAMES = 12
 _FROM_THE_ESTIMATE = (

@@ -3,10 +3,10 @@
 import secrets
 from xml.etree import ElementTree
 
-from memplan.planning.check import Check, Row
+from memplan.records.results import Verdict
 from memplan.reports.check import explain, render_check, verdict_word
 from memplan.reports.text import printable
-from memplan.results import Verdict
+from memplan.suites.check import Check, Row
 
 _NOTHING_CHECKED = "Nothing in this file could be checked, so it cannot pass."
 

@@ -3,9 +3,9 @@
 import shlex
 from collections.abc import Sequence
 
-from memplan.flags import flag, workload_flags
+from memplan.records.flags import flag, workload_flags
+from memplan.records.workload import Workload
 from memplan.reports.text import WIDTH, printable
-from memplan.workload import Workload
 
 
 def advise_command(workload: Workload, batch_size: int, **options: object) -> str:

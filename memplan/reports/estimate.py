@@ -3,11 +3,11 @@
 from dataclasses import asdict
 
 from gpu_catalog import MIB
+from memplan.records.results import Estimate, Verdict
 from memplan.reports.bar import stacked_bar
 from memplan.reports.probes import render_probes
 from memplan.reports.program import render_program
 from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
-from memplan.results import Estimate, Verdict
 
 PARTS = {
     "parameters_bytes": ("Parameters", "P"),

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from memplan.records.results import Estimate, Fit, Verdict
 from memplan.reports.estimate import render_estimate
 from memplan.reports.probes import render_probes
 from memplan.reports.text import (
@@ -16,7 +17,6 @@ from memplan.reports.text import (
     size,
     table,
 )
-from memplan.results import Estimate, Fit, Verdict
 
 
 def fits_to_dict(fits: Sequence[Fit]) -> dict[str, Any]:

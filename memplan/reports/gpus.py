@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from gpu_catalog import Card, user_catalog_path
+from memplan.records.results import SCHEMA
 from memplan.reports.text import paragraph, sections, size, table
-from memplan.results import SCHEMA
 
 
 def gpus_to_dict(cards: Sequence[Card], local_id: str | None) -> dict[str, Any]:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from memplan.planning.matrix import Cell
+from memplan.records.results import SCHEMA, Fit, Verdict
 from memplan.reports.markup import csv_table, markdown_table, markdown_text
 from memplan.reports.text import assumption_list, basis, describe_workload, paragraph, sections, size, table
-from memplan.results import SCHEMA, Fit, Verdict
+from memplan.suites.matrix import MatrixCell
 
 _CSV_KEYS = (
     "model gpu gpu_mem mode precision verdict batch_size max_batch_size needed_bytes headroom_bytes "
@@ -36,11 +36,11 @@ _TIMING: list[_Column] = [
 ]
 
 
-def matrix_to_dict(cells: Sequence[Cell]) -> dict[str, Any]:
+def matrix_to_dict(cells: Sequence[MatrixCell]) -> dict[str, Any]:
     return {"schema": SCHEMA, "results": [_record(cell) for cell in cells]}
 
 
-def render_matrix(cells: Sequence[Cell]) -> str:
+def render_matrix(cells: Sequence[MatrixCell]) -> str:
     return sections(
         table(*_table(cells)),
         "\n".join(paragraph(line, "- ") for line in _remarks(cells)),
@@ -48,16 +48,16 @@ def render_matrix(cells: Sequence[Cell]) -> str:
     )
 
 
-def render_matrix_markdown(cells: Sequence[Cell]) -> str:
+def render_matrix_markdown(cells: Sequence[MatrixCell]) -> str:
     return sections(markdown_table(*_table(cells)), "\n".join(f"- {markdown_text(line)}" for line in _remarks(cells)))
 
 
-def render_matrix_csv(cells: Sequence[Cell]) -> str:
+def render_matrix_csv(cells: Sequence[MatrixCell]) -> str:
     keys = _CSV_KEYS.split()
     return csv_table([[record[key] for key in keys] for record in map(_record, cells)], keys)
 
 
-def _record(cell: Cell) -> dict[str, Any]:
+def _record(cell: MatrixCell) -> dict[str, Any]:
     """The keys of `fit --json` or `estimate --json`, and those of the matrix."""
     record: dict[str, Any] = dict.fromkeys(_CSV_KEYS.split())
     record |= {"model": cell.workload.name, "gpu": cell.card_label, "batch_size": cell.given_batch_size}
@@ -75,7 +75,7 @@ def _record(cell: Cell) -> dict[str, Any]:
     }
 
 
-def _table(cells: Sequence[Cell]) -> tuple[list[list[str]], list[str], str]:
+def _table(cells: Sequence[MatrixCell]) -> tuple[list[list[str]], list[str], str]:
     columns = [*_CASE, *(_AT_BATCH if cells[0].given_batch_size else _LARGEST)]
     columns += _GAIN if any(cell.gain for cell in cells) else []
     columns += _TIMING if any(cell.answer and cell.answer.probes for cell in cells) else []
@@ -84,7 +84,7 @@ def _table(cells: Sequence[Cell]) -> tuple[list[list[str]], list[str], str]:
     return rows, [column[0] for column in columns], "".join(column[1] for column in columns)
 
 
-def _remarks(cells: Sequence[Cell]) -> list[str]:
+def _remarks(cells: Sequence[MatrixCell]) -> list[str]:
     answers = [cell.answer for cell in cells if cell.answer and cell.answer.sample]
     readings = [
         describe_workload(answer.workload, answer.sample).replace(f" {answer.workload.precision},", "", 1)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from memplan.planning.new_profile import NewEntry
-from memplan.planning.trim import Decision, Trim
+from memplan.records.results import SCHEMA, Verdict
 from memplan.reports.check import grouped, verdict_word
 from memplan.reports.text import describe_workload, paragraph, sections, size, table, titled_list
-from memplan.results import SCHEMA, Verdict
+from memplan.suites.new_profile import NewEntry
+from memplan.suites.trim import Decision, Trim
 
 _FATES = {"written": "Wrote {}.", "unchanged": "{} is already as it should be.", "dry_run": "Would write {}."}
 

@@ -1,8 +1,8 @@
 """The part of a report that only a user's own program has: where its memory peaks, and how far it ran."""
 
+from memplan.records.results import Estimate
+from memplan.records.trace import CodeLine, Reach
 from memplan.reports.text import paragraph, printable, sections
-from memplan.results import Estimate
-from memplan.trace import CodeLine, Reach
 
 
 def render_program(found: Estimate) -> str:

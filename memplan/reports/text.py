@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from tabulate import tabulate
 
 from gpu_catalog import format_bytes
-from memplan.results import Answer
-from memplan.workload import Workload
+from memplan.records.results import Answer
+from memplan.records.workload import Workload
 
 WIDTH = 80
 

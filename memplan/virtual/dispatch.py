@@ -7,13 +7,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memplan.errors import ADVICE_ON_KERNELS, CouldNotTellError
-from memplan.trace import Role
-from memplan.virtual import host, readback, selections, values
-from memplan.virtual.composites import CUDA_COMPOSITES, run_composite
+from memplan.records.trace import Role
+from memplan.virtual.composites.registry import CUDA_COMPOSITES, run_composite
+from memplan.virtual.contents import host, readback, selections, values
+from memplan.virtual.contents.checks import CHECKS
 from memplan.virtual.distributed import run_collective, run_on_shards
-from memplan.virtual.kernel import RULES, Action, Fresh, Given, Kernel, Plan
+from memplan.virtual.kernel import RULES, Action, CallPlan, Fresh, Given, Kernel
 from memplan.virtual.operators import Operator, describe
-from memplan.virtual.rules.checks import CHECKS
 from memplan.virtual.state import (
     META,
     allocation_of,
@@ -51,7 +51,7 @@ _MOST_COSTLY_ELEMENTS, _FEWEST_TYPICAL_DRAWS = 2**12, 2**10
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _MOST_PLANS = 200_000
 
-_plans: dict[Any, Plan | None] = {}
+_plans: dict[Any, CallPlan | None] = {}
 _may_read_contents = cache(readback.may_read_contents)
 
 
@@ -170,7 +170,7 @@ def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch
     return result
 
 
-def _carry_out(plan: Plan, name: str) -> list[torch.Tensor]:
+def _carry_out(plan: CallPlan, name: str) -> list[torch.Tensor]:
     gpu = process.gpu
     recorder, node = gpu.recorder, _current_node()
     fresh, scratch = [], []

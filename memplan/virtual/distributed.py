@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._ops import OpOverload
 
-from memplan.virtual import values
+from memplan.virtual.contents import values
 from memplan.virtual.state import is_virtual, map_leaves, tensors_in
 
 _ON_LISTS = ("aten::_foreach_", "aten::_fused_")

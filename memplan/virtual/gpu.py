@@ -7,14 +7,17 @@ from itertools import count
 from typing import Any
 
 from gpu_catalog import Architecture, Card
-from memplan.attention_kernels import AttentionKernels
-from memplan.trace import Portability, Role, SizeLimit, Trace, Usage
-from memplan.virtual import autocast, compilation, composites, cuda_api, disguise, rules, serialization  # noqa: F401 (rules register on import)
+from memplan.kernels import BlasWorkspace
+from memplan.kernels.attention import AttentionKernels
+from memplan.records.trace import Portability, Role, SizeLimit, Trace, Usage
+from memplan.virtual import rules  # noqa: F401 (rules register on import)
+from memplan.virtual.compile import graphs
+from memplan.virtual.composites import registry
+from memplan.virtual.contents.readback import Inventor
 from memplan.virtual.dispatch import VirtualDispatch
-from memplan.virtual.readback import Inventor
 from memplan.virtual.recorder import Recorder
+from memplan.virtual.shims import autocast, cuda_api, disguise, serialization
 from memplan.virtual.state import process
-from memplan.workspaces import BlasWorkspace
 
 
 class VirtualGpu:
@@ -72,7 +75,7 @@ class VirtualGpu:
 
     def load_library(self, workspace: BlasWorkspace, *, in_backward: bool) -> None:
         """Each stream and thread gets its own workspace, and on a real GPU the backward pass has a thread to itself."""
-        user = workspace, in_backward, self.recorder.lane.stream if self.recorder.lane else 0
+        user = workspace, in_backward, self.recorder.placement.stream if self.recorder.placement else 0
         if user not in self._libraries:
             self._libraries.add(user)
             self.recorder.allocate(workspace, Role.WORKSPACE, workspace.library)
@@ -85,7 +88,7 @@ class VirtualGpu:
             roles=list(self.recorder.roles),
             size_limits=self.size_limits,
             portability=self.portability,
-            lanes=dict(self.recorder.lanes),
+            placements=dict(self.recorder.placements),
             cache_flushes=frozenset(self.recorder.cache_flushes),
             usage=self.usage,
             **parts,
@@ -114,6 +117,6 @@ def _patch_torch() -> None:
     disguise.install()
     cuda_api.install()
     autocast.install()
-    composites.install()
+    registry.install()
     serialization.install()
-    compilation.install()
+    graphs.install()

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
-from memplan.trace import SizeLimit
+from memplan.kernels import BlasWorkspace, Workspace
+from memplan.records.trace import SizeLimit
 from memplan.virtual.state import META, map_leaves, tensors_in
-from memplan.workspaces import BlasWorkspace, Workspace
 
 Rule = Callable[..., None]
 RULES: dict[OpOverload, Rule] = {}
@@ -57,7 +57,7 @@ class Given:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class CallPlan:
     """All that a call does, free of any tensor, so that later calls with the same shapes can reuse it."""
 
     actions: list[tuple[Action, Any]]
@@ -110,7 +110,7 @@ class Kernel:
         """The kernel indexes this tensor with 32-bit integers."""
         self.limit(tensor.numel(), 2**31 - 1, "elements")
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> CallPlan | None:
         """Run the operator's rule. None if the call returns views, which cost nothing and cannot be replayed."""
         if self.operator in RULES:
             RULES[self.operator](self, *self.args)
@@ -129,7 +129,7 @@ class Kernel:
                 places[id(tensor)] = Fresh(next(numbers))
                 actions.append((action, (tuple(tensor.shape), tensor.stride(), tensor.dtype, subject[1])))
         result = map_leaves(torch.Tensor, lambda tensor: places[id(tensor)], self.result)
-        return Plan(actions, result, self._size_limits, flat=result == Fresh(0))
+        return CallPlan(actions, result, self._size_limits, flat=result == Fresh(0))
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from torch import nn
 
-from memplan.trace import LayerUsage, Phase, Role
+from memplan.records.trace import LayerUsage, Phase, Role
 from memplan.virtual.recorder import Recorder
 
 

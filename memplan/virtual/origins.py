@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from memplan.trace import Origin, Phase, Role
+from memplan.records.trace import Origin, Phase, Role
 from memplan.virtual.recorder import Recorder
 from memplan.virtual.user_code import user_lines
 

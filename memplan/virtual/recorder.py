@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from memplan.allocator.pool import Lane
-from memplan.trace import Origin, Role
+from memplan.allocator.pool import Placement
+from memplan.kernels import Workspace
+from memplan.records.trace import Origin, Role
 from memplan.virtual.state import allocation_of, tensors_in
-from memplan.workspaces import Workspace
 
 if TYPE_CHECKING:
-    from memplan.virtual.values import Recipe
+    from memplan.virtual.contents.values import Recipe
 
 ANY_NUMBER = 2**62
 
@@ -43,9 +43,9 @@ class Recorder:
         self.events: list[int] = []
         self.role = Role.ACTIVATIONS
         """What new tensors count as, until they are labelled."""
-        self.lane: Lane | None = None
+        self.placement: Placement | None = None
         """Where new allocations go, unless that is the default stream."""
-        self.lanes: dict[int, Lane] = {}
+        self.placements: dict[int, Placement] = {}
         self.cache_flushes: set[int] = set()
         self.describe: Callable[[str, torch.Tensor | None], Origin] | None = None
         self.origins: list[Origin] = []
@@ -55,8 +55,8 @@ class Recorder:
         number = len(self.sizes)
         if self.describe:
             self.origins.append(self.describe(operator, tensor))
-        if self.lane:
-            self.lanes[number] = self.lane
+        if self.placement:
+            self.placements[number] = self.placement
         self.sizes.append(size)
         self.roles.append(role)
         self.operators.append(operator)
@@ -93,9 +93,9 @@ class Recorder:
         if self.kind(operand.number) == self.kind(result.number):
             self._overwritable = operand.number, result
 
-    def kind(self, number: int) -> tuple[int | Workspace, Lane | None]:
+    def kind(self, number: int) -> tuple[int | Workspace, Placement | None]:
         """Equal for two allocations if one can take the other's place."""
-        return self.sizes[number], self.lanes.get(number)
+        return self.sizes[number], self.placements.get(number)
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.role = Role.ACTIVATIONS

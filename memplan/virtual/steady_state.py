@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from memplan.trace import NOTHING
+from memplan.records.trace import NOTHING
 from memplan.virtual.recorder import Recorder
 
 

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from types import FrameType
 
-from memplan.trace import CodeLine
+from memplan.records.trace import CodeLine
 
 _PACKAGES = Path(__file__).parents[2]
 _NOT_THE_USERS = tuple(

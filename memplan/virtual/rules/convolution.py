@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memplan.kernels import ConvolutionWorkspace
 from memplan.virtual.kernel import Kernel, in_layout, layout_of, rule
 from memplan.virtual.rules.reduction import stage_reduction
-from memplan.workspaces import ConvolutionWorkspace
 
 aten = torch.ops.aten
 

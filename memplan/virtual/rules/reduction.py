@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memplan.kernels import ReductionWorkspace
 from memplan.virtual.kernel import Kernel, in_layout, rule
-from memplan.workspaces import ReductionWorkspace
 
 aten = torch.ops.aten
 _HALF_DTYPES = (torch.float16, torch.bfloat16)

@@ -1,0 +1,202 @@
+"""The card, or cards, that a question is about, and how much of each the job may use."""
+
+import re
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any
+
+from gpu_catalog import (
+    GIB,
+    MIB,
+    Card,
+    CatalogError,
+    Evidence,
+    format_bytes,
+    generic_card,
+    load_catalog,
+    parse_bytes,
+    parse_sold_size,
+)
+from memplan.allocator import UNLIMITED
+from memplan.cards.local_gpu import find_local_gpu
+from memplan.cards.margin import risks_of
+from memplan.errors import BadInputError
+from memplan.records.trace import Usage
+from memplan.records.workload import Workload
+
+Size = int | str
+"""Bytes, or text with a unit."""
+
+NO_CARD_NAMED = "This machine has no GPU to size the job for. Name one with --gpu or --gpu-mem."
+ENDLESS_CARD = replace(generic_card(UNLIMITED), name="generic card")
+"""For the figures of a job with no card to judge it on."""
+
+_HOW_TO_NAME_A_CARD = "`memplan gpus` lists the cards, and --gpu-mem takes a size."
+_OVERHEAD_DOUBT_BYTES = 128 * MIB
+# Outside the allocator: measured on an H100 with one rank, and the most that public logs of several ranks show.
+NCCL_ALONE_BYTES, _NCCL_WITH_PEERS_BYTES = 564 * MIB, 1115 * MIB
+# With a CUDA graph an H100 held 830 MiB, and without one 762 MiB at most.
+_GRAPH_BYTES = 68 * MIB
+# The T4 offers 14.56 GiB of its 16 GB, the least of any catalogued card.
+_CAUTIOUS_USABLE_SHARE = 0.91
+
+
+@dataclass(frozen=True)
+class Target:
+    card: Card
+    reserve_bytes: int = 0
+    allocator_cap_bytes: int | None = None
+    chosen_margin: float | None = None
+    communication_bytes: int = 0
+    usage: Usage = field(default_factory=Usage)
+
+    def running(self, usage: Usage) -> "Target":
+        """This target as a program that makes this use of CUDA finds it."""
+        fraction_bytes = usage.memory_fraction and int(usage.memory_fraction * self.card.capacity_bytes)
+        caps = [cap for cap in (self.allocator_cap_bytes, fraction_bytes) if cap is not None]
+        changes: dict[str, Any] = {"allocator_cap_bytes": min(caps, default=None), "usage": usage}
+        return replace(self, communication_bytes=_nccl_bytes(usage.ranks), **changes)
+
+    @property
+    def overhead_bytes(self) -> int:
+        """All that the process holds outside the allocator."""
+        return self.card.overhead_bytes + self.communication_bytes + _GRAPH_BYTES * self.usage.graphs
+
+    @property
+    def cap_bytes(self) -> int:
+        """The most that the allocator can reserve."""
+        return self._cap_given(self.overhead_bytes)
+
+    @property
+    def safe_cap_bytes(self) -> int:
+        """What a job must make do with to be called safe."""
+        if self.chosen_margin is not None:
+            return int(self.cap_bytes * (1 - self.chosen_margin))
+        doubt_bytes = 0 if self.card.overhead_evidence is Evidence.MEASURED else _OVERHEAD_DOUBT_BYTES
+        return int(self._cap_given(self.overhead_bytes + doubt_bytes) * (1 - self._default_margin))
+
+    @property
+    def margin(self) -> float:
+        return round(1 - self.safe_cap_bytes / self.cap_bytes, 4) if self.cap_bytes else 0.0
+
+    @property
+    def available_bytes(self) -> int:
+        return min(self.cap_bytes + self.overhead_bytes, self.card.capacity_bytes - self.reserve_bytes)
+
+    @property
+    def _default_margin(self) -> float:
+        return sum(risk.share for risk in risks_of(self.card, self.usage))
+
+    def _cap_given(self, overhead_bytes: int) -> int:
+        room_bytes = max(0, self.card.capacity_bytes - overhead_bytes - self.reserve_bytes)
+        return room_bytes if self.allocator_cap_bytes is None else min(room_bytes, self.allocator_cap_bytes)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """An answer must hold on every one of `targets`, which are sorted from the least memory up."""
+
+    targets: tuple[Target, ...]
+    gpu_mem: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def target_of(self, card_id: str | None) -> Target:
+        return next(target for target in self.targets if target.card.id == card_id)
+
+
+def resolve_hardware(
+    workload: Workload,
+    gpu: str | Card | None,
+    gpu_mem: str | float | None,
+    allocator_cap: Size | None,
+    reserve: Size,
+    margin: float | None,
+) -> Hardware | None:
+    """None if no card is named and this machine has no GPU."""
+    if gpu is not None and gpu_mem is not None:
+        raise BadInputError("Name the card with gpu or with gpu_mem, not both.")
+    if margin is not None and not (isinstance(margin, Real) and 0 <= margin < 1):
+        raise BadInputError(f"The margin is a share of the memory, at least 0 and under 1 (100%), not {margin!r}.")
+    cap_bytes = None if allocator_cap is None else _bytes("--allocator-cap", allocator_cap)
+    reserve_bytes = _bytes("--reserve", reserve)
+    cards, notes = _cards_of_size(str(gpu_mem), workload) if gpu_mem is not None else (_named_or_local(gpu), [])
+    if not cards and cap_bytes is not None:
+        cards = [replace(generic_card(cap_bytes + reserve_bytes + 2 * GIB), name="generic card")]
+    for card in cards:
+        _check_usable(card, workload, reserve_bytes)
+    targets = [Target(card, reserve_bytes, cap_bytes, margin, communication_bytes(workload)) for card in cards]
+    targets.sort(key=lambda target: target.cap_bytes)
+    return Hardware(tuple(targets), None if gpu_mem is None else str(gpu_mem), tuple(notes)) if targets else None
+
+
+def endless_target(workload: Workload) -> Target:
+    return Target(ENDLESS_CARD, communication_bytes=communication_bytes(workload))
+
+
+def communication_bytes(workload: Workload) -> int:
+    return _nccl_bytes(workload.gpus if workload.strategy else 0)
+
+
+def _nccl_bytes(ranks: int) -> int:
+    return _NCCL_WITH_PEERS_BYTES if ranks > 1 else NCCL_ALONE_BYTES * ranks
+
+
+def _bytes(flag: str, size: Size) -> int:
+    try:
+        return parse_bytes(f"{size}B" if isinstance(size, Integral) else str(size))
+    except CatalogError as error:
+        raise BadInputError(f"{flag}: {error}") from None
+
+
+def _named_or_local(gpu: str | Card | None) -> list[Card]:
+    if isinstance(gpu, Card):
+        return [gpu]
+    try:
+        catalog = load_catalog()
+    except CatalogError as error:
+        raise BadInputError(str(error)) from None
+    if gpu is None:
+        local = find_local_gpu()
+        return [local.card_in(catalog)] if local else []
+    try:
+        return [catalog.find(str(gpu))]
+    except CatalogError as error:
+        raise BadInputError(_mistaken_for_a_card(str(gpu)) or f"{error} {_HOW_TO_NAME_A_CARD}") from None
+
+
+def _mistaken_for_a_card(text: str) -> str:
+    if re.fullmatch(r"(cuda:)?[0-9]|cuda", text):
+        return f"--gpu names a kind of card, not {text!r}. Leave it out for the first in CUDA_VISIBLE_DEVICES."
+    if re.fullmatch(r"[0-9.]+ ?(?i:g|gb|go|gib|mib)", text):
+        return f"{text!r} is a size, not a card. Use --gpu-mem {text.replace(' ', '')}."
+    return f"This takes one card, not {text!r}. `memplan fit` and `memplan matrix` take several." * ("," in text)
+
+
+def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[str]]:
+    try:
+        gigabytes, catalog = parse_sold_size(size), load_catalog()
+    except CatalogError as error:
+        raise BadInputError(str(error)) from None
+    if gigabytes is None:
+        return [generic_card(parse_bytes(size))], []
+    cards = [card for card in catalog.sold_as(gigabytes) if workload.number_format in card.precisions]
+    if cards:
+        ids = ", ".join(card.id for card in cards)
+        return cards, [f"The answer holds on every catalogued {gigabytes:g} GB card ({ids}). --gpu sizes for just one."]
+    note = (
+        f"No catalogued card of {gigabytes:g} GB runs {workload.number_format}, "
+        f"so PyTorch is taken to see {_CAUTIOUS_USABLE_SHARE:.0%} of that size."
+    )
+    return [generic_card(int(gigabytes * GIB * _CAUTIOUS_USABLE_SHARE))], [note]
+
+
+def _check_usable(card: Card, workload: Workload, reserve_bytes: int) -> None:
+    if not card.capacity_bytes:
+        raise BadInputError("--gpu-mem must be more than zero.")
+    if workload.number_format not in card.precisions:
+        advice = " Use --fp16, or a newer card." if "fp16" in card.precisions else ""
+        raise BadInputError(
+            f"{card.name} ({card.architecture.name}) does not support {workload.number_format}.{advice}"
+        )
+    if reserve_bytes >= card.capacity_bytes:
+        raise BadInputError(f"--reserve leaves nothing of the {format_bytes(card.capacity_bytes)} on {card.name}.")

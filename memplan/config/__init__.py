@@ -1,0 +1,1 @@
+"""`memplan.toml`, or `[tool.memplan]` in `pyproject.toml`."""

@@ -1,0 +1,1 @@
+"""Reading a text file as it was saved, and writing one so that it is whole or untouched."""

@@ -1,0 +1,74 @@
+"""A text file as it was saved, so that an edit keeps its encoding and its line endings."""
+
+import codecs
+import re
+from bisect import bisect_left
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from gpu_catalog import MIB
+from memplan.errors import BadInputError
+from memplan.files.location import Location, Spot
+
+LARGEST_FILE_BYTES = 4 * MIB
+# UTF-32 comes first because its mark starts with that of UTF-16.
+_ENCODINGS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+    b"": "utf-8",
+}
+
+
+class Source:
+    """`text` has no byte order mark and ends its lines with a line feed. Offsets count its characters."""
+
+    def __init__(self, path: Path, data: bytes) -> None:
+        self.path = path
+        self._mark = next(mark for mark in _ENCODINGS if data.startswith(mark))
+        self._encoding = _ENCODINGS[self._mark]
+        # A byte of some other code page can only be in a comment or a name, and passes through as it is.
+        self._errors = "surrogateescape" if self._encoding == "utf-8" else "surrogatepass"
+        try:
+            self._saved = data.removeprefix(self._mark).decode(self._encoding, self._errors)
+        except UnicodeDecodeError as error:
+            raise BadInputError(f"{path} is not valid {self._encoding.upper()}: {error.reason}.") from None
+        self.text = re.sub(r"\r\n?", "\n", self._saved)
+        if "\0" in self.text:
+            raise self.error(self.text.index("\0"), "this is not text, or it is UTF-16 with no byte order mark")
+
+    @classmethod
+    def read(cls, path: Path, largest_bytes: int = LARGEST_FILE_BYTES) -> Self:
+        try:
+            with path.open("rb") as file:
+                data = file.read(largest_bytes + 1)
+        except (OSError, ValueError) as error:
+            raise BadInputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+        if len(data) > largest_bytes:
+            raise BadInputError(f"{path} is larger than the {largest_bytes // MIB} MiB that such a file may be.")
+        return cls(path, data)
+
+    def locate(self, offset: int) -> Location:
+        return Location(self.path, bisect_left(self._line_ends, offset) + 1)
+
+    def error(self, offset: int, cause: str) -> BadInputError:
+        return self.locate(offset).error(cause)
+
+    def edited(self, replacements: Mapping[Spot, str]) -> bytes:
+        """The file with these spots replaced, and every other byte as it was. A spot within another is ignored."""
+        pairs = [match.start() - number for number, match in enumerate(re.finditer("\r\n", self._saved))]
+        newline = match[0] if (match := re.search(r"\r\n?|\n", self._saved)) else "\n"
+        parts, done = [], 0
+        for spot in sorted(replacements, key=lambda spot: (spot.start, -spot.end)):
+            start, end = (offset + bisect_left(pairs, offset) for offset in (spot.start, spot.end))
+            if start >= done:
+                parts += [self._saved[done:start], replacements[spot].replace("\n", newline)]
+                done = end
+        return self._mark + "".join([*parts, self._saved[done:]]).encode(self._encoding, self._errors)
+
+    @cached_property
+    def _line_ends(self) -> list[int]:
+        return [match.start() for match in re.finditer("\n", self.text)]

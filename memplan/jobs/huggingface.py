@@ -1,0 +1,155 @@
+"""Models from a Hugging Face configuration. Only config.json is ever read or downloaded."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from memplan.errors import BadInputError, did_you_mean
+from memplan.jobs.extras import import_extra
+from memplan.jobs.huggingface_media import image_classifier_job, transcriber_job
+from memplan.jobs.job import Job, token_job
+from memplan.records.workload import Workload
+
+LARGEST_CONFIG_BYTES = 8 * 2**20
+SEQ_LEN_WITHOUT_CONTEXT_LIMIT = 1024
+
+
+def huggingface_job(source: str, workload: Workload) -> Job:
+    transformers = import_extra("transformers", extra="hf", needed_for=f"hf:{source}")
+    config = _configuration(_read_settings(_config_file(source)), source, transformers)
+    kinds = transcriber_job, _language_model_job, image_classifier_job
+    job = next(filter(None, (kind(config, workload, transformers) for kind in kinds)), None)
+    if job is None:
+        raise BadInputError(
+            f"hf:{source} ({config.model_type}) is not a language model, an image classifier or a transcriber like "
+            "Whisper. Describe it with a factory that returns memplan.Task(model, make_batch, loss)."
+        )
+    if config.architectures and (sized_as := type(job.model).__name__) not in config.architectures:
+        job.notes.append(f"The model is sized as {sized_as}; its config names {config.architectures[0]}.")
+    if getattr(config, "quantization_config", None):
+        job.notes.append("The config's quantization is ignored: weights are counted at the chosen precision.")
+    return job
+
+
+def _language_model_job(config: Any, workload: Workload, transformers: Any) -> Job | None:
+    model_class = _language_model_class(config, transformers)
+    if model_class is None:
+        return None
+    if workload.input_shape:
+        raise BadInputError(f"{workload.name} takes tokens: use --seq-len in place of --input-shape.")
+    job = pretrained_model_job(model_class(config).float(), workload.seq_len)
+    if any(name.startswith(("vision", "audio")) and getattr(config, name, None) for name in config.sub_configs):
+        job.sample = f"text only, {job.sample}"
+        job.notes.append("The model also takes images or audio, which need more. To count them, write a factory.")
+    return job
+
+
+def pretrained_model_job(model: nn.Module, seq_len: int | None) -> Job:
+    """A job for a transformers model, which computes its own loss."""
+    if seq_len and seq_len > (most := _positions_past_padding(model) or seq_len):
+        raise BadInputError(f"--seq-len {seq_len} is out of range: the model has positions for {most} tokens.")
+    return replace(token_job(model, seq_len or _context_length(model)), loss=_loss, predict=_logits)
+
+
+def _loss(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+    return model(input_ids=tokens, labels=tokens).loss
+
+
+def _logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    decoder_inputs = {"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}
+    return model(input_ids=tokens, **decoder_inputs).logits
+
+
+def _config_file(source: str) -> Path:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise BadInputError(f"The folder {path} has no config.json.")
+        return path / "config.json"
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source, "config.json"))
+    except Exception as error:  # the hub client raises its own errors and those of its HTTP library
+        reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise BadInputError(
+            f"{source!r} is not a folder here, and the Hugging Face Hub gave no config.json for it ({reason}). "
+            "Check the name; a gated model needs `hf auth login`."
+        ) from None
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > LARGEST_CONFIG_BYTES:
+        raise BadInputError(f"{path} is over {LARGEST_CONFIG_BYTES // 2**20} MiB, too large for a config.json.")
+    try:
+        settings = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and byte order marks
+    except (ValueError, RecursionError) as error:
+        raise BadInputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+        raise BadInputError(f"{path} has no `model_type`, so it is not a transformers config.")
+    return settings
+
+
+def _configuration(settings: dict[str, Any], source: str, transformers: Any) -> Any:
+    model_type = settings["model_type"]
+    if model_type not in transformers.CONFIG_MAPPING:
+        advice = (
+            " It needs remote code, which memplan never runs. If you trust that code, load it in a factory."
+            if "auto_map" in settings
+            else did_you_mean(model_type, transformers.CONFIG_MAPPING.keys())
+        )
+        raise BadInputError(f"transformers {transformers.__version__} has no model type {model_type!r}.{advice}")
+    # A config can name an attention or expert kernel on the Hub, which is remote code too.
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(_without_kernel_choices(settings))
+    # Layers that are dropped at random all run in some step, and that step decides.
+    config.update({name: 0.0 for name in config.to_dict() if name.endswith("layerdrop")})
+    config.use_cache = config.get_text_config().use_cache = False
+    config.name_or_path = source
+    return config
+
+
+def _without_kernel_choices(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_kernel_choices(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if "_implementation" not in key or value in ("eager", "sdpa")
+    }
+
+
+def _language_model_class(config: Any, transformers: Any) -> Any:
+    """None for a model that is made for speech or music, even if its decoder alone could pass for a language model."""
+    with_encoder = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    if type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING or (
+        config.is_encoder_decoder and type(config) not in with_encoder
+    ):
+        return None
+    families = with_encoder, transformers.MODEL_FOR_MASKED_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    candidates = [family[type(config)] for family in families if type(config) in family]
+    named = (candidate for candidate in candidates if candidate.__name__ in (config.architectures or ()))
+    return next(named, candidates[0] if candidates else None)
+
+
+def _context_length(model: Any) -> int:
+    return _positions_past_padding(model) or _configured_length(model) or SEQ_LEN_WITHOUT_CONTEXT_LIMIT
+
+
+def _configured_length(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    lengths = (getattr(config, name, None) for name in ("max_position_embeddings", "n_positions", "max_seq_len"))
+    return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def _positions_past_padding(model: Any) -> int | None:
+    """RoBERTa and its kin count positions from the tokens, so the virtual GPU cannot see them leave their table."""
+    length = _configured_length(model)
+    for name, table in model.named_modules():
+        is_of_positions = isinstance(table, nn.Embedding) and "pos" in name and table.num_embeddings == length
+        if is_of_positions and table.padding_idx is not None:
+            return table.num_embeddings - table.padding_idx - 1
+    return None

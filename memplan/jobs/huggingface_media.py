@@ -1,0 +1,50 @@
+"""transformers' models that take images or speech. Each function gives None for a config that is not of its kind."""
+
+from typing import Any
+
+import torch
+
+from memplan.errors import BadInputError
+from memplan.jobs.job import Job, dense_job, token_job
+from memplan.records.workload import Workload
+
+_USUAL_IMAGE_SIZE = 224
+
+
+def image_classifier_job(config: Any, workload: Workload, transformers: Any) -> Job | None:
+    """A bare backbone gets a classifier's head. Any other head, or a text tower beside it, would be left out."""
+    classifiers = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), ())
+    kinds = {kind.__name__: kind for kind in (classifiers if isinstance(classifiers, tuple) else [classifiers])}
+    named = (config.architectures or [""])[0]
+    if not kinds or config.sub_configs or (named and named not in kinds and "For" in named):
+        return None
+    size = getattr(config, "image_size", None) or _USUAL_IMAGE_SIZE
+    shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    model_class = kinds.get(named) or next(iter(kinds.values()))
+    return dense_job(model_class(config).float(), workload.input_shape or shape, workload)
+
+
+def transcriber_job(config: Any, workload: Workload, transformers: Any) -> Job | None:
+    """An encoder of spectrograms of one fixed length, with a decoder of text, as Whisper is."""
+    families = transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+    if type(config) not in families or not (
+        hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")
+    ):
+        return None
+    if workload.input_shape:
+        raise BadInputError(f"{workload.name} takes audio of one length. --seq-len sets that of its transcript.")
+    model = families[type(config)](config).float()
+    shape = config.num_mel_bins, 2 * config.max_source_positions  # the encoder's second convolution halves the frames
+    text = token_job(model.get_decoder(), workload.seq_len or config.max_target_positions)
+
+    def make_batch(batch_size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        audio = torch.randn(batch_size, *shape, device=device, dtype=model.get_input_embeddings().weight.dtype)
+        return audio, text.make_batch(batch_size, device)
+
+    return Job(
+        model,
+        make_batch,
+        loss=lambda transcriber, batch: transcriber(input_features=batch[0], labels=batch[1]).loss,
+        predict=lambda transcriber, batch: transcriber(input_features=batch[0], decoder_input_ids=batch[1]).logits,
+        sample=f"{shape[0]}x{shape[1]} audio, {text.sample}",
+    )

@@ -1,0 +1,126 @@
+"""A probe of the user's own program: with memplan's guards inside it, or as a black box."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+
+import psutil
+
+from gpu_catalog import format_bytes
+from memplan.cards.failures import Failure, classify
+from memplan.child.process import describe_exit
+from memplan.errors import BadInputError
+from memplan.programs.launch import Ending, run_as_it_is, run_with_memplan
+from memplan.programs.protocol import Pace, Request
+from memplan.records.command import Command
+from memplan.records.probe_request import ProbeRequest
+from memplan.records.results import Probe, ProbeOutcome
+from memplan.tracing.program import failure_among, raise_if_failed
+
+# Three epochs of these make the steps of a probe, with validation between them.
+_BATCHES = 10
+
+
+def probe_program(command: Command, request: ProbeRequest, timeout_s: float, selection: Mapping[str, str]) -> Probe:
+    """`selection` is the environment that picks the GPU."""
+    command = replace(command, timeout=min(command.timeout, timeout_s), output="hidden")
+    return (_black_box if command.black_box else _guarded)(command, request, selection)
+
+
+def _guarded(command: Command, request: ProbeRequest, selection: Mapping[str, str]) -> Probe:
+    pace = Pace.of_exactly(command.steps) if command.steps else Pace(batches=_BATCHES, steps=request.steps)
+    sent = replace(request, workload=replace(request.workload, model=Command([str(command)])))  # a function stays here
+    asked = Request(pace=pace, fake_data=command.fake_data, gpus=1, batch_size=request.batch_size, probe=sent)
+    ending, reports = run_with_memplan(command, asked, selection)
+    probes = [report.probe for report in reports if report.probe]
+    if failed := next((probe for probe in probes if probe.outcome is not ProbeOutcome.FITS), None):
+        return failed
+    if ending.exit_code is None:
+        return _ended(
+            request, ProbeOutcome.TIMED_OUT, f"ran past its {command.timeout:g} s; --probe-timeout allows more"
+        )
+    if ending.exit_code and (lacked := _lacked_memory(request, ending)):
+        return lacked
+    if report := failure_among(reports, ending):
+        raise_if_failed(command, replace(report, crash=report.crash or report.obstacle, obstacle=""))
+    if not probes:
+        return _ended(request, ProbeOutcome.KILLED, "never used the GPU")
+    largest = max(probes, key=lambda probe: probe.peak_reserved_bytes or 0)
+    return largest if command.takes_batch else replace(largest, samples_per_second=None)
+
+
+def _black_box(command: Command, request: ProbeRequest, selection: Mapping[str, str]) -> Probe:
+    """Nothing can cap it, so a smaller card is imitated by ending the program when it holds more than that has."""
+    allowed_bytes = request.capacity_bytes - request.reserve_bytes
+    if request.cap_bytes is not None:
+        allowed_bytes = min(allowed_bytes, request.cap_bytes + request.context_bytes)
+    meter = _Meter(allowed_bytes)
+    ending = run_as_it_is(command, command.words(request.batch_size), selection, meter.look)
+    if meter.peak_bytes > allowed_bytes:
+        detail = f"held {format_bytes(meter.peak_bytes)}, where {format_bytes(allowed_bytes)} is allowed"
+        probe = _ended(request, ProbeOutcome.OOM, detail)
+    elif ending.exit_code:
+        probe = _lacked_memory(request, ending) or _refuse(command, request, ending)
+    elif not meter.peak_bytes:
+        probe = _ended(request, ProbeOutcome.KILLED, "was never seen on the GPU")
+    else:
+        probe = _ended(request, ProbeOutcome.FITS, "still running at the time limit" * (ending.exit_code is None))
+    return replace(probe, peak_reserved_bytes=meter.peak_bytes or None)
+
+
+def _lacked_memory(request: ProbeRequest, ending: Ending) -> Probe | None:
+    assert ending.exit_code
+    failure, last_line = classify(ending.output), ending.output.strip().rpartition("\n")[2][:500]
+    if failure is Failure.OUT_OF_MEMORY:
+        return _ended(request, ProbeOutcome.OOM, last_line)
+    if failure is Failure.HOST_MEMORY or ending.exit_code == -9:
+        return _ended(request, ProbeOutcome.KILLED, describe_exit(ending.exit_code))
+    return _ended(request, ProbeOutcome.SIZE_LIMIT, last_line) if failure is Failure.SIZE_LIMIT else None
+
+
+def _refuse(command: Command, request: ProbeRequest, ending: Ending) -> Probe:
+    how = describe_exit(ending.exit_code or 0)
+    error = BadInputError(f"{command} {how} at batch {request.batch_size}, and not for lack of memory.")
+    error.add_note("\n".join(ending.output.splitlines()[-20:]))
+    raise error
+
+
+def _ended(request: ProbeRequest, outcome: ProbeOutcome, detail: str) -> Probe:
+    return Probe(batch_size=request.batch_size, outcome=outcome, detail=detail)
+
+
+class _Meter:
+    """The most that the program's processes hold on any one GPU, as the driver reports it."""
+
+    def __init__(self, allowed_bytes: int) -> None:
+        self._allowed_bytes, self.peak_bytes = allowed_bytes, 0
+        self._earlier_pids = {pid for on_gpu in bytes_by_process() for pid in on_gpu}
+
+    def look(self, processes: list[psutil.Process]) -> bool:
+        own_pids = {process.pid for process in processes}
+        for on_gpu in bytes_by_process():
+            # In a container the driver gives the host's pids, and then every newcomer has to count.
+            pids = own_pids & on_gpu.keys() or {
+                p for p in on_gpu.keys() - self._earlier_pids if not psutil.pid_exists(p)
+            }
+            self.peak_bytes = max(self.peak_bytes, sum(on_gpu[pid] for pid in pids))
+        return self.peak_bytes <= self._allowed_bytes
+
+
+def bytes_by_process() -> list[dict[int, int]]:
+    """For each NVIDIA GPU."""
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        _start_nvml()
+        gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [{p.pid: p.usedGpuMemory or 0 for p in pynvml.nvmlDeviceGetComputeRunningProcesses(gpu)} for gpu in gpus]
+    return []
+
+
+@cache
+def _start_nvml() -> None:
+    import pynvml
+
+    pynvml.nvmlInit()

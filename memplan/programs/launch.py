@@ -1,0 +1,169 @@
+"""Starts the program with memplan inside it, watches it, and leaves none of its processes behind."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from memplan.child.process import pickled
+from memplan.errors import BadInputError, CouldNotTellError
+from memplan.programs import protocol
+from memplan.programs.protocol import Report, Request
+from memplan.records.command import Command
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+_LAUNCHERS = ("python", "python3", "torchrun", "accelerate")
+_OUTPUT_TAIL_BYTES = 2**16
+_POLL_S = 0.02
+
+
+@dataclass(frozen=True)
+class Ending:
+    exit_code: int | None
+    """None if it was still running at the time limit, or when the watcher had seen enough."""
+    output: str
+    """The end of what it printed, if that was hidden."""
+
+
+def run_with_memplan(command: Command, request: Request, variables: Mapping[str, str]) -> tuple[Ending, list[Report]]:
+    with _scratch_folder() as folder:
+        protocol.write_request(folder, request)
+        environment = {**_trackers_off(folder), **_hooks(folder), **variables}
+        watchdog = _Watchdog(folder)
+        ending = run_as_it_is(command, _words(command, request.batch_size, folder), environment, watchdog.look)
+        return ending, protocol.read_reports(folder)
+
+
+def run_as_it_is(
+    command: Command, words: list[str], variables: Mapping[str, str], look: Callable[[list[psutil.Process]], bool]
+) -> Ending:
+    """`look` is given the program's processes many times a second, and returns False to end them."""
+    with tempfile.TemporaryFile() as hidden:
+        streams: dict[str, IO[bytes] | int | None] = {"hidden": hidden, "stderr": 2, "shown": None}
+        process = _start(command, words, variables, streams[command.output])
+        try:
+            deadline, root = time.monotonic() + command.timeout, psutil.Process(process.pid)
+            while process.poll() is None and time.monotonic() < deadline and look(_family(root)):
+                time.sleep(_POLL_S)
+            exit_code = process.poll()
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
+            process.wait()
+        hidden.seek(max(0, hidden.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
+        return Ending(exit_code, hidden.read().decode(errors="replace"))
+
+
+def _start(
+    command: Command, words: list[str], variables: Mapping[str, str], output: IO[bytes] | int | None
+) -> subprocess.Popen[bytes]:
+    try:
+        return subprocess.Popen(
+            [sys.executable, *words] if words[0].endswith(".py") else words,
+            cwd=command.directory,
+            env={**os.environ, **variables},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise BadInputError(f"Cannot run {error.filename or words[0]}: {error.strerror}.") from None
+
+
+def _family(root: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="memplan-", ignore_cleanup_errors=True) as name:
+        yield Path(name).resolve()
+
+
+def _words(command: Command, batch_size: int, folder: Path) -> list[str]:
+    if not callable(command.program):
+        return command.words(batch_size)
+    (folder / "function").write_bytes(pickled((command.program, [batch_size] * command.takes_batch)))
+    return [sys.executable, "-m", "memplan.programs.inside.function", str(folder / "function"), *sys.path]
+
+
+def _hooks(folder: Path) -> dict[str, str]:
+    """A wrapper that replaces PYTHONPATH still finds memplan, if it starts Python by name."""
+    shims = folder / "bin"
+    shims.mkdir()
+    (folder / "tmp").mkdir()
+    search_path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    for name in _LAUNCHERS:
+        if real := shutil.which(name, path=search_path):
+            restore = f'export PYTHONPATH={shlex.quote(_STARTUP)}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+            # Version managers look for the next program of this name on PATH.
+            leave = f'PATH="${{PATH#{shlex.quote(str(shims))}:}}"'
+            (shims / name).write_text(
+                f'#!/bin/sh\n{restore}\n{leave}\nexec {shlex.quote(str(Path(real).absolute()))} "$@"\n'
+            )
+            (shims / name).chmod(0o700)
+    return {
+        protocol.FOLDER_VARIABLE: str(folder),
+        "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")])),
+        "PATH": os.pathsep.join([str(shims), *os.get_exec_path()]),
+        "TMPDIR": str(folder / "tmp"),
+        "PYTHONUNBUFFERED": "1",
+    }
+
+
+def _trackers_off(folder: Path) -> dict[str, str]:
+    return {
+        "WANDB_MODE": "disabled",
+        "COMET_START_ONLINE": "0",
+        "COMET_AUTO_LOG_DISABLE": "1",
+        "COMET_OFFLINE_DIRECTORY": str(folder / "comet"),
+        "NEPTUNE_MODE": "debug",
+        "CLEARML_OFFLINE_MODE": "1",
+        "SWANLAB_MODE": "disabled",
+        "MLFLOW_TRACKING_URI": f"sqlite:///{folder / 'mlflow.db'}",
+        "DISABLE_MLFLOW_INTEGRATION": "TRUE",
+        "TRACKIO_DIR": str(folder / "trackio"),
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
+class _Watchdog:
+    """Ends a process that loads torch without memplan, before it can train or save for real."""
+
+    _INTERVAL_S = 0.2
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._next_look = folder, 0.0
+
+    def look(self, processes: list[psutil.Process]) -> bool:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + self._INTERVAL_S
+            for process in processes:
+                with suppress(psutil.Error, OSError):
+                    if not self._is_guarded(process) and "libtorch" in Path(f"/proc/{process.pid}/maps").read_text():
+                        raise CouldNotTellError(
+                            f"{process.name()} loaded torch without memplan, and was stopped. memplan gets in through "
+                            "PYTHONPATH, so add to that variable and do not replace it, and leave out -I, -E and -S."
+                        )
+        return True
+
+    def _is_guarded(self, process: psutil.Process) -> bool:
+        if (self._folder / f"{process.pid}.started").exists():
+            return True
+        parent = process.parent()
+        return parent is not None and parent.cmdline() == process.cmdline() and self._is_guarded(parent)

@@ -1,0 +1,87 @@
+"""What the parent and the program's processes tell each other, through files in the run's scratch folder."""
+
+import os
+import pickle
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from gpu_catalog import Card
+from memplan.records.probe_request import ProbeRequest
+from memplan.records.results import Probe
+from memplan.records.trace import Trace
+
+FOLDER_VARIABLE = "MEMPLAN_RUN_FOLDER"
+STEADY_STEPS = 3
+"""The first step makes an optimizer's state, and in the second DDP rebuilds its buckets."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pace:
+    batches: int = STEADY_STEPS
+    """What loaders and training loops are shortened to."""
+    steps: int = 4 * STEADY_STEPS
+    """After this many steps the program is stopped, unless there is more to be seen."""
+    is_exact: bool = False
+    """The user chose `steps`, so it is stopped there in any case."""
+    is_gentle: bool = False
+    """For a program that broke when it was shortened: only loops that train are."""
+
+    @classmethod
+    def of_exactly(cls, steps: int) -> Self:
+        return cls(batches=steps, steps=steps, is_exact=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    pace: Pace
+    fake_data: bool
+    gpus: int
+    batch_size: int
+    card: Card | None = None
+    """For the virtual GPU."""
+    probe: ProbeRequest | None = None
+    """For the real one."""
+    invent_high: bool = False
+    parent_pid: int = field(default_factory=os.getpid)
+
+
+@dataclass(kw_only=True)
+class Report:
+    """From one process that imported torch."""
+
+    trace: Trace | None = None
+    probe: Probe | None = None
+    crash: str = ""
+    """The program's own error, in one line."""
+    traceback: str = ""
+    obstacle: str = ""
+    """Why memplan could not follow it to the end."""
+    was_shortened: bool = False
+    lacks_steps: bool = False
+    unsettled_counts: list[str] = field(default_factory=list)
+    unsettled_branches: list[str] = field(default_factory=list)
+    started: float = field(default_factory=time.time)
+    ended: float = 0.0
+
+
+def write_request(folder: Path, request: Request) -> None:
+    (folder / "request").write_bytes(pickle.dumps(request))
+
+
+def read_request(folder: Path) -> Request:
+    return pickle.loads((folder / "request").read_bytes())
+
+
+def write_report(folder: Path, report: Report) -> None:
+    report.ended, draft = time.time(), folder / f"{os.getpid()}.draft"
+    draft.write_bytes(pickle.dumps(report))
+    draft.rename(draft.with_suffix(".report"))
+
+
+def read_reports(folder: Path) -> list[Report]:
+    """In the order in which they ended. A `.failed` file is from an interpreter that could not load memplan."""
+    reports = [pickle.loads(path.read_bytes()) for path in folder.glob("*.report")]
+    reports += [Report(obstacle=path.read_text(encoding="utf-8")) for path in folder.glob("*.failed")]
+    return sorted(reports, key=lambda report: report.ended)

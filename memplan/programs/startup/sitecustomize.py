@@ -1,0 +1,54 @@
+"""Python runs this at start-up when its folder is on PYTHONPATH. It starts memplan once torch has been imported.
+
+It must be quick, and valid in any Python 3: the interpreter may belong to another venv, with no memplan in it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
+_FOLDER = os.environ.get("MEMPLAN_RUN_FOLDER", "")
+
+
+class _OwnPackages:
+    """Finds the parent's memplan, and nothing else of the parent's venv, whose torch must not shadow this one's."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [_PACKAGES]) if name in ("memplan", "gpu_catalog") else None
+
+
+def _start(torch: ModuleType) -> None:
+    try:
+        if sys.version_info < (3, 11):  # noqa: UP036
+            raise RuntimeError("it needs Python 3.11 or later")
+        from memplan.programs.inside.session import start
+
+        start(_FOLDER)
+    except Exception as error:  # the script must not go on without its guards
+        with open(os.path.join(_FOLDER, f"{os.getpid()}.failed"), "w", encoding="utf-8") as file:
+            file.write(f"memplan cannot run in {sys.executable} with torch {torch.__version__}: {error}.")
+        os._exit(1)
+
+
+def _run_the_one_that_this_hides() -> None:
+    spec = PathFinder.find_spec("sitecustomize", sys.path)
+    if spec and spec.loader:
+        module = ModuleType(spec.name)
+        module.__file__ = spec.origin
+        spec.loader.exec_module(module)
+
+
+if os.path.isdir(_FOLDER):
+    open(os.path.join(_FOLDER, f"{os.getpid()}.started"), "w").close()
+    sys.meta_path.insert(0, _OwnPackages)
+    _patching = ModuleType("patching")
+    SourceFileLoader("patching", os.path.join(_PACKAGES, "memplan", "virtual", "patching.py")).exec_module(_patching)
+    _patching.when_imported("torch", _start)
+sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+_run_the_one_that_this_hides()

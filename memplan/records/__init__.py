@@ -1,0 +1,1 @@
+"""The plain data that the other layers pass along."""

@@ -1,0 +1,69 @@
+"""A program to be sized as it is: a command line, or a Python function."""
+
+import inspect
+import math
+import os
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+from memplan.errors import BadInputError
+from memplan.records.counts import checked_count
+
+PLACEHOLDER = "{batch}"
+DEFAULT_TIMEOUT_S = 600.0
+
+
+@dataclass(frozen=True)
+class Command:
+    """`{batch}` in a command line, or a function's one required argument, stands for the batch size."""
+
+    program: str | Sequence[str | os.PathLike[str]] | Callable[..., Any]
+    """Text is split as a shell would split it, but no shell runs."""
+    _: KW_ONLY
+    steps: int | None = None
+    """Run just this many optimizer steps, and shorten loaders to as many batches."""
+    fake_data: bool = False
+    gpus: int = 1
+    """How many GPUs the program sees. The first is judged."""
+    timeout: float = DEFAULT_TIMEOUT_S
+    directory: str | None = None
+    black_box: bool = False
+    """It is not PyTorch, so only probes can size it."""
+    output: Literal["hidden", "shown", "stderr"] = field(default="hidden", compare=False)
+
+    def __post_init__(self) -> None:
+        if not callable(self.program):
+            object.__setattr__(self, "program", _checked_words(self.program))
+        if self.steps is not None:
+            object.__setattr__(self, "steps", checked_count("--steps", self.steps))
+        object.__setattr__(self, "gpus", checked_count("--gpus", self.gpus))
+        if not 0 < self.timeout < math.inf:
+            raise BadInputError(f"--timeout must be a positive number of seconds, not {self.timeout}.")
+
+    def __str__(self) -> str:
+        if callable(self.program):
+            return getattr(self.program, "__name__", type(self.program).__name__)
+        return " ".join(word if word == PLACEHOLDER else shlex.quote(word) for word in self.words(PLACEHOLDER))
+
+    @property
+    def takes_batch(self) -> bool:
+        if not callable(self.program):
+            return any(PLACEHOLDER in str(word) for word in self.program)
+        parameters = inspect.signature(self.program).parameters.values()
+        return any(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+
+    def words(self, batch_size: object) -> list[str]:
+        assert not callable(self.program)
+        return [str(word).replace(PLACEHOLDER, str(batch_size)) for word in self.program]
+
+
+def _checked_words(program: Any) -> tuple[str, ...]:
+    try:
+        words = tuple(shlex.split(program) if isinstance(program, str) else map(str, program))
+    except (ValueError, TypeError) as error:
+        raise BadInputError(f"Cannot read the command {program!r}: {error}.") from None
+    if not words or any("\0" in word for word in words):
+        raise BadInputError("Give the command to run after --, such as: -- python train.py")
+    return words

@@ -1,0 +1,143 @@
+"""The answers. Their field names are the keys of `--json`."""
+
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from enum import StrEnum
+from typing import Any
+
+from memplan.records.trace import CodeLine, LayerUsage, Reach
+from memplan.records.workload import Workload
+
+SCHEMA = 1
+
+
+class Verdict(StrEnum):
+    FITS = "fits"
+    TIGHT = "tight"
+    OOM = "oom"
+    UNKNOWN = "unknown"
+
+
+class ProbeOutcome(StrEnum):
+    FITS = "fits"
+    OOM = "oom"
+    SIZE_LIMIT = "size_limit"
+    BUSY = "busy"
+    KILLED = "killed"
+    TIMED_OUT = "timed_out"
+    NO_GPU = "no_gpu"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    """One run on a real GPU."""
+
+    batch_size: int
+    outcome: ProbeOutcome
+    steps: int = 0
+    """How many it completed."""
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    step_seconds: float | None = None
+    samples_per_second: float | None = None
+    detail: str = ""
+
+    @property
+    def is_conclusive(self) -> bool:
+        return self.outcome in (ProbeOutcome.FITS, ProbeOutcome.OOM, ProbeOutcome.SIZE_LIMIT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Breakdown:
+    """What is alive at the peak. The parts add up to `total_bytes`."""
+
+    parameters_bytes: int
+    gradients_bytes: int
+    optimizer_state_bytes: int
+    activations_bytes: int
+    workspace_bytes: int
+    fragmentation_bytes: int
+    cuda_context_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """What an estimate and a fit have in common."""
+
+    workload: Workload
+    verdict: Verdict | None
+    """None only for an estimate with no card to judge."""
+    reason: str = ""
+    """Why the verdict is not `fits`, where the figures alone do not say."""
+    sample: str = ""
+    gpu: str | None = None
+    """The id of the card. For a size as sold, the one of that size that decides."""
+    gpu_name: str | None = None
+    gpu_mem: str | None = None
+    capacity_bytes: int | None = None
+    available_bytes: int | None = None
+    """What the process may use in all: the capacity, less `reserve`, or the allocator cap and the CUDA context."""
+    margin: float | None = None
+    needed_bytes: int | None = None
+    """The least `available_bytes` in which the job survives."""
+    confirmed: bool = False
+    confirmed_on: str | None = None
+    imitated: bool = False
+    probes: tuple[Probe, ...] = ()
+    assumptions: tuple[str, ...] = ()
+
+    @property
+    def fits(self) -> bool:
+        return self.verdict is Verdict.FITS
+
+    def to_dict(self) -> dict[str, Any]:
+        """The object that `--json` prints."""
+        plain = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        return {"schema": SCHEMA, "model": self.workload.name, "fits": self.fits, **plain}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Answer):
+    """The figures are predictions, and None if memplan could not tell. A probe's own are in `probes`."""
+
+    batch_size: int
+    """None for a program that has no `{batch}`."""
+    peak_allocated_bytes: int | None = None
+    peak_reserved_bytes: int | None = None
+    total_bytes: int | None = None
+    headroom_bytes: int | None = None
+    """`available_bytes - needed_bytes`: negative when the job does not fit."""
+    breakdown: Breakdown | None = None
+    layers: tuple[LayerUsage, ...] = field(default=(), repr=False)
+    reach: Reach | None = None
+    """For a program, as are the fields that follow."""
+    peak_at: tuple[CodeLine, ...] = ()
+    """The user's lines that are running at the peak, outermost first."""
+    oom_at: tuple[CodeLine, ...] = ()
+    growth_bytes_per_step: int | None = None
+    oom_step: int | None = None
+    """The step at which that growth would fill the card."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fit(Answer):
+    """`needed_bytes` is given only when nothing fits safely, and is for the smallest batch."""
+
+    max_batch_size: int = 0
+    batch_size: int = 0
+    predicted_max_batch_size: int = 0
+    measured_max_batch_size: int | None = None
+    peak_allocated_bytes: int | None = None
+    """Predicted for the recommended batch, as is `peak_reserved_bytes`."""
+    peak_reserved_bytes: int | None = None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Workload) and value.command:
+        return {"model": value.name, **{name: getattr(value.command, name) for name in ("steps", "fake_data", "gpus")}}
+    if isinstance(value, Workload):
+        return {field.name: _plain(getattr(value, field.name)) for field in fields(value) if field.name != "model"} | {
+            "model": value.name
+        }
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value

@@ -1,0 +1,183 @@
+"""The record of what a workload allocates and frees, in order. It holds nothing of any one card's allocator."""
+
+from dataclasses import dataclass, field
+from enum import Flag, StrEnum, auto
+from itertools import accumulate, chain
+from typing import NamedTuple
+
+from memplan.allocator.pool import Placement
+from memplan.kernels import Workspace
+
+NOTHING = -1
+"""In a handover, stands for no allocation."""
+
+
+class Role(StrEnum):
+    PARAMETERS = "parameters"
+    GRADIENTS = "gradients"
+    OPTIMIZER_STATE = "optimizer_state"
+    ACTIVATIONS = "activations"
+    WORKSPACE = "workspace"
+
+    @property
+    def grows_with_batch(self) -> bool:
+        return self is Role.ACTIVATIONS
+
+
+class Portability(StrEnum):
+    """Which other cards a trace is also true for, from the most to the fewest."""
+
+    ANY_CARD = "any card"
+    SAME_ATTENTION = "cards with the same attention kernels"
+    SAME_ARCHITECTURE = "cards of the same architecture"
+    SAME_CARD = "this card only"
+
+
+class Detail(Flag):
+    """What a trace records beyond sizes, at some cost in time."""
+
+    NONE = 0
+    ORIGINS = auto()
+    LAYERS = auto()
+
+
+class Phase(StrEnum):
+    SETUP = "setup"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+
+
+@dataclass(frozen=True)
+class CodeLine:
+    file: str
+    line: int
+    code: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Origin(NamedTuple):
+    """Where one allocation came from."""
+
+    operator: str
+    phase: Phase
+    module: str | None
+    """The innermost module that was running, or whose weight it is or serves. The outermost one has an empty name."""
+    tensor: str
+    """Such as `float32[64, 3, 224, 224]`. Empty for a kernel's scratch memory."""
+    lines: tuple[CodeLine, ...]
+    """The stack of the user's own code, outermost first."""
+
+
+class SizeLimit(NamedTuple):
+    """A quantity that a kernel cannot take past a bound, however much memory there is."""
+
+    operator: str
+    unit: str
+    bound: int
+    used: int
+
+
+class Usage(NamedTuple):
+    """What a program asks of CUDA besides its tensors."""
+
+    alloc_conf: str | None = None
+    memory_fraction: float | None = None
+    ranks: int = 0
+    """The size of its NCCL world, if it has one."""
+    graphs: bool = False
+    compiled: bool = False
+    bf16: bool = False
+    cudnn: bool = False
+    cudnn_benchmark: bool = False
+    invented: bool = False
+    """Whether an invented value decided something."""
+    grows: bool = False
+    """Whether a loop keeps tensors, which a probe's short loops would not show."""
+
+
+class Growth(NamedTuple):
+    """Memory that each turn of a loop leaves behind."""
+
+    bytes_per_step: int
+    steps_seen: int
+    steps_planned: int | None
+    """None if the script was stopped before its end, which is then not known."""
+    highest_bytes: int
+    """The most that was alive in the last step seen."""
+    source: str
+    """The line that makes most of what is kept."""
+    evaluation_bytes_per_step: int = 0
+    """How fast the peak rises, if the loop only evaluates. Such a loop is run to its end, so that counts as needed."""
+
+    @property
+    def final_bytes(self) -> int:
+        """The peak of the whole evaluation. The last batch seen may only have been read ahead, so it counts again."""
+        unseen_steps = max(0, (self.steps_planned or 0) - self.steps_seen)
+        return self.highest_bytes + (unseen_steps + bool(unseen_steps)) * self.evaluation_bytes_per_step
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How much of a user's program ran."""
+
+    optimizer_steps: int
+    evaluation_batches: int
+    shortened: bool
+    stopped_at: str | None
+    """None if it ran to its end."""
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Allocations are numbered from 0. An event is `n` when number `n` is made, and `~n` when it is freed."""
+
+    batch_size: int
+    sizes: list[int | Workspace]
+    roles: list[Role]
+    warm_up: list[int]
+    """Moving the model to the GPU, and the first steps, which create the optimizer's state."""
+    steady_step: list[int]
+    """One later step. A long run repeats it."""
+    handovers: list[tuple[int, int]]
+    """`(new, old)`: the steady step leaves `new` alive, and its next repeat frees that where this one freed `old`."""
+    size_limits: list[SizeLimit] = field(default_factory=list)
+    portability: Portability = Portability.ANY_CARD
+    sample: str = ""
+    notes: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()
+    """Reasons why the real job could need more than this. With any of them, the verdict is never `fits`."""
+    layers: tuple["LayerUsage", ...] = ()
+    origins: tuple[Origin, ...] = ()
+    """One for each allocation, if they were asked for."""
+    ending: list[int] = field(default_factory=list)
+    """What a script does after the steady step, such as validation."""
+    placements: dict[int, Placement] = field(default_factory=dict)
+    """For the allocations that are not on the default stream, or belong to a CUDA graph."""
+    cache_flushes: frozenset[int] = frozenset()
+    """Empty allocations that stand for a call of `torch.cuda.empty_cache`."""
+    usage: Usage = field(default_factory=Usage)
+    growths: tuple[Growth, ...] = ()
+    reach: Reach | None = None
+
+    def highest_tensor_bytes(self) -> int:
+        """A rough peak that needs no card."""
+        sizes = [size if isinstance(size, int) else 0 for size in self.sizes]
+        events = chain(self.warm_up, self.steady_step, self.ending)
+        return max(accumulate(sizes[event] if event >= 0 else -sizes[~event] for event in events), default=0)
+
+    @property
+    def broken_limit(self) -> SizeLimit | None:
+        return next((limit for limit in self.size_limits if limit.used > limit.bound), None)
+
+
+@dataclass(frozen=True)
+class LayerUsage:
+    """One module with its children. `activation_bytes` is the most that tensors made in its forward hold at once."""
+
+    name: str
+    type: str
+    parameters: int
+    activation_bytes: int

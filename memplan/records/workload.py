@@ -1,0 +1,118 @@
+"""What the user wants to run, as plain data."""
+
+from collections.abc import Callable, Collection
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+from memplan.allocator.settings import AllocatorSettings
+from memplan.errors import BadInputError
+from memplan.records.command import Command
+from memplan.records.counts import checked_count
+
+PRECISIONS = ("fp32", "fp16", "bf16", "fp16-true", "bf16-true")
+OPTIMIZERS = ("adamw", "adam", "adamw-fused", "sgd", "sgd-plain", "rmsprop")
+MODES = ("train", "infer")
+STRATEGIES = ("ddp", "fsdp")
+
+_MOST_GPUS = 2**17
+
+
+@dataclass(frozen=True)
+class Task:
+    """What a factory returns when memplan cannot guess the batch or the loss.
+
+    `make_batch(batch_size, device)` builds one batch, and `loss(model, batch)` returns a scalar tensor.
+    """
+
+    model: Any
+    make_batch: Callable[[int, Any], Any]
+    loss: Callable[[Any, Any], Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A model and the way it is run: everything that decides its memory but the batch size and the card."""
+
+    model: str | Callable[[], Any] | Command
+    _: KW_ONLY
+    precision: str = "fp32"
+    optimizer: str = "adamw"
+    mode: str = "train"
+    input_shape: tuple[int, ...] | None = None
+    seq_len: int | None = None
+    channels_last: bool = False
+    checkpointing: bool = False
+    cudnn_benchmark: bool = False
+    accumulate: int = 1
+    lora_rank: int | None = None
+    alloc_conf: str | None = None
+    strategy: str | None = None
+    gpus: int = 1
+    """How many ranks there are. A batch size is always that of one of them."""
+    compile: bool = False
+    cuda_graph: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_model()
+        _check_choice("precision", self.precision, PRECISIONS)
+        _check_choice("optimizer", self.optimizer, OPTIMIZERS)
+        _check_choice("mode", self.mode, MODES)
+        object.__setattr__(self, "accumulate", checked_count("--accumulate", self.accumulate))
+        if self.seq_len is not None:
+            object.__setattr__(self, "seq_len", checked_count("--seq-len", self.seq_len))
+        if self.lora_rank is not None:
+            object.__setattr__(self, "lora_rank", checked_count("--lora-rank", self.lora_rank))
+        if self.input_shape is not None:
+            object.__setattr__(self, "input_shape", _checked_shape(self.input_shape))
+            if self.seq_len is not None:
+                raise BadInputError("Give --input-shape (numbers) or --seq-len (tokens), not both.")
+        AllocatorSettings.parse(self.alloc_conf)
+        object.__setattr__(self, "gpus", checked_count("--gpus", self.gpus))
+        if self.gpus > _MOST_GPUS:
+            raise BadInputError(f"--gpus can be at most {_MOST_GPUS:,}.")
+        if self.strategy is not None:
+            _check_choice("strategy", self.strategy, STRATEGIES)
+        elif self.gpus > 1:
+            raise BadInputError("--gpus needs --strategy ddp or fsdp. To choose the card, use --gpu.")
+        if self.strategy == "fsdp" and self.cuda_graph:
+            raise BadInputError("--cuda-graph cannot capture FSDP, which frees and gathers weights in every step.")
+
+    def _check_model(self) -> None:
+        if self.command:
+            if changed := [field.name for field in fields(self)[1:] if getattr(self, field.name) != field.default]:
+                raise BadInputError(f"A program decides its own {changed[0]}: set that in the program itself.")
+            return
+        if hasattr(self.model, "named_parameters") or isinstance(self.model, Task):
+            raise BadInputError("Pass a function that builds the model, such as `lambda: Net()`, not the model itself.")
+        if not callable(self.model) and not (isinstance(self.model, str) and self.model.strip()):
+            raise BadInputError(f"The model must be a name or a function that builds it, not {self.model!r}.")
+
+    @property
+    def command(self) -> Command | None:
+        return self.model if isinstance(self.model, Command) else None
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.model, str | Command):
+            return str(self.model)
+        return getattr(self.model, "__name__", type(self.model).__name__)
+
+    @property
+    def is_training(self) -> bool:
+        return self.mode == "train"
+
+    @property
+    def number_format(self) -> str:
+        """`fp32`, `fp16` or `bf16`: what the card must support, whether by autocast or by cast weights."""
+        return self.precision.removesuffix("-true")
+
+
+def _checked_shape(shape: object) -> tuple[int, ...]:
+    if not isinstance(shape, tuple | list) or not shape:
+        raise BadInputError(f"--input-shape must list the sizes of one sample, such as 3,224,224, not {shape!r}.")
+    return tuple(checked_count("Each size in --input-shape", size) for size in shape)
+
+
+def _check_choice(field: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise BadInputError(f"Unknown {field} {value!r}. Choose from {', '.join(choices)}.")

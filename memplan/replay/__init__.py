@@ -1,0 +1,1 @@
+"""A trace played through the allocator, under one card's cap."""

@@ -1,0 +1,50 @@
+"""Feeds a trace's events to an allocator."""
+
+from collections.abc import Iterable, Mapping
+
+from memplan.allocator.caching import CachingAllocator
+from memplan.allocator.pool import Block
+from memplan.kernels import Workspace
+from memplan.records.trace import Trace
+
+
+class Player:
+    def __init__(
+        self, allocator: CachingAllocator, trace: Trace, sizes: list[int], optional: Mapping[int, Workspace]
+    ) -> None:
+        self.allocator, self.trace, self.sizes, self._optional = allocator, trace, list(sizes), optional
+        self.held: list[Block | None] = [None] * (len(sizes) + 1)  # the last stays empty, for NOTHING
+        self.abandoned: set[Workspace] = set()
+        self.failed: int | None = None
+
+    def play(self, events: Iterable[int]) -> bool:
+        """False once an allocation that the program cannot do without has failed."""
+        allocate, free, placements = self.allocator.allocate, self.allocator.free, self.trace.placements
+        held, sizes = self.held, self.sizes
+        for event in events:
+            if event < 0:
+                if block := held[~event]:
+                    free(block, placements.get(~event) if placements else None)
+            elif sizes[event]:
+                held[event] = block = allocate(sizes[event], placements.get(event) if placements else None)
+                if block is None:
+                    if event not in self._optional:
+                        self.failed = event
+                        return False
+                    self._abandon(self._optional[event])
+            else:
+                held[event] = None
+                if event in self.trace.cache_flushes:
+                    self.allocator.empty_cache()
+        return True
+
+    def hand_over(self, handovers: Iterable[tuple[int, int]]) -> None:
+        for new, old in handovers:
+            self.held[old] = self.held[new]
+
+    def _abandon(self, workspace: Workspace) -> None:
+        """cuDNN remembers the plan that worked, and uses it for every convolution of that shape."""
+        self.abandoned.add(workspace)
+        for number, other in self._optional.items():
+            if other == workspace:
+                self.sizes[number] = 0

@@ -1,0 +1,141 @@
+"""Runs a trace through the allocator, under one card's cap, for as many steps as a real run would be given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gpu_catalog import Architecture
+from memplan.allocator import AddressSpace, AllocatorSettings, DriverAddresses, block_size, make_allocator
+from memplan.kernels import ConvolutionWorkspace, Workspace
+from memplan.records.trace import Role, Trace
+from memplan.replay.history import Moment, history_of
+from memplan.replay.player import Player
+
+SURVIVAL_STEPS = 30
+"""A batch fits if it survives this many steps. Fragmentation drifts, so the first few are not enough."""
+_LONG_RUN_STEPS, _RIVAL_STEPS = 300, 3
+# Where one convolution is this share of all that is alive, as in inference, one workspace can decide the outcome.
+_FRAGILE_SHARE = 0.25
+_RIVALS, _RIVALS_IF_FRAGILE = 6, 40
+
+Addresses = Callable[[], AddressSpace]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    abandoned: frozenset[Workspace]
+    """Convolution workspaces that could not be had, and for which cuDNN fell back on a plan that needs none."""
+    failed: int | None
+    """The allocation that ran out of memory."""
+
+    @property
+    def survived(self) -> bool:
+        return self.failed is None
+
+
+class Replay:
+    """One trace, with its workspaces sized for one architecture."""
+
+    def __init__(self, trace: Trace, architecture: Architecture, settings: AllocatorSettings) -> None:
+        self.trace, self._architecture, self._settings = trace, architecture, settings
+        block_sizes = {size: block_size(_bytes_of(size, architecture)) for size in set(trace.sizes)}
+        self._sizes = [block_sizes[size] for size in trace.sizes]
+        self._convolutions = {n: size for n, size in enumerate(trace.sizes) if isinstance(size, ConvolutionWorkspace)}
+        # Nobody has measured whether AMD's library also falls back on leaner plans.
+        self._optional = {} if architecture.is_amd else self._convolutions
+        self._outcomes: dict[tuple[int, object, bool], Outcome] = {}
+        parts = trace.warm_up, trace.steady_step, trace.ending
+        self._warm_up, self._steady_step, self._ending = map(self._without_empty, parts)
+        self._events = self._warm_up + self._steady_step + self._ending
+        self.least_bytes = self._highest_point(set(self._optional.values()))[0]
+        """What the tensors alone need, with no optional workspace and no fragmentation."""
+
+    def survives(self, cap_bytes: int, addresses: Addresses = DriverAddresses, *, is_long: bool = False) -> bool:
+        return self.least_bytes <= cap_bytes and self.run(cap_bytes, addresses, is_long=is_long).survived
+
+    def run(self, cap_bytes: int, addresses: Addresses = DriverAddresses, *, is_long: bool = False) -> Outcome:
+        """A long run goes on past the usual steps for as long as the allocator keeps asking the driver for memory."""
+        key = cap_bytes, addresses, is_long
+        if key not in self._outcomes:
+            player = self._player(cap_bytes, addresses, self._sizes)
+            self._outcomes[key] = self._run(player, _LONG_RUN_STEPS if is_long else SURVIVAL_STEPS)
+        return self._outcomes[key]
+
+    def rivals_survive(self, cap_bytes: int) -> bool:
+        """Whether the first steps would also survive had cuDNN picked other plans than its usual ones."""
+        shapes = set(self._convolutions.values())
+        largest_bytes = max((shape.operand_bytes for shape in shapes), default=0)
+        is_fragile = largest_bytes > _FRAGILE_SHARE * self.least_bytes
+        for rival in range(_RIVALS_IF_FRAGILE if is_fragile else _RIVALS if shapes else 0):
+            sizes, guesses = (
+                list(self._sizes),
+                {shape: shape.rival_bytes(self._architecture, rival) for shape in shapes},
+            )
+            for number, shape in self._convolutions.items():
+                sizes[number] = block_size(guesses[shape])
+            if not self._run(self._player(cap_bytes, DriverAddresses, sizes), _RIVAL_STEPS).survived:
+                return False
+        return True
+
+    def history(self, cap_bytes: int) -> list[Moment]:
+        """What the allocator does in the warm-up, one steady step and the ending, up to a failure if there is one."""
+        return history_of(self._player(cap_bytes, DriverAddresses, self._sizes), self._events)
+
+    def _run(self, player: Player, steps: int) -> Outcome:
+        allocator, survived, states = player.allocator, player.play(self._warm_up), set()
+        reservations: list[int] = []
+        for step in range(1, steps):
+            reservations.append(allocator.reservations)
+            if step >= SURVIVAL_STEPS and reservations[-SURVIVAL_STEPS // 2] == allocator.reservations:
+                break
+            survived = survived and player.play(self._steady_step)
+            player.hand_over(self.trace.handovers)
+            # A state that was seen before will only repeat the steps since. Small blocks are left out of it:
+            # they go on shuffling for long, within segments that they already have.
+            totals = allocator.reserved_bytes, allocator.allocated_bytes, len(player.abandoned)
+            state = (*totals, *allocator.free_large_blocks())
+            if not survived or state in states:
+                break
+            states.add(state)
+        if survived:
+            player.play(self._ending)
+        peaks = allocator.peak_allocated_bytes, allocator.peak_reserved_bytes
+        return Outcome(*peaks, frozenset(player.abandoned), player.failed)
+
+    def _player(self, cap_bytes: int, addresses: Addresses, sizes: list[int]) -> Player:
+        return Player(make_allocator(self._settings, addresses(), cap_bytes), self.trace, sizes, self._optional)
+
+    def last_before_peak(self, outcome: Outcome) -> int | None:
+        """The allocation that brings memory to its highest point."""
+        _, events = self._highest_point(outcome.abandoned)
+        return next((event for event in reversed(events) if event >= 0 and self._sizes[event]), None)
+
+    def bytes_by_role(self, outcome: Outcome) -> dict[Role, int]:
+        """What is alive at the moment when most is."""
+        _, events = self._highest_point(outcome.abandoned)
+        totals = dict.fromkeys(Role, 0)
+        for event in events:
+            number = max(event, ~event)
+            totals[self.trace.roles[number]] += self._sizes[number] if event >= 0 else -self._sizes[number]
+        return totals
+
+    def _highest_point(self, left_out: set[Workspace] | frozenset[Workspace]) -> tuple[int, list[int]]:
+        """The most bytes alive at once, and the events that lead there."""
+        skipped = {number for number, workspace in self._optional.items() if workspace in left_out}
+        events = [event for event in self._events if event not in skipped and ~event not in skipped]
+        sizes, alive, highest, position = self._sizes, 0, 0, 0
+        for index, event in enumerate(events):
+            alive += sizes[event] if event >= 0 else -sizes[~event]
+            if alive >= highest:
+                highest, position = alive, index + 1
+        return highest, events[:position]
+
+    def _without_empty(self, events: list[int]) -> list[int]:
+        """A convolution stays, as it may have a workspace under another plan."""
+        sizes, kept = self._sizes, self.trace.cache_flushes | self._convolutions.keys()
+        return [event for event in events if sizes[number := event if event >= 0 else ~event] or number in kept]
+
+
+def _bytes_of(size: int | Workspace, architecture: Architecture) -> int:
+    return size if isinstance(size, int) else size.size_bytes(architecture)

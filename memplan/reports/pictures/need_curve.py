@@ -1,0 +1,56 @@
+"""How the need grows with the batch size, and which cards it passes on the way."""
+
+from dataclasses import dataclass
+
+from gpu_catalog import GIB, Card, load_catalog
+from memplan.cards.targets import Target
+from memplan.errors import BadInputError, CouldNotTellError
+from memplan.planning.replays import least_cap_bytes, replay_on
+from memplan.records.counts import LARGEST_COUNT
+from memplan.records.results import Estimate
+from memplan.tracing.traces import Traces
+
+_POINTS = 5
+_COMMON_CARD_BYTES = 16 * GIB
+_REACH = 1.7
+"""How far the curve goes, as a multiple of the need or of the largest card asked about."""
+
+
+@dataclass(frozen=True)
+class NeedCurve:
+    needs: dict[int, int]
+    """Bytes by batch size. All but the estimate's own are extrapolated."""
+    other_cards: list[Card]
+
+
+def need_curve(estimate: Estimate, target: Target, traces: Traces, largest_card_bytes: int) -> NeedCurve | None:
+    """None for a job that runs at no other batch size."""
+    assert estimate.needed_bytes is not None
+    workload, batch_size = traces.workload, estimate.batch_size
+    if workload.command and not workload.command.takes_batch:
+        return None
+    top_bytes = _REACH * max(estimate.needed_bytes, largest_card_bytes or _COMMON_CARD_BYTES)
+    try:
+        low, high = (
+            replay_on(target, traces.guessed(target.card, size), workload).least_bytes
+            for size in (batch_size + 1, 2 * batch_size + 2)
+        )
+        slope = max(1.0, (high - low) / (batch_size + 1))
+        last = min(LARGEST_COUNT, batch_size + max(2, int((top_bytes - estimate.needed_bytes) / slope)))
+        sizes = {max(2, last * point // _POINTS) for point in range(_POINTS + 1)} - {batch_size}
+        replays = {size: replay_on(target, traces.guessed(target.card, size), workload) for size in sizes}
+    except (BadInputError, CouldNotTellError):
+        return None
+    needs = {size: least_cap_bytes(replay) + target.overhead_bytes for size, replay in replays.items()}
+    needs = dict(sorted((needs | {batch_size: estimate.needed_bytes}).items()))
+    return NeedCurve(needs, _one_card_of_each_size(target.card, workload.number_format, max(needs.values())))
+
+
+def _one_card_of_each_size(like: Card, number_format: str, most_bytes: int) -> list[Card]:
+    """The one with least memory, so that the line holds for the others."""
+    cards = [
+        card
+        for card in load_catalog()
+        if card.vendor == like.vendor and number_format in card.precisions and card.capacity_bytes <= most_bytes
+    ]
+    return list({card.sold_as_gb: card for card in sorted(cards, key=lambda card: -card.capacity_bytes)}.values())

@@ -1,0 +1,67 @@
+"""One page that needs no network and runs no script."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+
+from memplan.records.results import Estimate, Fit
+from memplan.records.trace import Trace
+from memplan.replay.history import Moment
+from memplan.reports.estimate import PARTS, VERDICT_WORDS, verdict_text
+from memplan.reports.pictures.charts import COLOURS, batch_chart, step_chart
+from memplan.reports.pictures.need_curve import NeedCurve
+from memplan.reports.pictures.playback import Playback
+from memplan.reports.pictures.timeline import timeline_of
+from memplan.reports.program import render_program
+from memplan.reports.text import batch_text, card_label, describe_workload, printable, size
+
+_LARGEST_TENSORS = 12
+
+
+def render_page(estimate: Estimate, playback: Playback | None, growth: NeedCurve | None, fits: Sequence[Fit]) -> str:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters.update(size=size, printable=printable, card_label=card_label)
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
+    workload = estimate.workload
+    description = describe_workload(workload, estimate.sample, f"batch {batch_text(workload, estimate.batch_size)}")
+    return template.render(
+        estimate=estimate,
+        fits=fits,
+        details=description.removeprefix(workload.name).lstrip(":, "),
+        verdict=VERDICT_WORDS[estimate.verdict].capitalize() if estimate.verdict else "",
+        program=render_program(estimate),
+        summary=verdict_text(estimate),
+        assumptions=dict.fromkeys(note for answer in (*fits, estimate) for note in answer.assumptions),
+        run=playback and _run(estimate, playback),
+        batch_chart=growth and batch_chart(growth, estimate, fits),
+    )
+
+
+def _run(estimate: Estimate, playback: Playback) -> dict[str, Any]:
+    assert estimate.breakdown is not None
+    alive, sizes = playback.alive_at_peak(), asdict(estimate.breakdown)
+    timeline = timeline_of(playback)
+    peak_bytes = sum(moment.size_bytes for moment in alive)
+    return {
+        "parts": [{"name": PARTS[key][0], "colour": colour, "bytes": sizes[key]} for key, colour in COLOURS.items()],
+        "step_chart": step_chart(timeline, estimate, playback.target.overhead_bytes),
+        "peak_bytes": peak_bytes,
+        "peaks_in_warm_up": peak_bytes > 1.01 * max(sample.allocated_bytes for sample in timeline.samples),
+        "tensor_count": len(alive),
+        "tensors": [_tensor(moment, playback.trace) for moment in alive[:_LARGEST_TENSORS]],
+    }
+
+
+def _tensor(moment: Moment, trace: Trace) -> dict[str, Any]:
+    origin, part = trace.origins[moment.number], f"{trace.roles[moment.number]}_bytes"
+    return {
+        "bytes": moment.size_bytes,
+        "origin": origin,
+        "operator": re.sub(r"^aten\.(\w+)\.\w+$", r"\1", origin.operator),
+        "role": PARTS[part][0],
+        "colour": COLOURS[part],
+    }

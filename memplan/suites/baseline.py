@@ -1,0 +1,75 @@
+"""Compares a check with the `--json` result of an earlier one."""
+
+import json
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gpu_catalog import MIB
+from memplan.errors import BadInputError
+from memplan.files.source import Source
+from memplan.records.results import SCHEMA
+from memplan.suites.check import Check, Row
+
+_LARGEST_BYTES = 256 * MIB
+
+
+@dataclass(frozen=True, eq=False)
+class EarlierRow:
+    name: str
+    card: str
+    profile: str
+    variant: str
+    needed_bytes: int | None
+
+
+def read_baseline(path: Path) -> list[EarlierRow]:
+    source = Source.read(path, _LARGEST_BYTES)
+    try:
+        document = json.loads(source.text)
+    except (ValueError, RecursionError) as error:
+        raise BadInputError(f"{path} is not valid JSON: {error}.") from None
+    try:
+        if document["schema"] > SCHEMA:
+            raise BadInputError(f"{path} was written by a newer release of memplan.")
+        return [_earlier_row(entry) for entry in document["entries"]]
+    except (KeyError, TypeError, AttributeError):
+        raise BadInputError(f"{path} is not a result of `memplan check --json`.") from None
+
+
+def compare(check: Check, earlier: Sequence[EarlierRow]) -> Check:
+    """Rows are paired by name and card: first where file and variant agree too, then the rest in their order."""
+    paired: dict[int, EarlierRow] = {}
+    for length in (4, 3, 2):
+        taken = set(paired.values())
+        waiting: dict[tuple[str, ...], deque[EarlierRow]] = defaultdict(deque)
+        for old in earlier:
+            if old not in taken:
+                waiting[(old.name, old.card, old.profile, old.variant)[:length]].append(old)
+        for number, row in enumerate(check.rows):
+            if number not in paired and (candidates := waiting[_key(row)[:length]]):
+                paired[number] = candidates.popleft()
+    if check.gate.max_growth is not None and not paired:
+        raise BadInputError("The baseline has none of these entries on these cards, so growth cannot be judged.")
+    rows = [
+        replace(row, baseline_needed_bytes=paired[number].needed_bytes) if number in paired else row
+        for number, row in enumerate(check.rows)
+    ]
+    names, profiles = {row.entry.run.name for row in rows}, {row.profile.as_posix() for row in rows}
+    removed = dict.fromkeys(old.name for old in earlier if old.name not in names and old.profile in profiles)
+    return replace(check, rows=rows, has_baseline=True, removed=list(removed))
+
+
+def _key(row: Row) -> tuple[str, ...]:
+    return row.entry.run.name, row.card_label, row.profile.as_posix(), row.entry.run.variant
+
+
+def _earlier_row(entry: dict[str, Any]) -> EarlierRow:
+    needed_bytes = entry["needed_bytes"]
+    if not isinstance(needed_bytes, int | None):
+        raise TypeError
+    texts = entry["name"], entry.get("gpu_mem") or entry["gpu"], entry.get("profile", ""), entry.get("variant", "")
+    name, card, profile, variant = map(str, texts)
+    return EarlierRow(name, card, profile, variant, needed_bytes)

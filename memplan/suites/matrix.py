@@ -1,0 +1,95 @@
+"""Models by cards by precisions by modes: the largest batch of each, or its memory at given batch sizes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from memplan.errors import BadInputError
+from memplan.records.results import Estimate, Fit, Probe, ProbeOutcome, Verdict
+from memplan.records.workload import Workload
+from memplan.suites.questions import CardChoice, Question
+from memplan.suites.survey import Survey
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatrixCell:
+    workload: Workload
+    card_label: str
+    given_batch_size: int | None
+    answer: Estimate | Fit | None = None
+    """None if the card lacks the precision."""
+    reason: str = ""
+    gain: float | None = None
+    """Over fp32: how many times the batch fits, or at a given batch, how many times less memory it needs."""
+    speed_up: float | None = None
+    """Over fp32, in samples a second."""
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return self.answer.verdict if self.answer else None
+
+    @property
+    def timing(self) -> Probe | None:
+        """The probe that ran the given or recommended batch."""
+        if self.answer is None:
+            return None
+        ran = (probe for probe in self.answer.probes if probe.outcome is ProbeOutcome.FITS)
+        return next((probe for probe in ran if probe.batch_size == self.answer.batch_size), None)
+
+
+def build_matrix(
+    workloads: Sequence[Workload],
+    cards: Sequence[CardChoice],
+    batch_sizes: Sequence[int],
+    multiple_of: int,
+    survey: Survey,
+) -> list[MatrixCell]:
+    """Cells come in the order of the workloads, but with the precisions of one case side by side."""
+    families: dict[Workload, list[Workload]] = {}
+    for workload in dict.fromkeys(workloads):
+        families.setdefault(_in_fp32(workload), []).append(workload)
+    sizes: Sequence[int | None] = batch_sizes or [None]
+    posed = [
+        _posed(workload, card, batch_size, multiple_of)
+        for family, card, batch_size in product(families.values(), cards, sizes)
+        for workload in family
+    ]
+    survey.prepare([question for _, question in posed if question], probed=True)
+    cells = [_answered(cell, question, survey) if question else cell for cell, question in posed]
+    by_case = {(cell.workload, cell.card_label, cell.given_batch_size): cell for cell in cells}
+    return [_compared(c, by_case.get((_in_fp32(c.workload), c.card_label, c.given_batch_size))) for c in cells]
+
+
+def _in_fp32(workload: Workload) -> Workload:
+    return replace(workload, precision="fp32")
+
+
+def _posed(
+    workload: Workload, card: CardChoice, batch_size: int | None, multiple_of: int
+) -> tuple[MatrixCell, Question | None]:
+    cell = MatrixCell(workload=workload, card_label=card.label, given_batch_size=batch_size)
+    try:
+        return cell, Question(workload, card.hardware(workload), batch_size, multiple_of)
+    except BadInputError as error:
+        return replace(cell, reason=str(error)), None
+
+
+def _answered(cell: MatrixCell, question: Question, survey: Survey) -> MatrixCell:
+    answer = survey.estimate(question, probed=True) if question.batch_size else survey.fit(question, probed=True)
+    return replace(cell, answer=answer, reason=answer.reason)
+
+
+def _compared(cell: MatrixCell, fp32: MatrixCell | None) -> MatrixCell:
+    if fp32 is None or fp32 is cell or Verdict.UNKNOWN in (cell.verdict, fp32.verdict):
+        return cell
+    gain = None
+    if isinstance(cell.answer, Fit) and isinstance(fp32.answer, Fit):
+        gain = _ratio(cell.answer.max_batch_size, fp32.answer.max_batch_size)
+    elif cell.answer and fp32.answer:
+        gain = _ratio(fp32.answer.needed_bytes, cell.answer.needed_bytes)
+    speeds = [each.timing.samples_per_second if each.timing else None for each in (cell, fp32)]
+    return replace(cell, gain=gain, speed_up=_ratio(*speeds))
+
+
+def _ratio(numerator: float | None, denominator: float | None) -> float | None:
+    return numerator / denominator if numerator and denominator else None

@@ -1,0 +1,65 @@
+"""A question as plain data, which can be compared, kept and sent to another process."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpu_catalog import parse_sold_size
+from memplan.cards.targets import NO_CARD_NAMED, Hardware, resolve_hardware
+from memplan.errors import BadInputError
+from memplan.measuring.prober import Prober
+from memplan.planning.estimate import estimate_on
+from memplan.planning.fit import fit_on
+from memplan.records.results import Estimate, Fit
+from memplan.records.workload import Workload
+from memplan.tracing.traces import Traces
+
+Reply = Estimate | Fit | BadInputError
+_ANY_WORKLOAD = Workload("any")
+
+
+@dataclass(frozen=True)
+class CardChoice:
+    """A card by name, or a size, or with neither the local GPU; and how much of it a job may use."""
+
+    name: str | None = None
+    size: str | None = None
+    allocator_cap: str | None = None
+    reserve: str = "0"
+    margin: float | None = None
+
+    def hardware(self, workload: Workload = _ANY_WORKLOAD) -> Hardware:
+        found = resolve_hardware(workload, self.name, self.size, self.allocator_cap, self.reserve, self.margin)
+        if found is None:
+            raise BadInputError(NO_CARD_NAMED)
+        return found
+
+    @property
+    def label(self) -> str:
+        """The same however the card or size was spelled."""
+        if self.size is None:
+            return self.hardware().targets[0].card.id
+        gigabytes = parse_sold_size(self.size)
+        return self.size.replace(" ", "") if gigabytes is None else f"{gigabytes:g}GB"
+
+
+class Question(NamedTuple):
+    workload: Workload
+    hardware: Hardware
+    batch_size: int | None = None
+    """None asks for the largest."""
+    multiple_of: int = 1
+
+    def largest(self, multiple_of: int) -> "Question":
+        return self._replace(batch_size=None, multiple_of=multiple_of)
+
+    def at(self, batch_size: int) -> "Question":
+        return Question(self.workload, self.hardware, batch_size)
+
+    def ask(self, traces: Traces, prober: Prober | None = None) -> Reply:
+        """Bad input is a reply too, since it need not spoil the other questions."""
+        try:
+            if self.batch_size is None:
+                return fit_on(self.hardware, traces, self.multiple_of, prober)
+            return estimate_on(self.hardware, traces, self.batch_size, prober)
+        except BadInputError as error:
+            return error

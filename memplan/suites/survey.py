@@ -1,0 +1,112 @@
+"""Many questions at once: each is answered once, each workload is traced once, and all run side by side."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+
+from memplan.child.threads import default_jobs, run_all
+from memplan.errors import BadInputError
+from memplan.measuring.gpu_pool import GpuPool
+from memplan.records.results import Estimate, Fit, Verdict
+from memplan.records.workload import Workload
+from memplan.suites.helpers import Lanes
+from memplan.suites.questions import Question, Reply
+from memplan.tracing.traces import Traces
+
+OnCount = Callable[[int, int, str], None]
+"""Receives how many questions are answered, how many there are, and a line that says what is being done."""
+
+
+class Survey:
+    """With stations, `probed=True` also runs a question on a real GPU. Without them it changes nothing."""
+
+    def __init__(
+        self, jobs: int | None = None, stations: GpuPool | None = None, on_count: OnCount | None = None
+    ) -> None:
+        self._jobs, self._stations, self._on_count = jobs or default_jobs(), stations, on_count
+        self._traces: dict[Workload, Traces] = {}
+        self._predicted: dict[Question, Reply] = {}
+        self._confirmed: dict[Question, Reply] = {}
+        self._total = 0
+        self._lanes = Lanes()
+
+    def close(self) -> None:
+        self._lanes.close()
+
+    def prepare(self, questions: Iterable[Question], *, probed: bool = False) -> None:
+        """Answer these in parallel, for `estimate` and `fit` to find."""
+        questions = list(dict.fromkeys(questions))
+        by_workload: dict[Workload, list[Question]] = {}
+        for question in questions:
+            if question not in self._predicted:
+                by_workload.setdefault(question.workload, []).append(question)
+        unconfirmed = [q for q in questions if q not in self._confirmed] if probed and self._stations else []
+        self._total += sum(map(len, by_workload.values())) + len(unconfirmed)
+        # Training takes longest, so it starts first and the lanes end together.
+        groups = sorted(by_workload.values(), key=lambda group: not group[0].workload.is_training)
+        run_all([partial(self._predict, group) for group in groups], self._jobs)
+        if self._stations:
+            # More lanes than GPUs, so that a question which waits for one kind does not keep another kind idle.
+            run_all([partial(self._confirm, question) for question in unconfirmed], 4 * self._stations.slots)
+
+    def estimate(self, question: Question, *, probed: bool = False) -> Estimate:
+        answer = self._answer(question, probed)
+        assert isinstance(answer, Estimate)
+        return answer
+
+    def fit(self, question: Question, *, probed: bool = False) -> Fit:
+        answer = self._answer(question, probed)
+        assert isinstance(answer, Fit)
+        return answer
+
+    def _answer(self, question: Question, probed: bool) -> Estimate | Fit:
+        answers = self._confirmed if probed and self._stations else self._predicted
+        if question not in answers:
+            self.prepare([question], probed=probed)
+        if isinstance(answer := answers[question], BadInputError):
+            raise answer
+        return answer
+
+    def _predict(self, questions: list[Question]) -> None:
+        # The largest card goes first: a trace that shows sizes to be linear up to its limit serves the smaller ones.
+        questions.sort(key=lambda question: -question.hardware.targets[0].cap_bytes)
+        workload, waiting = questions[0].workload, iter(questions)
+
+        def receive(reply: Reply) -> None:
+            self._predicted[next(waiting)] = reply
+            self._say(f"Tracing {workload.name}")
+
+        self._say(f"Tracing {workload.name}")
+        self._traces[workload] = self._lanes.ask(questions, self._traces.get(workload) or Traces(workload), receive)
+
+    def _confirm(self, question: Question) -> None:
+        assert self._stations is not None
+        predicted = self._predicted[question]
+        if isinstance(predicted, BadInputError) or _is_hopeless(predicted):
+            self._confirmed[question] = predicted
+            return
+        target = question.hardware.target_of(predicted.gpu)
+        name = question.workload.name
+        with self._stations.lend(question.workload, target, lambda line: self._say(f"{name}: {line}")) as prober:
+            self._confirmed[question] = _unknown_if_cut_short(question.ask(self._traces[question.workload], prober))
+
+    def _say(self, line: str) -> None:
+        if self._on_count:
+            self._on_count(len(self._predicted) + len(self._confirmed), self._total, line)
+
+
+def _is_hopeless(predicted: Estimate | Fit) -> bool:
+    """A probe builds the real weights on the host, which a model far too large for the card may bring down."""
+    breakdown = predicted.breakdown if isinstance(predicted, Estimate) else None
+    return breakdown is not None and breakdown.parameters_bytes > (predicted.available_bytes or 0)
+
+
+def _unknown_if_cut_short(answer: Reply) -> Reply:
+    """A probe that failed or was pre-empted is evidence of nothing, not even of the OOM that was predicted."""
+    if isinstance(answer, BadInputError) or answer.verdict is Verdict.UNKNOWN:
+        return answer
+    failed = next((probe for probe in answer.probes if not probe.is_conclusive), None)
+    if failed is None:
+        return answer
+    reason = f"The answer is unconfirmed: the probe of batch {failed.batch_size} {failed.detail.rstrip('.')}."
+    return replace(answer, verdict=Verdict.UNKNOWN, reason=reason)

@@ -1,0 +1,203 @@
+"""What has to change in a profile for it to run on a card, and no more than that."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from memplan.config.reader import Config
+from memplan.errors import BadInputError
+from memplan.files.location import Spot
+from memplan.files.source import Source
+from memplan.profiles.entries import Entry, interpret
+from memplan.profiles.formats import Profile, read_profile
+from memplan.profiles.fp16_switch import Switch, find_switch, fp16_flags_by_program
+from memplan.profiles.invocation import Changes
+from memplan.records.results import Verdict
+from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size
+from memplan.suites.check import Case, Row, judge_cases
+from memplan.suites.questions import CardChoice, Question
+from memplan.suites.survey import Survey
+
+
+@dataclass(eq=False)
+class Decision:
+    """What becomes of one run."""
+
+    before: Row
+    current: Row
+    """The same, or after the switch to fp16."""
+    batch_size: int | None
+    switch: str = ""
+    is_dropped: bool = False
+    remark: str = ""
+    obstacle: str = ""
+    """Why it stays too large."""
+
+    @property
+    def entry(self) -> Entry:
+        return self.current.entry
+
+    @property
+    def remaining_verdict(self) -> Verdict | None:
+        """Of a run that is still too large."""
+        if not self.obstacle:
+            return None
+        return self.current.verdict_as_read if self.batch_size == self.entry.batch_size else Verdict.TIGHT
+
+    @property
+    def is_changed(self) -> bool:
+        return self.is_dropped or bool(self.switch) or self.batch_size != self.before.entry.batch_size
+
+
+@dataclass(frozen=True)
+class Trim:
+    profile: Path
+    output: Path
+    card_label: str
+    decisions: list[Decision]
+    content: bytes = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Trimmer:
+    profile: Profile
+    config: Config
+    survey: Survey
+    rounding: Rounding
+    prefer_fp16: bool = False
+
+    def trim(self, card: CardChoice, output: Path) -> Trim:
+        decisions = [Decision(row, row, row.entry.batch_size) for row in self._judge(self.profile.entries, card)]
+        changes = Changes()
+        if self.prefer_fp16:
+            self._switch_to_fp16(decisions, card, changes)
+        searches = [self._search(d) for d in decisions if d.current.is_too_large]
+        prepare_searches(searches, self.survey, self.rounding)
+        self._drop_hopeless(decisions, changes)
+        for spot, group in _batch_groups([decision for decision in decisions if not decision.is_dropped]):
+            self._lower_batch(spot, group, changes)
+        if all(decision.is_dropped or decision.entry.skip for decision in decisions) and changes.drops:
+            raise BadInputError(f"No entry of {self.profile.source.path} can run on {card.label}, at any batch size.")
+        content = self.profile.format.rewrite(self.profile.source, changes, output)
+        self._verify(decisions, Source(output, content))
+        return Trim(self.profile.source.path, output, card.label, decisions, content)
+
+    def _judge(self, entries: Iterable[Entry], card: CardChoice) -> list[Row]:
+        return judge_cases([Case(self.profile.source.path, entry, card) for entry in entries], self.survey)
+
+    def _search(self, decision: Decision) -> Question:
+        assert decision.current.question is not None
+        return decision.current.question.largest(self.rounding.search_multiple)
+
+    def _switch_to_fp16(self, decisions: list[Decision], card: CardChoice, changes: Changes) -> None:
+        """The runs of one entry share its flags, so they are switched together or not at all."""
+        known_flags = fp16_flags_by_program(self.profile.entries)
+        switched: dict[Decision, Entry] = {}
+        for anchor, group in _by_entry(decisions).items():
+            if not any(decision.current.is_too_large and _is_fp32(decision.entry) for decision in group):
+                continue
+            switches = [found for decision in group if (found := self._switch(decision.entry, known_flags))]
+            if len(switches) < len(group):
+                for decision in group:
+                    decision.remark = "No flag is known that switches it to fp16."
+                continue
+            for decision, (switch, entry) in zip(group, switches, strict=True):
+                decision.switch, switched[decision] = str(switch.argument), entry
+                if switch.spot and switch.argument.value:
+                    changes.replacements[switch.spot] = switch.argument.value.text
+                else:
+                    changes.additions[anchor] = switch.argument
+        for decision, row in zip(switched, self._judge(switched.values(), card), strict=True):
+            decision.current = row
+
+    def _switch(self, entry: Entry, known_flags: dict[str, str]) -> tuple[Switch, Entry] | None:
+        if not _is_fp32(entry):
+            return None
+        run, description = entry.run, self.config.describe(entry.run.name)
+        switch = find_switch(run, description.fp16_flag or run.fp16_flag or known_flags.get(run.program, ""))
+        after = interpret(switch.run, description) if switch else entry
+        return (switch, after) if switch and after.workload and not _is_fp32(after) else None
+
+    def _drop_hopeless(self, decisions: list[Decision], changes: Changes) -> None:
+        for anchor, group in _by_entry(decisions).items():
+            fits = {d: self.survey.fit(self._search(d), probed=True) for d in group if d.current.is_too_large}
+            hopeless = [decision for decision, found in fits.items() if found.verdict is Verdict.OOM]
+            can_drop = len(hopeless) == len(group) and not any(decision.entry.doubts for decision in group)
+            for decision in hopeless:
+                if can_drop:
+                    decision.is_dropped, decision.remark = True, fits[decision].reason
+                    changes.drops.add(anchor)
+                elif decision.entry.doubts:
+                    decision.obstacle = f"{fits[decision].reason} It is kept, since memplan cannot read all of it."
+                else:
+                    decision.obstacle = (
+                        f"{fits[decision].reason} Take it out of its list or loop, whose others can run."
+                    )
+
+    def _lower_batch(self, spot: Spot | None, group: list[Decision], changes: Changes) -> None:
+        needy = [decision for decision in group if decision.current.is_too_large and not decision.obstacle]
+        if not needy:
+            return
+        entry = needy[0].entry
+        # No run that shares the number may end up with a larger batch than it had.
+        ceiling = min(entry.per_gpu(d.batch_size or 1) - (d in needy) for d in group)
+        judged = [d for d in group if d in needy or d.current.verdict_as_read is Verdict.FITS]
+        questions = [self._search(decision) for decision in judged]
+        batch_size = safe_batch_size(questions, self.survey, self.rounding, ceiling)
+        if not batch_size:
+            fits = [self.survey.fit(self._search(decision), probed=True) for decision in needy]
+            for decision, found in zip(needy, fits, strict=True):
+                decision.obstacle = found.reason or "No batch is known to be safe."
+            if spot is None or any(found.verdict is not Verdict.TIGHT for found in fits):
+                return
+            # It runs, though with no margin. Batch norm can refuse a batch of 1, so that is the last resort.
+            batch_size = min(2, ceiling + 1, *(found.max_batch_size for found in fits))
+        elif spot is None:
+            advice = f"{batch_size * entry.shares} is safe"
+            needy[0].obstacle = f"Its batch size is not written where memplan can change it; {advice}."
+            return
+        changes.replacements[spot] = str(batch_size * entry.shares)
+        for decision in group:
+            decision.batch_size = batch_size * entry.shares
+            if decision not in needy:
+                decision.remark = f"It shares its batch size with {needy[0].entry.label}."
+
+    def _verify(self, decisions: list[Decision], written: Source) -> None:
+        """Read the result back, so that a file which says anything else than what is reported is never written."""
+        expected = {(d.entry.workload, d.batch_size) for d in decisions if not (d.is_dropped or d.entry.skip)}
+        entries = read_profile(written, self.config).entries
+        if {(entry.workload, entry.batch_size) for entry in entries if not entry.skip} != expected:
+            raise BadInputError(
+                f"{self.profile.source.path} cannot be trimmed into {written.path} without changing more than "
+                "its batch sizes. Give each entry a batch size of its own, or write the result beside it."
+            )
+
+
+def _is_fp32(entry: Entry) -> bool:
+    return entry.workload is not None and entry.workload.precision == "fp32"
+
+
+def _by_entry(decisions: Iterable[Decision]) -> dict[Hashable, list[Decision]]:
+    groups = defaultdict(list)
+    for decision in decisions:
+        groups[decision.entry.run.anchor].append(decision)
+    return groups
+
+
+def _batch_groups(decisions: list[Decision]) -> list[tuple[Spot | None, list[Decision]]]:
+    """The spots to change, each with the runs that will then take their batch size from it.
+
+    A number can be changed where a variable is set or where it is used. The place with fewer unlike runs wins.
+    """
+    sharers: dict[Spot, set[tuple[object, ...]]] = defaultdict(set)
+    for decision in decisions:
+        for spot in decision.entry.batch_spots:
+            sharers[spot].add((decision.entry.workload, decision.batch_size))
+    needy = [decision for decision in decisions if decision.current.is_too_large and not decision.obstacle]
+    chosen = {min(d.entry.batch_spots, key=lambda spot: len(sharers[spot])) for d in needy if d.entry.batch_spots}
+    groups: dict[Spot, list[Decision]] = defaultdict(list)
+    for decision in decisions:
+        if spots := [spot for spot in decision.entry.batch_spots if spot in chosen]:
+            groups[spots[-1]].append(decision)
+    return [*groups.items(), *((None, [decision]) for decision in needy if not decision.entry.batch_spots)]

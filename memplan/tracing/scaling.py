@@ -1,0 +1,55 @@
+"""A trace for any batch size from the traces of two others, since sizes are nearly always linear in the batch."""
+
+from dataclasses import replace
+from typing import Any
+
+from memplan.records.trace import Growth, Trace
+
+
+def have_same_shape(first: Trace, second: Trace) -> bool:
+    """Whether two traces differ in nothing but their sizes."""
+    return (
+        first.warm_up == second.warm_up
+        and first.steady_step == second.steady_step
+        and first.ending == second.ending
+        and len(first.growths) == len(second.growths)
+        and len(first.size_limits) == len(second.size_limits)
+        and list(map(type, first.sizes)) == list(map(type, second.sizes))
+    )
+
+
+def extrapolate(first: Trace, second: Trace, batch_size: int) -> Trace:
+    distance, span = batch_size - first.batch_size, second.batch_size - first.batch_size
+
+    def along(start: Any, end: Any) -> Any:
+        if start == end:
+            return start
+        if isinstance(start, int) and isinstance(end, int):
+            return max(1, start + (end - start) * distance // span)
+        return type(start)(*map(along, start, end)) if isinstance(start, tuple) else end
+
+    def growth_along(start: Growth, end: Growth) -> Growth:
+        """A pass over a data set takes fewer steps as the batch grows."""
+        planned = end.steps_planned
+        if planned and planned != start.steps_planned:
+            planned = -(-planned * second.batch_size // batch_size)
+        return along(start, end)._replace(steps_planned=planned, steps_seen=end.steps_seen)
+
+    pairs = list(zip(first.sizes, second.sizes, strict=True))
+    scaled = {pair: along(*pair) for pair in set(pairs)}
+    return replace(
+        second,
+        batch_size=batch_size,
+        sizes=[scaled[pair] for pair in pairs],
+        size_limits=list(map(along, first.size_limits, second.size_limits)),
+        growths=tuple(map(growth_along, first.growths, second.growths)),
+    )
+
+
+def scale_in_proportion(trace: Trace, batch_size: int) -> Trace:
+    """A rough guess from one trace alone, for a model whose every batch size runs other operators."""
+    sizes = [
+        size * batch_size // trace.batch_size if isinstance(size, int) and role.grows_with_batch else size
+        for size, role in zip(trace.sizes, trace.roles, strict=True)
+    ]
+    return replace(trace, batch_size=batch_size, sizes=sizes)

@@ -1,0 +1,116 @@
+"""The traces of one workload, shared between the cards and batch sizes for which they are true."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+from gpu_catalog import MIB, Card
+from memplan.cache.entries import Entries, Value
+from memplan.kernels.attention import AttentionKernels
+from memplan.records.trace import Detail, Growth, Portability, Trace
+from memplan.records.workload import Workload
+from memplan.tracing.scaling import extrapolate, have_same_shape, scale_in_proportion
+from memplan.tracing.worker import request_trace
+
+# Batch 1 makes some copies needless, and batch norm can refuse it, so it tells little about other sizes.
+FIRST_BATCH_SIZES = (2, 4)
+# From the second on, the batches of a step allocate alike. A few more let the allocator settle between them.
+_MOST_ACCUMULATED = 4
+
+
+class Traces:
+    def __init__(self, workload: Workload, *, with_layers: bool = False, detailed: bool = False) -> None:
+        """`detailed` also records where each allocation came from."""
+        self.workload = workload
+        self._detail = (Detail.LAYERS if with_layers else Detail.NONE) | (Detail.ORIGINS if detailed else Detail.NONE)
+        self._traced: list[tuple[Hashable, Trace]] = []
+        self._linear_up_to: dict[Hashable, int] = {}
+        self._fetched: dict[tuple[Card, int], Trace] = {}
+        self._on_disk = Entries(workload)
+
+    def remembered(self, work_out: Callable[[], Value], *question: object) -> Value:
+        """What `work_out` makes of these traces, which is kept on disk. `question` is all else that it depends on."""
+        return self._on_disk.remembered(work_out, self.workload, self._detail, *question)
+
+    def traced(self, card: Card, batch_size: int) -> Trace:
+        """Run the workload at this very size, unless that was done."""
+        known = self._known(card)
+        if batch_size not in known:
+            fetched = self._fetched.pop((card, batch_size), None)
+            trace = known[batch_size] = fetched or self._new_trace(card, batch_size)
+            self._traced.append((_scope(trace.portability, card), trace))
+        return known[batch_size]
+
+    def guessed(self, card: Card, batch_size: int) -> Trace:
+        """Extrapolate from the nearest traces. An answer that rests on this must pass `confirms_guess`."""
+        for size in FIRST_BATCH_SIZES:
+            self.traced(card, size)
+        nearest, *others = sorted(self._known(card).values(), key=lambda trace: abs(trace.batch_size - batch_size))
+        if nearest.batch_size == batch_size:
+            return nearest
+        if nearest.batch_size < FIRST_BATCH_SIZES[0]:
+            nearest, *others = others
+        other = next((trace for trace in others if have_same_shape(trace, nearest)), None)
+        return extrapolate(other, nearest, batch_size) if other else scale_in_proportion(nearest, batch_size)
+
+    def confirms_guess(self, card: Card, batch_size: int) -> bool:
+        """Check the guess for this size against a real trace. If it was wrong, later guesses are better for it."""
+        if self.is_settled(card, batch_size):
+            return True
+        guess = self.guessed(card, batch_size)
+        trace, first, second = (self.traced(card, size) for size in (batch_size, *FIRST_BATCH_SIZES))
+        if have_same_shape(first, second) and _agree(trace, extrapolate(first, second, batch_size)):
+            self._linear_up_to[_scope(guess.portability, card)] = batch_size
+        return _agree(trace, guess)
+
+    def is_settled(self, card: Card, batch_size: int) -> bool:
+        """Whether this size was traced, or lies where sizes are known to be linear."""
+        scope = _scope(self.guessed(card, batch_size).portability, card)
+        return FIRST_BATCH_SIZES[0] <= batch_size <= self._linear_up_to.get(scope, 0) or batch_size in self._known(card)
+
+    def fetch(self, card: Card, batch_size: int) -> None:
+        """Have a trace ready for `traced`. No guess changes until then, so another thread may go on making them."""
+        self._fetched[card, batch_size] = self._new_trace(card, batch_size)
+
+    def _new_trace(self, card: Card, batch_size: int) -> Trace:
+        if self.workload.command is None:
+            return self._kept_or_requested(card, batch_size)
+        from memplan.tracing.program import trace_command
+
+        # What it prints is worth seeing once.
+        command = replace(self.workload.command, output="hidden") if self._traced else self.workload.command
+        return trace_command(command, batch_size, card)
+
+    def _kept_or_requested(self, card: Card, batch_size: int) -> Trace:
+        workload = replace(self.workload, accumulate=min(self.workload.accumulate, _MOST_ACCUMULATED))
+        key = replace(workload, alloc_conf=None), batch_size, self._detail
+        for portability in Portability:
+            if trace := self._on_disk.find_trace(*key, _scope(portability, card)):
+                return trace
+        trace, may_be_kept = request_trace(workload, batch_size, card, self._detail, self._on_disk.user_code)
+        if not may_be_kept:
+            self._on_disk.distrust()
+        self._on_disk.keep_trace(trace, *key, _scope(trace.portability, card))
+        return trace
+
+    def _known(self, card: Card) -> dict[int, Trace]:
+        return {trace.batch_size: trace for scope, trace in self._traced if scope == _scope(trace.portability, card)}
+
+
+def _agree(trace: Trace, guess: Trace) -> bool:
+    is_alike = have_same_shape(trace, guess) and trace.sizes == guess.sizes and trace.doubts == guess.doubts
+    return is_alike and all(map(_grow_alike, trace.growths, guess.growths))
+
+
+def _grow_alike(true: Growth, guess: Growth) -> bool:
+    totals = (growth.bytes_per_step * (growth.steps_planned or 1) for growth in (true, guess))
+    return math.isclose(*totals, rel_tol=0.01, abs_tol=MIB)
+
+
+def _scope(portability: Portability, card: Card) -> Hashable:
+    """Equal for two cards if such a trace of one is true for the other."""
+    if portability is Portability.ANY_CARD:
+        return None
+    if portability is Portability.SAME_ATTENTION:
+        return AttentionKernels.of(card.architecture)
+    return card.architecture if portability is Portability.SAME_ARCHITECTURE else card

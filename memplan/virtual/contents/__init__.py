@@ -1,0 +1,1 @@
+"""The values in virtual tensors: those that are known, and those that must be invented."""

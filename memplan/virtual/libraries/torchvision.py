@@ -1,0 +1,150 @@
+"""Stand-ins for torchvision's data sets, where their files are missing. Only the shapes matter."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from memplan.virtual.patching import when_imported, wrap
+
+_PHOTO_SIZES = ((500, 375), (333, 500))
+_PHOTO_SET_LENGTH = 100_000
+_FLAG = "is_stand_in"
+
+
+@dataclass(frozen=True)
+class _Kind:
+    classes: int
+    size: tuple[int, int] | None = None
+    """None for photos of many sizes."""
+    mode: str = "RGB"
+    lengths: tuple[int, int] = (_PHOTO_SET_LENGTH, _PHOTO_SET_LENGTH)
+    """Of the training and the test split. Scripts split these further by number, so they are the true ones."""
+    has_masks: bool = False
+
+
+_DIGITS = _Kind(10, (28, 28), "L", (60_000, 10_000))
+_KINDS = {
+    **dict.fromkeys(("MNIST", "FashionMNIST", "KMNIST", "QMNIST"), _DIGITS),
+    "EMNIST": _Kind(62, (28, 28), "L"),
+    "USPS": _Kind(10, (16, 16), "L", (7291, 2007)),
+    "CIFAR10": _Kind(10, (32, 32), lengths=(50_000, 10_000)),
+    "CIFAR100": _Kind(100, (32, 32), lengths=(50_000, 10_000)),
+    "SVHN": _Kind(10, (32, 32), lengths=(73_257, 26_032)),
+    "STL10": _Kind(10, (96, 96), lengths=(5000, 8000)),
+    "PCAM": _Kind(2, (96, 96)),
+    "EuroSAT": _Kind(10, (64, 64), lengths=(27_000, 27_000)),
+    "CelebA": _Kind(40, (178, 218)),
+    "VOCSegmentation": _Kind(21, has_masks=True),
+    **{
+        name: _Kind(classes)
+        for name, classes in {
+            "ImageFolder": 1000,
+            "ImageNet": 1000,
+            "Imagenette": 10,
+            "Caltech101": 101,
+            "Caltech256": 257,
+            "Country211": 211,
+            "DTD": 47,
+            "FGVCAircraft": 100,
+            "Flowers102": 102,
+            "Food101": 101,
+            "GTSRB": 43,
+            "OxfordIIITPet": 37,
+            "Places365": 365,
+            "StanfordCars": 196,
+            "SUN397": 397,
+        }.items()
+    },
+}
+
+
+def fake_missing_data(notes: list[str], doubts: list[str]) -> None:
+    def patch(datasets: Any) -> None:
+        for name in _KINDS.keys() & vars(datasets).keys():
+            kind = getattr(datasets, name)
+            if "__init__" in vars(kind) or not any(base.__name__ in _KINDS for base in kind.__mro__[1:]):
+                wrap(kind, "__init__", partial(_load_or_stand_in, notes, doubts))
+            wrap(kind, "__len__", lambda original, self: len(self.targets) if _is_fake(self) else original(self))
+            wrap(kind, "__getitem__", lambda original, self, i: (_sample if _is_fake(self) else original)(self, i))
+
+    when_imported("torchvision.datasets", patch)
+
+
+def _is_fake(dataset: Any) -> bool:
+    return _FLAG in vars(dataset)
+
+
+def _name_of(dataset: Any) -> str:
+    return next(kind.__name__ for kind in type(dataset).__mro__ if kind.__name__ in _KINDS)
+
+
+def _load_or_stand_in(
+    notes: list[str], doubts: list[str], original: Callable[..., None], dataset: Any, *args: Any, **kwargs: Any
+) -> None:
+    # A subclass's __init__ calls its parent's, and only the outermost call may stand in.
+    if vars(dataset).setdefault("_loading", original) is not original:
+        return original(dataset, *args, **kwargs)
+    call = inspect.signature(original).bind(dataset, *args, **kwargs)
+    options = {**call.arguments, **call.arguments.get("kwargs", {})}
+    for given in (call.arguments, call.arguments.get("kwargs", {})):
+        given.update({"download": False} if "download" in given else {})
+    try:
+        return original(*call.args, **call.kwargs)
+    except (FileNotFoundError, NotADirectoryError, RuntimeError):
+        name = _name_of(dataset)
+        _stand_in(dataset, _KINDS[name], options)
+    finally:
+        del dataset._loading
+    notes.append(f"Blank images in {_KINDS[name].classes} classes stood in for the missing {name}.")
+    if not _KINDS[name].size and len({_shape_of(_sample(dataset, 0, size)[0]) for size in _PHOTO_SIZES}) > 1:
+        doubts.append(f"The transform of {name} does not fix the size of its images, so the size was invented.")
+    return None
+
+
+def _stand_in(dataset: Any, kind: _Kind, options: dict[str, Any]) -> None:
+    is_training = options.get("train", True) and str(options.get("split", "train")).startswith(("train", "by", "bal"))
+    length, (width, height) = kind.lengths[not is_training], kind.size or _PHOTO_SIZES[0]
+    targets = [index % kind.classes for index in range(length)]
+    classes = [str(label) for label in range(kind.classes)]
+    vars(dataset).update(
+        {_FLAG: True, "targets": targets, "labels": targets, "classes": classes, "root": options.get("root")},
+        **{name: options.get(name) for name in ("transform", "target_transform", "transforms")},
+        class_to_idx={name: label for label, name in enumerate(classes)},
+        loader=lambda path: _blank(kind.mode, (width, height)),
+    )
+    if kind.size is None:
+        paths = (f"{label}/{index}.jpg" for index, label in enumerate(targets))
+        dataset.samples = dataset.imgs = list(zip(paths, targets, strict=True))
+    elif kind.mode == "L":
+        dataset.data = torch.zeros((), dtype=torch.uint8).expand(length, height, width)
+        dataset.targets = torch.tensor(targets)
+    else:
+        dataset.data = torch.zeros((), dtype=torch.uint8).expand(length, height, width, 3).numpy()
+
+
+def _blank(mode: str, size: tuple[int, int]) -> Any:
+    from PIL import Image
+
+    return Image.new(mode, size, "gray" if mode != "P" else 0)
+
+
+def _sample(dataset: Any, index: int, size: tuple[int, int] = _PHOTO_SIZES[0]) -> tuple[Any, Any]:
+    kind = _KINDS[_name_of(dataset)]
+    image = _blank(kind.mode, kind.size or size)
+    target = _blank("P", size) if kind.has_masks else int(dataset.targets[index])
+    if kind.has_masks and dataset.transforms:
+        return dataset.transforms(image, target)
+    return (
+        dataset.transform(image) if dataset.transform else image,
+        dataset.target_transform(target) if dataset.target_transform else target,
+    )
+
+
+def _shape_of(image: Any) -> Any:
+    if isinstance(image, list | tuple):
+        return tuple(map(_shape_of, image))
+    return tuple(image.shape) if hasattr(image, "shape") else getattr(image, "size", None)

@@ -1,0 +1,144 @@
+"""`torch.cuda` and `torch.accelerator` for a machine whose GPUs are virtual. They all stand for the first one."""
+
+import sys
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from memplan.virtual.shims import memory_statistics, streams
+from memplan.virtual.state import CUDA, process
+from memplan.virtual.user_code import is_user_file
+
+_HostGenerator = torch.Generator
+_LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
+
+
+class _DeviceContext(nullcontext[None]):
+    def __init__(self, device: Any) -> None:
+        super().__init__()
+
+
+class _Properties:
+    """Looked up one by one, because a trace holds for more cards the less the program has asked."""
+
+    # These do not bear on memory, and are an H100's.
+    multi_processor_count, warp_size, max_threads_per_multi_processor = 132, 32, 2048
+    regs_per_multiprocessor, L2_cache_size = 65536, 50 * 2**20
+    is_integrated = is_multi_gpu_board = 0
+    uuid = "00000000-0000-0000-0000-000000000000"
+
+    name = property(lambda self: _name())
+    major = property(lambda self: _capability()[0])
+    minor = property(lambda self: _capability()[1])
+    gcnArchName = property(lambda self: process.gpu.architecture().name)
+    total_memory = property(lambda self: process.gpu.card().capacity_bytes)
+
+    def __repr__(self) -> str:
+        return f"_CudaDeviceProperties(name={self.name!r}, major={self.major}, minor={self.minor})"
+
+
+class _AnyGenerator(type(_HostGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _HostGenerator)
+
+    def __call__(cls, device: Any = "cpu") -> torch.Generator:
+        return _GpuGenerator() if torch.device(device).type == "cuda" else _HostGenerator(device)
+
+
+class Generator(_HostGenerator, metaclass=_AnyGenerator):
+    """Stands in for `torch.Generator`, which would ask the driver for a CUDA one."""
+
+
+class _GpuGenerator(_HostGenerator):
+    device = CUDA
+
+
+class _LegacyType(type):
+    """`torch.cuda.FloatTensor` and its kin."""
+
+    dtype: torch.dtype
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return getattr(torch, cls.__name__)(*args).cuda()
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype == cls.dtype
+
+
+def _name(device: Any = None) -> str:
+    """Libraries only print it, but a script may choose its batch by it."""
+    caller = sys._getframe(1)
+    while caller.f_back and caller.f_code.co_filename == __file__:
+        caller = caller.f_back
+    return process.gpu.card(matters=is_user_file(caller.f_code.co_filename)).name
+
+
+def _capability(device: Any = None) -> tuple[int, int]:
+    return process.gpu.architecture().capability
+
+
+def _set_default_tensor_type(original: Any, kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    original(name.replace(".cuda.", "."))
+    torch.set_default_device(CUDA if ".cuda." in name else None)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _zero(*args: Any, **kwargs: Any) -> int:
+    return 0
+
+
+def _random_state(device: Any = None) -> torch.Tensor:
+    return torch.zeros(16, dtype=torch.uint8, device="cpu")
+
+
+def install() -> None:
+    random = dict.fromkeys(("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state"), _nothing) | {
+        "initial_seed": _zero,
+        "get_rng_state": _random_state,
+        "get_rng_state_all": lambda: [_random_state()],
+    }
+    both = {"is_available": lambda: True, "device_count": lambda: process.gpu.device_count, "synchronize": _nothing}
+    cuda = {
+        **dict.fromkeys(("_lazy_init", "init", "set_device", "ipc_collect", "set_sync_debug_mode", "_sleep"), _nothing),
+        **dict.fromkeys(("current_device", "utilization", "memory_usage", "temperature", "power_draw"), _zero),
+        "_initialized": True,
+        "device": _DeviceContext,
+        "device_of": _DeviceContext,
+        "can_device_access_peer": lambda device, peer_device: True,
+        "is_bf16_supported": lambda including_emulation=True: including_emulation or process.gpu.supports("bf16"),
+        "is_tf32_supported": lambda: _capability() >= (8, 0),
+        "get_device_properties": lambda device=None: _Properties(),
+        "get_device_name": _name,
+        "get_device_capability": _capability,
+        "default_generators": (_GpuGenerator(),),
+    }
+    for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES):
+        cuda[name] = _LegacyType(name, (), {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype})
+    accelerator = {
+        "current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "current_device_index": _zero,
+        "set_device_index": _nothing,
+        "device_index": _DeviceContext,
+    }
+    vars(torch.cuda).update(both | cuda | random)
+    vars(torch.cuda.random).update(random)
+    vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _zero))
+    vars(torch.cuda.profiler).update(start=_nothing, stop=_nothing)
+    vars(torch.accelerator).update(both | accelerator)
+    vars(torch).update(
+        Generator=Generator, set_default_tensor_type=partial(_set_default_tensor_type, torch.set_default_tensor_type)
+    )
+    vars(torch._C).update(
+        _cuda_clearCublasWorkspaces=_nothing, _get_accelerator=lambda check=False: torch.device("cuda")
+    )
+    torch.get_device_module.cache_clear()
+    # DTensor works out shapes on fake CUDA tensors, for which torch would first start the driver.
+    vars(torch._subclasses.fake_tensor).update(init_gpu_context=_nothing)
+    streams.install()
+    memory_statistics.install()

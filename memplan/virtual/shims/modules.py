@@ -1,0 +1,122 @@
+"""What a whole program needs of the virtual GPU, beyond what memplan's own step does."""
+
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_map_only
+
+from memplan.records.trace import Role
+from memplan.virtual.gpu import VirtualGpu
+from memplan.virtual.patching import wrap
+from memplan.virtual.state import map_leaves, process
+
+
+def install(gpu: VirtualGpu) -> None:
+    gpu.is_building, gpu.draws_are_data = _is_in_a_constructor, True
+    wrap(threading.Thread, "start", _start_on_gpu)
+    wrap(nn.Module, "_apply", _label_weights)
+    wrap(nn.Parameter, "__new__", _label_weights)
+    nn.Parameter.__new__ = staticmethod(nn.Parameter.__new__)  # type: ignore[method-assign]
+    wrap(nn.DataParallel, "forward", _as_the_first_replica)
+    wrap(nn.DataParallel, "__init__", _without_comparing_gpus)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(lambda optimizer, *_: gpu.recorder.after_step(optimizer))
+    # The fused kernels of SyncBatchNorm keep what those of plain batch norm do.
+    nn.SyncBatchNorm.forward = nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign]
+    for name in ("script", "trace"):
+        wrap(torch.jit, name, _run_eagerly)
+    if torch.version.cuda is None:
+        torch.version.cuda = "13.0"
+    vars(torch.backends.cuda).update(is_built=lambda: True)
+    vars(torch.backends.cudnn.m).update(is_available=lambda: True, version=lambda: 91900)  # type: ignore[attr-defined]
+
+
+def _is_in_a_constructor() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _start_on_gpu(start: Callable[..., None], thread: threading.Thread) -> None:
+    """Dispatch modes belong to one thread."""
+    run = thread.run
+
+    def run_on_gpu() -> None:
+        with process.gpu.running():
+            run()
+
+    thread.run = run_on_gpu  # type: ignore[method-assign]
+    start(thread)
+
+
+def _label_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    made = original(*args, **kwargs)
+    is_module = isinstance(made, nn.Module)
+    weights = [*made.parameters(recurse=False), *made.buffers(recurse=False)] if is_module else [made]
+    process.gpu.recorder.label(weights, Role.PARAMETERS)
+    return made
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
+    """A closure runs the forward and backward passes within the step."""
+    recorder = process.gpu.recorder
+    recorder.role = Role.WORKSPACE
+
+    def as_before_the_step(closure: Any) -> Any:
+        def run() -> Any:
+            recorder.role = Role.ACTIVATIONS
+            loss = closure()
+            recorder.role = Role.WORKSPACE
+            return loss
+
+        return run if callable(closure) else closure
+
+    return (args[0], *map(as_before_the_step, args[1:])), {name: as_before_the_step(v) for name, v in kwargs.items()}
+
+
+def _run_eagerly(original: Any, obj: Any = None, *args: Any, func: Any = None, **kwargs: Any) -> Any:
+    if isinstance(obj or func, nn.Module):
+        process.gpu.note("TorchScript is sized as eager code, which needs as much or more.")
+    return func if obj is None else obj
+
+
+def _without_comparing_gpus(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    vars(sys.modules[nn.DataParallel.__module__])["_check_balance"] = lambda device_ids: None
+    original(*args, **kwargs)
+
+
+class _GradientsArrive(torch.autograd.Function):
+    """Once every replica's backward is done, their gradients are summed on the first GPU into a second copy."""
+
+    @staticmethod
+    def forward(ctx: Any, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return tuple(parameter.view_as(parameter) for parameter in parameters)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        sums = tuple(gradient.clone() for gradient in gradients)
+        torch.empty_like(max(gradients, key=torch.numel))  # another replica's, on its way in
+        return sums
+
+
+def _as_the_first_replica(original: Callable[..., Any], parallel: Any, *args: Any, **kwargs: Any) -> Any:
+    """It is the fullest: it has the whole input, its share of the work, and the gathered output."""
+    replicas = len(parallel.device_ids)
+    if replicas > 1:
+        process.gpu.note(f"DataParallel over {replicas} GPUs is judged by the first, which is the fullest.")
+    args, kwargs = map_leaves(torch.Tensor, lambda t: (t.chunk(replicas)[0] if t.dim() else t).cuda(), (args, kwargs))
+    if replicas == 1:
+        return parallel.module(*args, **kwargs)
+    trained = {name: weight for name, weight in parallel.module.named_parameters() if weight.requires_grad}
+    shared = dict(zip(trained, _GradientsArrive.apply(*trained.values()), strict=True)) if trained else {}
+    output = torch.func.functional_call(parallel.module, shared, args, kwargs)
+    return tree_map_only(torch.Tensor, lambda part: torch.cat([torch.atleast_1d(part)] * replicas), output)

@@ -1,0 +1,64 @@
+"""Saving virtual tensors, and loading checkpoints onto the virtual GPU."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memplan.virtual.contents import values
+from memplan.virtual.state import is_virtual
+
+_default_restore_location = torch.serialization.default_restore_location
+_Restore = Callable[[torch.UntypedStorage, str], torch.UntypedStorage]
+_restorers: list[_Restore] = []
+"""For each `torch.load` that is running, how it places a storage."""
+
+
+def install() -> None:
+    reduce = Tensor.__reduce_ex__
+    Tensor.__reduce_ex__ = lambda self, proto: _reduce(self) if is_virtual(self) else reduce(self, proto)  # type: ignore[method-assign]
+    torch.serialization.default_restore_location = _restore_location
+    torch.serialization._load = partial(_load, torch.serialization._load)
+    torch.serialization.add_safe_globals([rebuild])
+    torch.UntypedStorage.cuda = lambda self, *args, **kwargs: _on_gpu(self)  # type: ignore[method-assign]
+
+
+def _reduce(tensor: Tensor) -> tuple[Any, ...]:
+    """One zero stands for all unknown values, so the checkpoint of a large model is small."""
+    known = values.contents(tensor)
+    contents = torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape) if known is None else known
+    return rebuild, (contents, known is not None, tensor.requires_grad)
+
+
+def rebuild(contents: Tensor, is_known: bool, requires_grad: bool) -> Tensor:
+    empty = torch.empty(0, device="cpu").untyped_storage()
+    if _restorers and _restorers[-1](empty, "cuda:0").device.type == "cpu":
+        return contents.contiguous().requires_grad_(requires_grad)
+    tensor = contents.cuda()
+    if not is_known:
+        values.forget([tensor])
+    return tensor.requires_grad_(requires_grad)
+
+
+def _load(original: Callable[..., Any], file: Any, map_location: Any, *args: Any, **kwargs: Any) -> Any:
+    _restorers.append(torch.serialization._get_restore_location(map_location))
+    try:
+        return original(file, map_location, *args, **kwargs)
+    finally:
+        _restorers.pop()
+
+
+def _restore_location(storage: torch.UntypedStorage, location: Any) -> torch.UntypedStorage:
+    return _on_gpu(storage) if str(location).startswith("cuda") else _default_restore_location(storage, location)
+
+
+def _on_gpu(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    if storage.device.type != "cpu":
+        return storage
+    tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).cuda()
+    # What a checkpoint holds is mostly weights, and computing with them would be slow.
+    if tensor.nbytes > 4096:
+        values.forget([tensor])
+    return tensor.untyped_storage()

@@ -1,0 +1,87 @@
+"""Child processes: their answers, their failures, and that none is left behind."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from memplan import BadInputError
+from memplan.child import Child, ChildDiedError, spares
+from tests.support.waiting import is_running, wait_until
+
+
+def test_a_child_serves_calls_in_the_callers_folder(tmp_path, monkeypatch):
+    with Child({}) as child:
+        assert child.call("builtins:print", "noise on stdout", timeout_s=60) is None
+        monkeypatch.chdir(tmp_path)
+        assert Path(child.call("os:getcwd", timeout_s=60)) == tmp_path.resolve()
+    assert not child.is_alive
+
+
+def test_progress_arrives_before_the_result():
+    seen = []
+    with Child({}) as child:
+        child.call("memplan.child.server:report_progress", 7, timeout_s=60, on_progress=seen.append)
+    assert seen == [7]
+
+
+def test_bad_input_crosses_back_and_the_child_lives_on():
+    with Child({}) as child:
+        with pytest.raises(BadInputError, match="whole number"):
+            child.call("memplan.records.workload:checked_count", "--flag", 0, timeout_s=60)
+        assert child.call("math:sqrt", 9, timeout_s=60) == 3
+
+
+def test_a_time_limit_ends_the_child():
+    child = Child({})
+    with pytest.raises(TimeoutError):
+        child.call("time:sleep", 600, timeout_s=0.5)
+    assert not is_running(child.pid)
+
+
+def test_a_killed_child_is_reported_with_its_signal():
+    with pytest.raises(ChildDiedError, match=r"killed by SIGKILL.*host runs out of memory"):
+        Child({}).call("signal:raise_signal", signal.SIGKILL, timeout_s=60)
+
+
+def test_a_crash_is_reported_with_its_last_words():
+    with pytest.raises(ChildDiedError, match=r"exited with code 1.*ZeroDivisionError"):
+        Child({}).call("operator:truediv", 1, 0, timeout_s=60)
+
+
+def test_closing_ends_the_childs_own_children():
+    with Child({}) as child:
+        grandchild = child.call("os:spawnlp", os.P_NOWAIT, "sleep", "sleep", "600", timeout_s=60)
+        assert is_running(grandchild)
+    assert wait_until(lambda: not is_running(grandchild))
+
+
+@pytest.mark.parametrize(("stop", "exit_code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_stopping_the_command_leaves_no_child(tmp_path, stop, exit_code):
+    pid_file = tmp_path / "pid"
+    command = subprocess.Popen(
+        [sys.executable, "-m", "memplan", "fit", "tests/factories.py:hangs", "--gpu", "t4"],
+        env={**os.environ, "PID_FILE": str(pid_file)},
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell ignores it in background jobs
+    )
+    assert wait_until(lambda: pid_file.exists() and pid_file.read_text())
+    command.send_signal(stop)
+    assert b"Traceback" not in command.communicate()[1]
+    assert command.returncode == exit_code
+    assert wait_until(lambda: not is_running(int(pid_file.read_text())))
+
+
+def test_a_spare_has_done_its_imports_and_serves_only_its_own_environment(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 3)
+    monkeypatch.setattr(spares, "KEPT_FOR_S", 3)
+    has_imported = "'colorsys' in __import__('sys').modules"
+    spares.start_spares({"SETTING": "1"}, "no_such_module", "colorsys")
+    with spares.fresh_child({"SETTING": "1"}) as first, spares.fresh_child({"SETTING": "2"}) as other:
+        assert first.call("builtins:eval", has_imported, timeout_s=60)
+        assert not other.call("builtins:eval", has_imported, timeout_s=60)
+    (replacement,) = spares._spares
+    assert wait_until(lambda: not is_running(replacement.child.pid))

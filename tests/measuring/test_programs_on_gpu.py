@@ -1,0 +1,56 @@
+"""Probes of whole programs, and of the modes, on a real GPU."""
+
+import json
+import sys
+
+import pytest
+
+import memplan
+from gpu_catalog import GIB
+from memplan import Workload
+from tests.support.scripts import write
+
+pytestmark = pytest.mark.gpu
+LLAMA = {"model": "hf:tests/data/configs/llama", "seq_len": 512, "precision": "bf16"}
+
+
+def test_a_scripts_batch_is_confirmed_under_the_same_guards(cli, tmp_path):
+    (tmp_path / "best.pt").write_text("real")
+    script = write(
+        tmp_path,
+        f"""
+        import sys
+        while True:
+            step(torch.ones(int(sys.argv[1]) * 1024, 1024, device="cuda"))
+            torch.save(model.state_dict(), {str(tmp_path / "best.pt")!r})
+        """,
+    )
+    done = cli("fit --gpu-mem 3GiB --probe --json --", sys.executable, script, "{batch}")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    print(found["predicted_max_batch_size"], [(probe["batch_size"], probe["outcome"]) for probe in found["probes"]])
+    assert found["confirmed"] and found["measured_max_batch_size"] == pytest.approx(found["max_batch_size"], abs=1)
+    assert (tmp_path / "best.pt").read_text() == "real"
+
+
+def test_the_limit_of_a_program_that_is_not_pytorch_is_found(cli, tmp_path):
+    pytest.importorskip("cupy")
+    body = "import sys, time, cupy\nheld = cupy.ones((int(sys.argv[1]), 2**22), 'float32')\ntime.sleep(0.3)"
+    done = cli("fit --gpu-mem 4GiB --probe --black-box --json --", sys.executable, write(tmp_path, body, ""), "{batch}")
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    print(found["max_batch_size"], [(probe["batch_size"], probe["outcome"]) for probe in found["probes"]])
+    assert found["confirmed"] and 3 * GIB < found["max_batch_size"] * 2**24 < 4 * GIB
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"strategy": "fsdp", "gpus": 8}, {"cuda_graph": True}, {"compile": True}],
+    ids=["fsdp", "graph", "compile"],
+)
+def test_a_probe_runs_each_mode(fields):
+    # Compiling takes longer than this limit, and must not count against it.
+    timeout_s = 15 if "compile" in fields else 600
+    found = memplan.estimate(Workload(**LLAMA, **fields), 8, probe=True, probe_timeout=timeout_s)
+    assert found.fits and found.confirmed, found.reason
+    assert found.probes[0].peak_allocated_bytes == pytest.approx(found.peak_allocated_bytes, rel=0.03)

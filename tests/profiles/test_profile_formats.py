@@ -1,0 +1,205 @@
+"""The readers of JSON, YAML and shell, on files as people save them and on broken ones."""
+
+import json
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from memplan import BadInputError
+from memplan.files.source import LARGEST_FILE_BYTES, Source
+from tests.support.profile_samples import entry, read, summary
+
+SAMPLES = {
+    "p.json": '[\n  // é\n  {"name": "a", "args": {\n    "-a": "alexnet", /* b */ "-b": "48",},\n  },\n]\n',
+    "p.yaml": "# é\n\na:\n  argv:\n    -a: alexnet\n    -b: '48'\n",
+    "p.sh": "# é\n\npython train.py \\\n  -a alexnet \\\n  -b 48\n",
+}
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_encodings_and_line_endings(name, encoding, newline):
+    (found,) = read(name, SAMPLES[name].replace("\n", newline).encode(encoding))
+    assert (found.workload.model, found.batch_size, found.run.location.line) == ("alexnet", 48, 3)
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_with_no_suffix_the_content_tells_the_format(name):
+    assert summary(read("profile", SAMPLES[name])) == [("alexnet", 48)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("p.json", "", "p.json:1: the file is empty"),
+        ("p.json", "[]", "lists no entries"),
+        ("p.json", '[\n{"name": "a"\n"cmd": 1}]', "p.json:3: expected a comma or }"),
+        ("p.json", '[\n{"name": "a",', "p.json:2: .*the file ends"),
+        ("p.json", '{"name": "a"}', "a list of entries"),
+        ("p.json", "[" * 100_000, "nested more than 32"),
+        ("p.json", json.dumps([entry("a", **{f"x{n}": [1, 2] for n in range(40)})]), "over 20,000 runs"),
+        ("p.json", "[1]".encode("utf-16-le"), "UTF-16 with no byte order mark"),
+        ("p.yaml", "a:\n  argv: [\n", "p.yaml:3: not valid YAML"),
+        ("p.yaml", "a: " + "[" * 1000, "nested more than 32"),
+        ("p.yaml", "a: !!python/object/apply:os.system [x]", "does not read the YAML tag"),
+        ("p.yaml", "a: &a {b: *a}", "no complete anchor"),
+        ("p.yaml", "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "aliases"),
+        ("p.yaml", "a: {inherits: b}\nb: {inherits: a}", "cycle"),
+        ("p.yaml", "_base: {}\na:\n  inherits: _bsae", "p.yaml:3: .*Did you mean _base"),
+        ("p.yaml", "include: [nowhere.yaml]", "no file nowhere.yaml"),
+        ("p.yaml", "a: 3", "must be a mapping"),
+        ("p.sh", "echo hello", "has no training command"),
+        ("p.sh", "\npython t.py --model 'alexnet", "p.sh:2: not valid shell"),
+        ("p.sh", "python t.py -a alexnet -b 8 \\ \n  --img-size 999", "p.sh:2: .*backslash"),
+        ("p.sh", "f() { f; }; f", "nested more than 32"),
+        ("p.sh", "for a in 1 2 3 4 5 6 7 8 9; do " * 9 + "A=1; " + "done; " * 9, "too many to follow"),
+        ("p.sh", "A=xx\n" + "A=$A$A\n" * 60, "grows past"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_broken_file_gets_its_name_line_and_cause(name, text, message):
+    with pytest.raises(BadInputError, match=message):
+        read(name, text)
+
+
+def test_limits_on_files(tmp_path):
+    (tmp_path / "big.json").write_bytes(b" " * (LARGEST_FILE_BYTES + 1))
+    with pytest.raises(BadInputError, match="larger than the 4 MiB"):
+        Source.read(tmp_path / "big.json")
+    for number in range(20):
+        (tmp_path / f"{number}.yaml").write_text(f"include: {number + 1}.yaml")
+    with pytest.raises(BadInputError, match="16 deep"):
+        read(tmp_path / "top.yaml", "include: 0.yaml")
+    (tmp_path / "3.yaml").write_text("include: 1.yaml")
+    with pytest.raises(BadInputError, match=r"3\.yaml:1: the includes form a cycle"):
+        read(tmp_path / "top.yaml", "include: 0.yaml")
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+@given(data=st.data())
+def test_damage_is_read_or_refused_but_never_crashes(name, data):
+    text = SAMPLES[name]
+    start = data.draw(st.integers(0, len(text)))
+    noise = data.draw(st.text("\"'[]{}()$&*!:,#\\\n =-a1", max_size=4))
+    with suppress(BadInputError):
+        assert read(name, text[:start] + noise + text[start + data.draw(st.integers(0, 5)) :])
+
+
+def test_json_lists_make_a_run_each_unless_they_cannot_matter():
+    found = read("p.json", json.dumps([entry("a", ["alexnet", "vgg11"], [8, 16], lr=[0.1, 0.2])]))
+    assert summary(found) == [("alexnet", 8), ("alexnet", 16), ("vgg11", 8), ("vgg11", 16)]
+    assert found[1].label == "a [--arch alexnet --batch-size 16]"
+
+
+def test_json_on_all_gpus_is_ddp_and_an_empty_value_is_a_bare_flag():
+    listed = entry("a", cgroup="all", half="")
+    listed["args"]["$DATA/train"] = ""
+    (found,) = read("p.json", json.dumps([listed]))
+    assert (found.workload.strategy, found.workload.precision, found.doubts) == ("ddp", "fp16", ())
+
+
+def test_yaml_layers_and_inheritance(tmp_path):
+    (tmp_path / "base.yaml").write_text(
+        """
+_vision:
+  enabled: no
+  definition: ../benchmarks/torchvision
+  plan: {method: per_gpu}
+  argv: {--precision: tf32-fp16, --num-workers: "auto({n_worker}, 8)", --model-ema: true}
+small: {inherits: _vision, argv: {--model: alexnet, --batch-size: auto_batch(64), --optim: channel_last}}
+wide: {inherits: small, plan: {method: njobs, n: 1}, argv: {--batch-size: "auto(max(1, 2) , 9)"}}
+off_by_default: {inherits: _vision}
+listed: {definition: ../benchmarks/timm, argv: [--model, vgg11]}
+"""
+    )
+    top = """
+include: [base.yaml]
+small: {enabled: true, argv: {--model-ema: null}}
+listed: {argv: {append: ["-b", "auto({gpu_memory}, 24)"]}}
+"""
+    small, wide, off, listed = read(tmp_path / "top.yaml", top)
+    assert (small.batch_size, small.workload.optimizer, small.workload.precision) == (64, "sgd-plain", "fp16")
+    assert small.workload.channels_last and not small.doubts and small.workload.strategy is None
+    assert (wide.workload.strategy, wide.batch_size, wide.run.location.path.name) == ("ddp", None, "base.yaml")
+    assert off.skip
+    assert (listed.workload.model, listed.workload.optimizer, listed.batch_size) == ("timm:vgg11", "sgd", 24)
+
+
+def test_yaml_star_wins_and_so_does_the_last_of_two_keys():
+    text = "'*': {argv: {-b: 4}}\na: {argv: {-a: vgg11}}\n_t: &t {argv: {-a: alexnet, -b: 8}}\na: {<<: *t}"
+    assert summary(read("p.yaml", text)) == [("alexnet", 4)]
+
+
+def test_nothing_in_a_profile_is_run(tmp_path):
+    marker = tmp_path / "ran"
+    python = f"auto_batch(open('{marker}', 'w').write('x'))"
+    found = [
+        *read("p.yaml", f'a: {{argv: {{-a: alexnet, -b: "{python}"}}}}'),
+        *read("p.sh", f"touch {marker}\npython t.py -a alexnet -b $(touch {marker}; echo 8)"),
+    ]
+    assert summary(found) == [("alexnet", None)] * 2 and not marker.exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "batches"),
+    [
+        ("B=8\nTRAIN -b $B\nB=16\nTRAIN -b ${B}", [8, 16]),
+        ('export B="8"; TRAIN --batch-size="$B"', [8]),
+        ("B=${B:-8}; TRAIN -b $B", [8]),
+        ("source settings.sh; TRAIN -b ${B:-8}", [None]),
+        ('ARGS="--lr 1 -b 8"; TRAIN $ARGS', [8]),
+        ('ARGS=(--lr 1); ARGS+=(-b 8); TRAIN "${ARGS[@]}" "$@"', [8]),
+        ("SIZES=(8 16); TRAIN -b ${SIZES[$SLURM_ARRAY_TASK_ID]}", [8, 16]),
+        ("for b in 8 16; do for seed in 1 2; do TRAIN -b $b --seed $seed; done; done", [8, 16]),
+        ("for k in a b; do case $k in a) B=8;; *) B=16;; esac; TRAIN -b $B; done", [8, 16]),
+        ("if [ -n $BIG ]; then B=16; else B=8; fi; TRAIN -b $B", [16, 8]),
+        ("B=8; [ -n $BIG ] && B=16; TRAIN -b $B", [16, 8]),
+        ("B=8; while true; do TRAIN -b $B; B=$((B * 2)); done", [8, None]),
+        ("B=(1 2 3 4 5 6 7); TRAIN -b ${B[$I]}${B[$J]}${B[$K]}", [None]),
+        ("B=8; ((B *= 2)); TRAIN -b $B", [None]),
+        ("B=8; run() { TRAIN -b $B; }; B=16; run", [16]),
+        ("run() { TRAIN -b $1; }; run 8; run 16", [8, 16]),
+        ("cd x && TRAIN > log 2>&1 -b 8 | tee out &", [8]),
+        ("sbatch --wrap='TRAIN -b 8'", [8]),
+        ("singularity exec --nv image.sif TRAIN -b 8 # -b 16", [8]),
+        ("echo TRAIN -b 16; pip install x; python -m venv v; python -c 'import x'; TRAIN -b 8", [8]),
+    ],
+)
+def test_shell_is_followed(script, batches):
+    found = read("p.sh", script.replace("TRAIN", "python train.py --model alexnet"))
+    assert summary(found) == [("alexnet", batch) for batch in batches]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "strategy", "gpus"),
+    [
+        ("python train.py", None, 1),
+        ("torchrun --nproc_per_node 8 train.py", "ddp", 8),
+        ("torchrun --standalone --nnodes=2 --nproc-per-node=4 -m pkg.train", "ddp", 8),
+        ("torchrun --nproc_per_node gpu train.py", "ddp", 2),
+        ("python -m torch.distributed.launch --nproc_per_node 1 train.py", "ddp", 1),
+        ("accelerate launch --num_processes 4 train.py", "ddp", 4),
+        ("./distributed_train.sh 4 /data", "ddp", 2),
+        ("#SBATCH --gres=gpu:v100:4\nsrun python train.py", "ddp", 2),
+        ("#SBATCH --gres=gpu:v100:1 --nodes 1\nsrun python train.py", None, 1),
+        ("CUDA_VISIBLE_DEVICES=0,1 python train.py", "ddp", 2),
+        ("uv run my-trainer", None, 1),
+    ],
+)
+def test_launchers(launcher, strategy, gpus):
+    (found,) = read("p.sbatch", f"{launcher} --model alexnet -b 8")
+    assert (found.workload.strategy, found.workload.gpus, found.doubts) == (strategy, gpus, ())
+
+
+def test_the_allocators_settings_come_from_the_environment():
+    script = "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True\npython t.py -a alexnet -b 8"
+    assert read("p.sh", script)[0].workload.alloc_conf == "expandable_segments:True"
+
+
+def test_a_command_that_may_train_is_never_passed_over():
+    found = read("p.sh", "python fit.py --config c.yaml\nbash more.sh\nsbatch <<END\npython t.py -b 8\nEND\n")
+    assert [each.run.name for each in found] == ["fit.py", "more.sh", "here-document"]
+    assert all(each.workload is None for each in found)
