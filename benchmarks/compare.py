@@ -12,12 +12,12 @@ from benchmarks import cases
 from benchmarks.history import RECORDINGS, Event, comparable, describe_difference, load_recordings
 from gpu_catalog import Architecture, load_catalog
 from memplan.kernels import ConvolutionWorkspace
-from memplan.virtual.gpu import VirtualGpu
+from memplan.virtual.recording import Recording
 
 
 def virtual_history(name: str, architecture: str = "sm_90") -> list[Event]:
     card = replace(load_catalog().find("h100-80gb"), architecture=Architecture(architecture))
-    with VirtualGpu(card).running() as gpu:
+    with Recording(card).running() as gpu:
         cases.prepare(name, while_building=gpu.weightless())()
     events = []
     for event in gpu.recorder.events:

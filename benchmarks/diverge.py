@@ -10,7 +10,7 @@ from benchmarks.history import describe_difference, save_recordings
 from benchmarks.record import record_all
 from memplan.cards.local_gpu import find_local_gpu
 from memplan.child import Child
-from memplan.child.process import VIRTUAL_GPU_VARIABLES
+from memplan.child.worker import VIRTUAL_GPU_VARIABLES
 
 
 def main() -> None:

@@ -20,10 +20,11 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks.rows import RIVALS_FILE, Row, load_rows
 from memplan import Workload
-from memplan.jobs import Job, build_job
-from memplan.jobs.job import WEIGHT_DTYPES
+from memplan.jobs.building import build_job
+from memplan.jobs.job import WEIGHT_DTYPES, Job
 from memplan.jobs.sharding import weights_on_meta
-from memplan.jobs.step import AUTOCAST_DTYPES, OPTIMIZERS
+from memplan.jobs.step import OPTIMIZERS
+from memplan.jobs.strategies import AUTOCAST_DTYPES
 
 _CPU = torch.device("cpu")
 

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-ADVICE_ON_KERNELS = "Switch to PyTorch's own operators for the check, or measure it on a real GPU with --probe."
+from memplan.findings import Findings
 
 
 class BadInputError(ValueError):
@@ -12,6 +12,10 @@ class BadInputError(ValueError):
 
 class CouldNotTellError(Exception):
     """The question is fine, but memplan cannot follow the workload. It becomes the verdict `unknown`."""
+
+    @property
+    def findings(self) -> Findings:
+        return self.args
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

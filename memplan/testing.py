@@ -3,9 +3,8 @@
 from typing import Any
 
 from gpu_catalog import Card
+from memplan.api import Program, estimate, run
 from memplan.errors import BadInputError
-from memplan.planning.estimate import estimate
-from memplan.planning.run import Program, run
 from memplan.records.results import Estimate
 from memplan.records.workload import Workload
 from memplan.reports.estimate import render_estimate

@@ -4,52 +4,29 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from gpu_catalog import Card, load_catalog
+from gpu_catalog import load_catalog
 from memplan.advice.bounds import is_hopeless
 from memplan.advice.combinations import Combination, least_disruptive_first
-from memplan.advice.options import Advice, Option
+from memplan.advice.options import Advice, Change, Fix, Option
 from memplan.advice.plans import Plan, Traits
 from memplan.advice.remedies import Remedy, remedies_for
-from memplan.advice.simulator import Simulator
-from memplan.cards.targets import NO_CARD_NAMED, Hardware, Size, resolve_hardware
+from memplan.advice.simulator import FindHardware, Simulator
 from memplan.errors import BadInputError
-from memplan.measuring.prober import OnProgress
-from memplan.planning.replays import reason_for_doubt
-from memplan.planning.search import largest_passing
+from memplan.planning.replays import doubts_about
+from memplan.planning.search import first_passing
+from memplan.records.activity import Activity, OnActivity
 from memplan.records.counts import checked_count
 from memplan.records.results import Estimate
 from memplan.records.workload import Workload
-from memplan.reports.remedies import Case, describe
 from memplan.tracing.traces import Traces
 
 DEFAULT_TOP = 4
 _STRONGEST = -1
 
 
-def advise(
-    workload: Workload,
-    batch_size: int,
-    gpu: str | Card | None = None,
-    *,
-    gpu_mem: str | float | None = None,
-    allocator_cap: Size | None = None,
-    reserve: Size = 0,
-    margin: float | None = None,
-    top: int = DEFAULT_TOP,
-    on_progress: OnProgress | None = None,
+def advise_on(
+    workload: Workload, batch_size: int, find_hardware: FindHardware, top: int, on_activity: OnActivity
 ) -> Advice:
-    """Judge one batch size and, unless it fits, find up to `top` fixes and the smallest card that would do.
-
-    With neither `gpu` nor `gpu_mem` the card is the local one.
-    Raises BadInputError for a question that makes no sense, or a model that fails.
-    """
-
-    def find_hardware(workload: Workload, card: Card | None) -> Hardware:
-        hardware = resolve_hardware(workload, card or gpu, None if card else gpu_mem, allocator_cap, reserve, margin)
-        if hardware is None:
-            raise BadInputError(NO_CARD_NAMED)
-        return hardware
-
     if workload.command:
         raise BadInputError(
             "advise cannot change a program. Give it a model, or let `fit` find the program's batch size."
@@ -59,22 +36,22 @@ def advise(
     simulator = Simulator(traces, find_hardware)
     found = replace(simulator.estimate(asked), layers=())
     if found.fits or found.breakdown is None:
-        return Advice(found, obstacle=found.reason)
+        return Advice(found, doubts=found.reasons)
     cards = [target.card for target in find_hardware(workload, None).targets]
     trace = traces.traced(cards[0], asked.batch_size)
-    if doubt := reason_for_doubt(trace, workload):
-        return Advice(found, obstacle=doubt)
-    search = _Search(asked, found, Traits.of(found, trace, cards), simulator, on_progress)
+    if doubts := doubts_about(trace, workload):
+        return Advice(found, doubts=doubts)
+    search = _FixSearch(asked, found, Traits.of(found, trace, cards), simulator, on_activity)
     return Advice(found, (*islice(search.fixes(), top), *islice(search.larger_cards(), 1)))
 
 
-class _Search:
+class _FixSearch:
     def __init__(
-        self, asked: Plan, found: Estimate, traits: Traits, simulator: Simulator, on_progress: OnProgress | None
+        self, asked: Plan, found: Estimate, traits: Traits, simulator: Simulator, on_activity: OnActivity
     ) -> None:
         self._asked, self._found, self._traits, self._simulator = asked, found, traits, simulator
         self._remedies = remedies_for(asked, traits)
-        self._on_progress = on_progress
+        self._on_activity = on_activity
 
     def fixes(self) -> Iterator[Option]:
         for combination in least_disruptive_first(self._remedies, self._trial):
@@ -92,17 +69,14 @@ class _Search:
                 yield option
 
     def _trial(self, combination: Combination) -> bool | None:
-        return self._seems_to_fit(dict.fromkeys(combination, _STRONGEST))
+        return self._fits(dict.fromkeys(combination, _STRONGEST))
 
     def _mildest(self, remedies: list[Remedy]) -> Plan:
         """Lower each dose as far as the others allow, starting with the remedy that changes most."""
         doses = dict.fromkeys(remedies, _STRONGEST)
         for remedy in remedies:
-
-            def is_too_mild(count: int, remedy: Remedy = remedy) -> bool:
-                return not self._seems_to_fit(doses | {remedy: count - 1})
-
-            doses[remedy] = largest_passing(is_too_mild, 1, len(remedy.doses(self._asked, self._traits)) - 1)
+            trials = [doses | {remedy: dose} for dose in range(len(remedy.doses(self._asked, self._traits)))]
+            doses = first_passing(trials, self._fits)
         return self._plan(doses)
 
     def _plan(self, doses: dict[Remedy, int]) -> Plan:
@@ -112,22 +86,20 @@ class _Search:
                 plan = choices[min(doses[remedy], len(choices) - 1)]
         return plan
 
-    def _seems_to_fit(self, doses: dict[Remedy, int]) -> bool | None:
-        """Each batch of a step after the second repeats it, so the search saves their time. `_proven` does not."""
+    def _fits(self, doses: dict[Remedy, int]) -> bool | None:
         plan = self._plan(doses)
         if is_hopeless(self._found, plan.workload, (remedy.least_shares for remedy in doses)):
             return False
         self._say(plan)
-        return self._simulator.fits(plan.changed(accumulate=min(plan.workload.accumulate, 2)))
+        return self._simulator.fits(plan)
 
     def _proven(self, plan: Plan, remedies: list[str]) -> Option | None:
         self._say(plan)
         estimate = replace(self._simulator.estimate(plan), layers=())
         if not estimate.fits:
             return None
-        case = Case(self._asked, plan, self._traits, estimate)
-        return Option(tuple(describe(name, case) for name in remedies), plan.flags_since(self._asked), estimate)
+        fix = Fix(self._asked, plan, self._traits, estimate)
+        return Option(tuple(map(Change, remedies)), plan.flags_since(self._asked), estimate, fix)
 
     def _say(self, plan: Plan) -> None:
-        if self._on_progress:
-            self._on_progress(f"Simulating fixes: {' '.join(plan.flags_since(self._asked))}")
+        self._on_activity(Activity("Simulating fixes:", " ".join(plan.flags_since(self._asked))))

@@ -40,7 +40,7 @@ def _least_gradient_bytes(parts: Breakdown) -> int:
 
 
 def _shard_count(workload: Workload) -> int:
-    return workload.gpus if workload.strategy == "fsdp" else 1
+    return workload.gpus if workload.spread.shards else 1
 
 
 def _parts(found: Estimate) -> Breakdown:

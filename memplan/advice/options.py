@@ -1,12 +1,32 @@
 """The answer of `advise`. The field names are the keys of `--json`."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
 
+from memplan.advice.plans import Plan, Traits
+from memplan.findings import Findings
 from memplan.records.results import Estimate
-from memplan.reports.remedies import Change
 
 _MEMORY_KEYS = ("needed_bytes", "headroom_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "total_bytes")
+
+
+@dataclass(frozen=True)
+class Change:
+    """All but the remedy's name is filled in by `reports/`."""
+
+    remedy: str
+    title: str = ""
+    cost: str = ""
+    code: tuple[str, ...] = ()
+    warning: str = ""
+
+
+class Fix(NamedTuple):
+    asked: Plan
+    fixed: Plan
+    traits: Traits
+    estimate: Estimate
+    """Of the fixed plan."""
 
 
 @dataclass(frozen=True)
@@ -15,6 +35,7 @@ class Option:
     flags: tuple[str, ...]
     """Appended to the same `estimate` command, these make it exit 0."""
     estimate: Estimate
+    fix: Fix = field(repr=False)
 
     @property
     def title(self) -> str:
@@ -37,7 +58,8 @@ class Advice:
     options: tuple[Option, ...] = ()
     """Those that change the training least come first, and another card last."""
     obstacle: str = ""
-    """Why no fix could be proven, whatever it were."""
+    """Why no fix could be proven, whatever it were: `doubts` in words."""
+    doubts: Findings = field(default=(), repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         options = [option.to_dict() for option in self.options]

@@ -9,7 +9,7 @@ from memplan.advice.bounds import state_share
 from memplan.kernels import ConvolutionWorkspace
 from memplan.records.flags import flag, workload_flags
 from memplan.records.results import Estimate
-from memplan.records.trace import Trace
+from memplan.records.trace import Sample, Trace
 from memplan.records.workload import Workload
 
 
@@ -51,17 +51,15 @@ class Traits:
     @classmethod
     def of(cls, found: Estimate, trace: Trace, cards: list[Card]) -> Self:
         """The trace must have its layers."""
-        kinds = {layer.type for layer in trace.layers}
+        kinds, sample = {layer.type for layer in trace.layers}, trace.sample or Sample()
         # A Task says nothing of its samples, but a transformers model in it shows by its name.
-        is_language_model = trace.sample.endswith("tokens") or any(
-            kind.endswith(("LM", "LMHeadModel")) for kind in kinds
-        )
+        is_language_model = bool(sample.tokens) or any(kind.endswith(("LM", "LMHeadModel")) for kind in kinds)
         return cls(
             has_batch_norm=found.workload.is_training
             and any("BatchNorm" in kind and "Frozen" not in kind for kind in kinds),
             has_convolutions=any(isinstance(size, ConvolutionWorkspace) for size in trace.sizes),
             takes_lora=is_language_model and find_spec("peft") is not None,
-            sample_rank=trace.sample.count("x") + 1,
+            sample_rank=len(sample.shape),
             number_formats=frozenset.intersection(*(frozenset(card.precisions) for card in cards)),
             is_amd=any(card.architecture.is_amd for card in cards),
             state_share=state_share(found),

@@ -1,4 +1,4 @@
-"""The things that can be changed about a job. A new remedy is a function here, and its words in `changes.py`."""
+"""What can be changed about a job. A new remedy is a function here, and its words in `reports/remedies.py`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from memplan.advice.bounds import Shares
 from memplan.advice.plans import Plan, Traits
 from memplan.allocator import AllocatorSettings
+from memplan.planning.fewest_gpus import GPUS_IN_A_NODE, MOST_GPUS, WORLD_SIZES
 
 LORA_RANK = 16
-_GPUS_IN_A_MACHINE = 8
-_MOST_GPUS = 512
 # Below this share of the card, all that more GPUs do is split the batch, which accumulation does on one.
 _LEAST_SHARE_TO_SHARD = 0.2
 _MOST_SPLITS = 64
@@ -90,11 +89,11 @@ def _half_weights(plan: Plan, traits: Traits) -> list[Plan]:
 
 
 def _sharding_in_a_machine(plan: Plan, traits: Traits) -> list[Plan]:
-    return _sharded(plan, traits, 2, max(_GPUS_IN_A_MACHINE, plan.workload.gpus))
+    return _sharded(plan, traits, 2, max(GPUS_IN_A_NODE, plan.workload.gpus))
 
 
 def _sharding_over_machines(plan: Plan, traits: Traits) -> list[Plan]:
-    return _sharded(plan, traits, max(_GPUS_IN_A_MACHINE, plan.workload.gpus) + 1, _MOST_GPUS)
+    return _sharded(plan, traits, max(GPUS_IN_A_NODE, plan.workload.gpus) + 1, MOST_GPUS)
 
 
 def _sharded(plan: Plan, traits: Traits, fewest_gpus: int, most_gpus: int) -> list[Plan]:
@@ -102,11 +101,11 @@ def _sharded(plan: Plan, traits: Traits, fewest_gpus: int, most_gpus: int) -> li
     workload = plan.workload
     if workload.cuda_graph or not workload.is_training or traits.state_share < _LEAST_SHARE_TO_SHARD:
         return []
-    factors = [2**power for power in range(workload.strategy == "fsdp", _MOST_GPUS.bit_length())]
+    doublings = {workload.gpus << power: 1 << power for power in range(workload.spread.shards, MOST_GPUS.bit_length())}
     return [
-        plan.changed(-(-plan.batch_size // factor), strategy="fsdp", gpus=workload.gpus * factor)
-        for factor in factors
-        if fewest_gpus <= workload.gpus * factor <= most_gpus
+        plan.changed(-(-plan.batch_size // doublings[gpus]), strategy="fsdp", gpus=gpus)
+        for gpus in WORLD_SIZES
+        if gpus in doublings and fewest_gpus <= gpus <= most_gpus
     ]
 
 

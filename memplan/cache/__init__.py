@@ -1,1 +1,1 @@
-"""Traces and answers on disk. Whatever is in doubt is worked out again."""
+"""Traces, answers and probes on disk. Whatever is in doubt is worked out again."""

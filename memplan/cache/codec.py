@@ -10,6 +10,7 @@ from typing import Any
 _MODULES_OF_DATA = (
     "gpu_catalog.card",
     "memplan.cards.targets",
+    "memplan.findings",
     "memplan.records.results",
     "memplan.records.trace",
     "memplan.kernels",

@@ -30,16 +30,6 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:40]
 
 
-def write_entry(path: Path, content: bytes) -> bool:
-    """Whether it was written. A full or read-only disk must not cost the answer."""
-    with suppress(OSError, BadInputError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)  # a link in its place is not to be followed
-        write_atomically(path, content)
-        return True
-    return False
-
-
 def load(key: str) -> bytes | None:
     """gzip's checksum finds damage, and the key within finds a file under the wrong name."""
     path = _path(key)
@@ -55,10 +45,13 @@ def load(key: str) -> bytes | None:
 
 
 def save(key: str, content: bytes) -> None:
+    """A full or read-only disk must not cost the answer."""
     path = _path(key)
-    if write_entry(path, gzip.compress(f"{key}\n".encode() + content, compresslevel=3)):
-        with suppress(OSError):
-            _drop_least_recently_used(path.parent)
+    with suppress(OSError, BadInputError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # a link in its place is not to be followed
+        write_atomically(path, gzip.compress(f"{key}\n".encode() + content, compresslevel=3))
+        _drop_least_recently_used(path.parent)
 
 
 def _path(key: str) -> Path:

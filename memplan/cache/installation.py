@@ -1,4 +1,4 @@
-"""Fingerprints of the code that a prediction runs: memplan's own and the libraries', none of which is imported."""
+"""A fingerprint of the code that a prediction runs: memplan's own and the libraries', none of which is imported."""
 
 import hashlib
 import os
@@ -8,26 +8,11 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 from memplan.cache.folder import digest
+from memplan.child.pool import library_settings
 
-NOT_IN_TRACES = tuple(
-    f"memplan/{name}"
-    for name in (
-        "advice/",
-        "replay/",
-        "suites/",
-        "cli/",
-        "diagnosis/",
-        "planning/",
-        "profiles/",
-        "reports/",
-    )
-)
-"""The worker loads none of this, so a change in it leaves traces true."""
 _PACKAGES = Path(__file__).parents[2]
-_SETTINGS = tuple("ACCELERATE_ CUBLAS CUDNN DISABLE_ FSDP_ PEFT_ PYTORCH_ TIMM_ TORCH TRANSFORMERS_ USE_".split())  # noqa: SIM905
 _MOMENT_S = 3
 _LOADED_AT_NS = time.time_ns()
 
@@ -36,48 +21,29 @@ class ChangedError(OSError):
     """A file has changed since this process started, so it is not known which version of it is running."""
 
 
-class Installation(NamedTuple):
-    for_traces: str
-    for_answers: str
-
-
-def recent_installation(libraries: Iterable[str]) -> Installation:
+def recent_installation(libraries: Iterable[str]) -> str:
     """It takes thousands of looks at files, so the questions of one moment share it."""
     return _installation_at(frozenset(libraries), repr((library_settings(), sys.path, time.monotonic() // _MOMENT_S)))
 
 
 @lru_cache(maxsize=16)
-def _installation_at(libraries: frozenset[str], moment: str) -> Installation:
+def _installation_at(libraries: frozenset[str], moment: str) -> str:
     return installation(libraries)
 
 
-def installation(libraries: Iterable[str]) -> Installation:
+def installation(libraries: Iterable[str]) -> str:
     """Raises OSError where it cannot be told."""
-    for record in _release_folders():
+    # Every package counts, with its version: libraries take other paths when they find flash-attn, say.
+    releases = [record for folder in map(Path, sys.path) for record in folder.glob("*.*-info")]
+    for record in releases:
         _unchanged(record.stat())
     own = {
         f"{package}/{name}": hashlib.sha256((_PACKAGES / package / name).read_bytes()).hexdigest()
         for package in ("gpu_catalog", "memplan")
         for name, _ in _sources(str(_PACKAGES / package))
     }
-    in_traces = [file for file in own.items() if not file[0].startswith(NOT_IN_TRACES)]
-    around = sys.version, sys.platform, library_settings(), releases(), [_library(name) for name in sorted(libraries)]
-    for_traces = digest(in_traces, around)
-    return Installation(for_traces, digest(for_traces, own))
-
-
-def library_settings() -> dict[str, str]:
-    """The environment variables by which libraries choose kernels and implementations."""
-    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)}
-
-
-def releases() -> list[str]:
-    """Every package with its version: libraries take other paths when they find flash-attn, say."""
-    return sorted({record.name for record in _release_folders()})
-
-
-def _release_folders() -> list[Path]:
-    return [record for folder in map(Path, sys.path) for record in folder.glob("*.*-info")]
+    around = sys.version, sys.platform, library_settings(), sorted({record.name for record in releases})
+    return digest(own, around, [_library(name) for name in sorted(libraries)])
 
 
 def _library(name: str) -> str:

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from functools import cached_property
 
 from gpu_catalog import MIB
+from memplan.findings import Finding, Note
 
 
 class Failure(Enum):
@@ -26,8 +27,8 @@ class ErrorPattern:
     pattern: str
     """In lower case. A space stands for any gap between words."""
     failure: Failure = Failure.OUT_OF_MEMORY
-    doubt: str = ""
-    """What else the words can mean. Empty where they can only mean that memory ran out."""
+    ambiguity: Finding | None = None
+    """What else the words can mean. None where they can only mean that memory ran out."""
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
@@ -35,9 +36,7 @@ class ErrorPattern:
 
 
 _HOST = Failure.HOST_MEMORY
-_VAGUE = "The library fails like this when it cannot get memory, but also with a wrong install or an unsupported input."
-_RETRIED = "This is a warning: the allocator then frees its cache and tries again, so the job may have gone on."
-_KILLED = "A kill is mostly the system's answer to full RAM, but a person or a scheduler can send one too."
+_VAGUE, _RETRIED, _KILLED = Note.VAGUE_ERROR(), Note.ALLOCATOR_RETRIES(), Note.KILLED_BY_ANYONE()
 
 ERROR_PATTERNS = (
     # Not `except OutOfMemoryError:` in a traceback's source line, and not Java's.
@@ -79,16 +78,16 @@ ERROR_PATTERNS = (
         _KILLED,
     ),
     ErrorPattern("killed", r"^killed$|line\s\d+:\s+\d+\skilled", _HOST, _KILLED),
-    ErrorPattern("outofmemory", r"runtimeerror: out of memory[^\S\n]*$", doubt="It does not say whose memory ran out."),
-    ErrorPattern("withoom", r"memory (?:allocation|mapping) failed with oom on device", doubt=_RETRIED),
-    ErrorPattern("unabletofind", r"unable to find (?:an engine|a valid cudnn algorithm)", doubt=_VAGUE),
-    ErrorPattern("notinitialized", r"(?:cudnn|blas|cusolver|cusparse)_status_not_initialized", doubt=_VAGUE),
+    ErrorPattern("outofmemory", r"runtimeerror: out of memory[^\S\n]*$", ambiguity=Note.WHOSE_MEMORY()),
+    ErrorPattern("withoom", r"memory (?:allocation|mapping) failed with oom on device", ambiguity=_RETRIED),
+    ErrorPattern("unabletofind", r"unable to find (?:an engine|a valid cudnn algorithm)", ambiguity=_VAGUE),
+    ErrorPattern("notinitialized", r"(?:cudnn|blas|cusolver|cusparse)_status_not_initialized", ambiguity=_VAGUE),
     ErrorPattern(
-        "internalerror", r"(?:cudnn|blas|cusolver|cusparse|cufft)_(?:status_)?internal_error(?!_)", doubt=_VAGUE
+        "internalerror", r"(?:cudnn|blas|cusolver|cusparse|cufft)_(?:status_)?internal_error(?!_)", ambiguity=_VAGUE
     ),
-    ErrorPattern("executionfailed", r"(?:cudnn|blas|cusolver|cusparse)_status_execution_failed", doubt=_VAGUE),
-    ErrorPattern("miopenstatus", r"miopenstatus(?:unknown|internal)error", doubt=_VAGUE),
-    ErrorPattern("outofresources", r"(?:ur_result|pi)_error_out_of_resources", doubt=_VAGUE),
+    ErrorPattern("executionfailed", r"(?:cudnn|blas|cusolver|cusparse)_status_execution_failed", ambiguity=_VAGUE),
+    ErrorPattern("miopenstatus", r"miopenstatus(?:unknown|internal)error", ambiguity=_VAGUE),
+    ErrorPattern("outofresources", r"(?:ur_result|pi)_error_out_of_resources", ambiguity=_VAGUE),
 )
 
 _SIZE_LIMIT = re.compile(
@@ -102,7 +101,7 @@ def classify(message: str, *, free_bytes: int | None = None, refused_allocations
     """A vague library error counts as out of memory only if the card was full or the allocator had just refused."""
     text = message.lower()
     found = [error for error in ERROR_PATTERNS if error.regex.search(text)]
-    certain = {error.failure for error in found if not error.doubt}
+    certain = {error.failure for error in found if not error.ambiguity}
     if certain:
         return Failure.OUT_OF_MEMORY if Failure.OUT_OF_MEMORY in certain else Failure.HOST_MEMORY
     if _SIZE_LIMIT.search(text):

@@ -21,6 +21,7 @@ from memplan.allocator import UNLIMITED
 from memplan.cards.local_gpu import find_local_gpu
 from memplan.cards.margin import risks_of
 from memplan.errors import BadInputError
+from memplan.findings import Finding, Findings, Note
 from memplan.records.trace import Usage
 from memplan.records.workload import Workload
 
@@ -85,7 +86,7 @@ class Target:
 
     @property
     def _default_margin(self) -> float:
-        return sum(risk.share for risk in risks_of(self.card, self.usage))
+        return sum(risks_of(self.card, self.usage).values())
 
     def _cap_given(self, overhead_bytes: int) -> int:
         room_bytes = max(0, self.card.capacity_bytes - overhead_bytes - self.reserve_bytes)
@@ -98,7 +99,7 @@ class Hardware:
 
     targets: tuple[Target, ...]
     gpu_mem: str | None = None
-    notes: tuple[str, ...] = ()
+    findings: Findings = ()
 
     def target_of(self, card_id: str | None) -> Target:
         return next(target for target in self.targets if target.card.id == card_id)
@@ -124,17 +125,13 @@ def resolve_hardware(
         cards = [replace(generic_card(cap_bytes + reserve_bytes + 2 * GIB), name="generic card")]
     for card in cards:
         _check_usable(card, workload, reserve_bytes)
-    targets = [Target(card, reserve_bytes, cap_bytes, margin, communication_bytes(workload)) for card in cards]
+    targets = [Target(card, reserve_bytes, cap_bytes, margin, _nccl_bytes(workload.ranks)) for card in cards]
     targets.sort(key=lambda target: target.cap_bytes)
     return Hardware(tuple(targets), None if gpu_mem is None else str(gpu_mem), tuple(notes)) if targets else None
 
 
 def endless_target(workload: Workload) -> Target:
-    return Target(ENDLESS_CARD, communication_bytes=communication_bytes(workload))
-
-
-def communication_bytes(workload: Workload) -> int:
-    return _nccl_bytes(workload.gpus if workload.strategy else 0)
+    return Target(ENDLESS_CARD, communication_bytes=_nccl_bytes(workload.ranks))
 
 
 def _nccl_bytes(ranks: int) -> int:
@@ -172,7 +169,7 @@ def _mistaken_for_a_card(text: str) -> str:
     return f"This takes one card, not {text!r}. `memplan fit` and `memplan matrix` take several." * ("," in text)
 
 
-def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[str]]:
+def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[Finding]]:
     try:
         gigabytes, catalog = parse_sold_size(size), load_catalog()
     except CatalogError as error:
@@ -181,12 +178,8 @@ def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[str]
         return [generic_card(parse_bytes(size))], []
     cards = [card for card in catalog.sold_as(gigabytes) if workload.number_format in card.precisions]
     if cards:
-        ids = ", ".join(card.id for card in cards)
-        return cards, [f"The answer holds on every catalogued {gigabytes:g} GB card ({ids}). --gpu sizes for just one."]
-    note = (
-        f"No catalogued card of {gigabytes:g} GB runs {workload.number_format}, "
-        f"so PyTorch is taken to see {_CAUTIOUS_USABLE_SHARE:.0%} of that size."
-    )
+        return cards, [Note.EVERY_CARD_OF_SIZE(gigabytes=gigabytes, cards=tuple(card.id for card in cards))]
+    note = Note.NO_CARD_OF_SIZE(gigabytes=gigabytes, precision=workload.number_format, share=_CAUTIOUS_USABLE_SHARE)
     return [generic_card(int(gigabytes * GIB * _CAUTIOUS_USABLE_SHARE))], [note]
 
 

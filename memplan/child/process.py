@@ -20,12 +20,6 @@ _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _OUTPUT_TAIL_BYTES = 600
 OnMessage = Callable[[Any], float | None]
 """It may return a new time limit, counted from now."""
-VIRTUAL_GPU_VARIABLES = {
-    "CUDA_VISIBLE_DEVICES": "",
-    "HIP_VISIBLE_DEVICES": "-1",
-    "USE_HUB_KERNELS": "NO",
-    "TORCHDYNAMO_DISABLE": "1",
-}
 
 
 def describe_exit(exit_code: int) -> str:
@@ -51,6 +45,7 @@ class Child:
     """A Python process that runs `module:function` on request. What it prints is kept only to explain a crash."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
+        self.environment = environment
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
         # Appended, so that the package is found even where only this process's sys.path has it, and shadows nothing.
         start = "import sys; sys.path.append(sys.argv.pop()); from memplan.child.server import serve; serve()"
@@ -113,7 +108,7 @@ class Child:
 
     def _send(self, function: str, payload: bytes) -> None:
         assert self._process.stdin is not None
-        request = function, payload, str(Path.cwd()), sys.path
+        request = function, payload, str(Path.cwd()), sys.path, {**os.environ, **self.environment}
         with suppress(OSError):  # a dead child is reported when its reply does not come
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()

@@ -53,8 +53,10 @@ def _import(module: str) -> None:
         gc.enable()
 
 
-def _run(function: str, payload: bytes, directory: str, search_path: list[str]) -> Any:
+def _run(function: str, payload: bytes, directory: str, search_path: list[str], environment: dict[str, str]) -> Any:
     os.chdir(directory)
+    os.environ.clear()
+    os.environ.update(environment)
     sys.path[:] = [*search_path, *(entry for entry in sys.path if entry not in search_path)]
     module, _, name = function.partition(":")
     _import(module)

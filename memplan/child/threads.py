@@ -16,7 +16,7 @@ def default_jobs() -> int:
     return min(cores or 1, _MOST_DEFAULT_JOBS)
 
 
-def run_all(tasks: Sequence[Callable[[], object]], lanes: int) -> None:
+def run_all(tasks: Sequence[Callable[[], object]], threads: int) -> None:
     """The first exception, or Ctrl-C, ends the wait at once. An executor would first let its running tasks finish."""
     waiting = deque(tasks)
     endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -26,7 +26,7 @@ def run_all(tasks: Sequence[Callable[[], object]], lanes: int) -> None:
             while True:
                 endings.put(_ending_of(waiting.popleft()))
 
-    for _ in range(min(lanes, len(tasks))):
+    for _ in range(min(threads, len(tasks))):
         threading.Thread(target=work, daemon=True).start()
     try:
         for _ in tasks:

@@ -13,6 +13,7 @@ from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
 from memplan.cli.flag_order import ModelOrProgramCommand, OrderedCommand
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.reports.text import printable
+from memplan.reports.wording import sentences
 
 # Each is a module beside this one, with a `command` or, for a group, an `app`.
 _COMMANDS: dict[str, dict[str, Any]] = {
@@ -85,7 +86,7 @@ def main() -> None:
         typer.echo(f"Error: {printable(str(error))}", err=True)
         sys.exit(BAD_INPUT)
     except CouldNotTellError as error:
-        typer.echo(f"Could not tell: {printable(str(error))}", err=True)
+        typer.echo(f"Could not tell: {printable(sentences(error.findings))}", err=True)
         sys.exit(COULD_NOT_TELL)
     except Exception:  # Python's own exit code for a crash is 1, which here would mean "does not fit"
         typer.echo(f"{traceback.format_exc()}This is a bug in memplan. Please report it.", err=True)

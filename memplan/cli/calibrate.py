@@ -33,8 +33,8 @@ def command(
     if output and not output.parent.is_dir():
         raise BadInputError(f"--output needs a file in a folder that exists, not {output}.")
     text = read_text(path) if path.exists() else ""
-    with progress("Calibrating") as on_progress:
-        found = calibrate(card_id, on_progress)
+    with progress("Calibrating") as on_activity:
+        found = calibrate(card_id, on_activity)
     if not dry_run:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, with_card(text, found.card).encode())

@@ -20,6 +20,7 @@ from memplan.records.results import Verdict
 from memplan.records.workload import Workload
 from memplan.reports.commands import advise_command, next_step
 from memplan.reports.estimate import render_estimate
+from memplan.reports.wording import worded
 from memplan.tracing.traces import Traces
 
 
@@ -41,9 +42,9 @@ def command(
     batch_size = checked_count("--batch-size", batch_size)
     hardware = resolve_hardware(workload, **vars(card), **vars(limits))
     traces = Traces(workload, with_layers=layers, detailed=pictures.are_wanted)
-    with progress(f"Tracing {workload.name}") as on_progress:
-        found = estimate_on(hardware, traces, batch_size, Prober.if_wanted(probe, workload, probe_timeout, on_progress))
-    typer.echo(json.dumps(found.to_dict(), indent=2) if as_json else render_estimate(found, depth))
+    with progress(f"Tracing {workload.name}") as on_activity:
+        found = estimate_on(hardware, traces, batch_size, Prober.if_wanted(probe, workload, probe_timeout, on_activity))
+    typer.echo(json.dumps(worded(found).to_dict(), indent=2) if as_json else render_estimate(found, depth))
     if found.verdict in (Verdict.OOM, Verdict.TIGHT):
         typer.echo(f"\n{next_step(advise_command(workload, batch_size, **vars(card), **vars(limits)))}", err=as_json)
     pictures.write(found, hardware, traces)

@@ -17,7 +17,7 @@ from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, workload_options
 from memplan.cli.progress import progress
 from memplan.diagnosis.causes import Cause
-from memplan.diagnosis.explanation import Explanation, explain
+from memplan.diagnosis.explanation import Explanation, explain_log
 from memplan.diagnosis.refit import Refit, refit
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
@@ -78,11 +78,11 @@ def _read(log: str) -> Explanation:
             raise BadInputError("There is no standard input to read. Name the log's file.")
         if sys.stdin.isatty():
             typer.echo("Paste the message, then press Ctrl-D on a line of its own.", err=True)
-        return explain(cast(BufferedReader, sys.stdin.buffer))
+        return explain_log(cast(BufferedReader, sys.stdin.buffer))
     # Not Path.exists, which raises for a name as long as a message.
-    if not os.path.exists(log) and " " in log and (pasted := explain(log)).found:  # noqa: PTH110
+    if not os.path.exists(log) and " " in log and (pasted := explain_log(log)).found:  # noqa: PTH110
         return pasted
-    return explain(Path(log))
+    return explain_log(Path(log))
 
 
 def _command_to_run(found: Explanation, after: Refit, workload: Workload | None) -> str:

@@ -26,7 +26,6 @@ from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
 from memplan.errors import BadInputError
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
-from memplan.planning.fewest_gpus import fewest_gpus
 from memplan.planning.fit import fit_on
 from memplan.records.workload import Workload
 from memplan.reports.fit import fits_to_dict, render_fits, render_world
@@ -65,6 +64,8 @@ def command(
     elif flags := in_typed_order(context, "--steps", "--fake-data", "--timeout", "--black-box"):
         raise BadInputError(f"{flags[0]} is for a script, given after --.")
     if fewest_gpus_for is not None:
+        from memplan.api import fewest_gpus  # which would slow down every other answer
+
         if len(cards) > 1 or pictures.are_wanted:
             raise BadInputError("--fewest-gpus-for takes one card, and draws no pictures.")
         with progress(f"Tracing {workload.name}"):
@@ -74,8 +75,8 @@ def command(
         raise typer.Exit(exit_code([world.verdict]))
     rows = [resolve_hardware(workload, name, size, **vars(limits)) for name, size in cards]
     traces = Traces(workload, detailed=pictures.are_wanted)
-    with progress(f"Tracing {workload.name}") as on_progress:
-        prober = Prober.if_wanted(probe, workload, probe_timeout, on_progress)
+    with progress(f"Tracing {workload.name}") as on_activity:
+        prober = Prober.if_wanted(probe, workload, probe_timeout, on_activity)
         fits = [fit_on(hardware, traces, multiple_of, prober) for hardware in rows]
     typer.echo(json.dumps(fits_to_dict(fits), indent=2) if as_json else render_fits(fits))
     pictures.write_for_fits(fits, rows, traces)

@@ -57,11 +57,11 @@ class Pictures:
         if self.are_wanted:
             fit, hardware = min(zip(fits, rows, strict=True), key=lambda row: row[0].batch_size)
             try:
-                estimate = estimate_on(hardware, traces, fit.batch_size or 1, None)
+                estimate = estimate_on(hardware, traces, fit.batch_size or 1)
             except BadInputError:  # batch norm can refuse a batch of one
-                estimate = estimate_on(hardware, traces, 2, None)
+                estimate = estimate_on(hardware, traces, 2)
             if not fit.fits:  # a probe may have overruled the prediction
-                estimate = replace(estimate, verdict=fit.verdict, reason=fit.reason)
+                estimate = replace(estimate, verdict=fit.verdict, grounds=fit.grounds)
             self.write(estimate, hardware, traces, fits)
 
 

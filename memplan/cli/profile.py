@@ -22,8 +22,9 @@ from memplan.profiles.template import Template
 from memplan.records.workload import OPTIMIZERS, Workload
 from memplan.reports.profile import render_new_profile, render_trim, trims_to_dict
 from memplan.reports.text import sections
+from memplan.reports.wording import sentences
 from memplan.suites.batch_choice import DEFAULT_MULTIPLE, Rounding
-from memplan.suites.new_profile import ProfileMaker
+from memplan.suites.new_profile import ProfileMaker, UnreadableTemplateError
 from memplan.suites.questions import CardChoice
 from memplan.suites.trim import Trimmer
 
@@ -109,10 +110,13 @@ def new(
         raise BadInputError(
             f"The template is in another format than {path}. Name it {path.stem}{form.format.suffixes[0]}."
         )
-    with setup.survey(cards) as survey:
-        entries, content = ProfileMaker(form, path, setup.ignoring(ignore_flag), survey, rounding).make(
-            workloads, cards
-        )
+    try:
+        with setup.survey(cards) as survey:
+            maker = ProfileMaker(form, path, setup.ignoring(ignore_flag), survey, rounding)
+            entries, content = maker.make(workloads, cards)
+    except UnreadableTemplateError as error:
+        model, why = error.args
+        raise BadInputError(f"`memplan check` could not judge the entry for {model}: {sentences(why)}") from None
     if output is None or not content:
         typer.echo(content, nl=False)
         typer.echo(render_new_profile(entries, None, ""), err=True)

@@ -20,6 +20,7 @@ from memplan.records.results import Verdict
 from memplan.records.workload import Workload
 from memplan.reports.estimate import render_estimate
 from memplan.reports.text import paragraph
+from memplan.reports.wording import worded
 from memplan.tracing.traces import Traces
 
 _NEXT_STEP = "For a batch size that fits, put {batch} in its place and use `fit` in place of `run`."
@@ -40,10 +41,10 @@ def command(
     """Say whether a script fits, as it is. It runs unmodified, on a virtual GPU."""
     workload = Workload(Command(program or [], gpus=gpus, output="stderr" if as_json else "shown", **vars(how)))
     hardware, traces = resolve_hardware(workload, **vars(card), **vars(limits)), Traces(workload)
-    prober = Prober.if_wanted(probe, workload, how.timeout, None)
+    prober = Prober.if_wanted(probe, workload, how.timeout)
     found = estimate_on(hardware, traces, batch_size_for(workload, None), prober)
     answer = without_batch(found)
-    typer.echo(json.dumps(answer.to_dict(), indent=2) if as_json else f"\n{render_estimate(answer, 1)}")
+    typer.echo(json.dumps(worded(answer).to_dict(), indent=2) if as_json else f"\n{render_estimate(answer, 1)}")
     if found.verdict in (Verdict.OOM, Verdict.TIGHT):
         typer.echo(f"\n{paragraph(_NEXT_STEP)}", err=as_json)
     pictures.write(found, hardware, traces)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -12,14 +12,13 @@ from typer import Option
 
 from memplan.cli.flag_order import cards_as_typed
 from memplan.cli.options import CardNames, CardSizes, NoCache, ProbeTimeout, limit_options
-from memplan.cli.progress_bar import progress_bar
+from memplan.cli.progress import progress_bar
 from memplan.config.reader import Cards, Config, load_config
 from memplan.errors import BadInputError
 from memplan.measuring.gpu_pool import GpuPool, ProbeGpu, local_probe_gpus
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S
 from memplan.measuring.slurm import slurm_probe_gpus
 from memplan.measuring.slurm_settings import read_slurm_settings
-from memplan.measuring.store import ProbeStore
 from memplan.suites.questions import CardChoice
 from memplan.suites.survey import Survey
 
@@ -57,16 +56,13 @@ class Setup:
 
     @contextmanager
     def survey(self, cards: Iterable[CardChoice]) -> Iterator[Survey]:
-        store = ProbeStore(fresh=self.fresh)
         with ExitStack() as stack:
-            stations = GpuPool(self._stations(stack, cards), store, self.probe_timeout) if self.probe else None
-            yield stack.enter_context(closing(Survey(self.jobs, stations, stack.enter_context(progress_bar()))))
-        if stations:
-            store.finish()
-        if store.reused:
-            print(f"Reused {store.reused:,} finished probes. --fresh runs them again.", file=sys.stderr)
+            pool = GpuPool(self._probe_gpus(stack, cards), self.probe_timeout, fresh=self.fresh) if self.probe else None
+            yield Survey(self.jobs, pool, stack.enter_context(progress_bar()))
+        if pool and pool.reused:
+            print(f"Reused {pool.reused:,} finished probes. --fresh runs them again.", file=sys.stderr)
 
-    def _stations(self, stack: ExitStack, cards: Iterable[CardChoice]) -> list[ProbeGpu]:
+    def _probe_gpus(self, stack: ExitStack, cards: Iterable[CardChoice]) -> list[ProbeGpu]:
         if not self.slurm:
             return local_probe_gpus()
         settings = read_slurm_settings(self.config.slurm)

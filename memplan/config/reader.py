@@ -15,7 +15,9 @@ from memplan.config.table import Table
 from memplan.errors import BadInputError
 from memplan.files.location import Location
 from memplan.files.source import Source
+from memplan.findings import Finding, Reason
 from memplan.records.command import DEFAULT_TIMEOUT_S, PLACEHOLDER, Command
+from memplan.records.model_reference import ModelKind, parse_model
 from memplan.records.workload import Workload
 
 FORMAT_VERSION = 1
@@ -28,7 +30,7 @@ class Description:
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Fields of its workload. They override its flags."""
-    skip: str = ""
+    skip: Finding | None = None
     batch_size: int | None = None
     batch_flag: str = ""
     fp16_flag: str = ""
@@ -165,8 +167,9 @@ def _profile(table: Table) -> tuple[str, Cards]:
 
 def _description(table: Table) -> dict[str, Any]:
     is_switch = str(table.values.get("skip")).lower() in ("true", "false")
+    skip = table.switch("skip") if is_switch else table.text("skip")
     said = {
-        "skip": "The config skips it." * bool(table.switch("skip")) if is_switch else table.text("skip"),
+        "skip": Reason.SKIPPED(remark="" if is_switch else skip) if skip else None,
         "batch_size": table.count("batch_size"),
         "batch_flag": table.text("batch_flag"),
         "fp16_flag": table.text("fp16_flag"),
@@ -177,7 +180,7 @@ def _description(table: Table) -> dict[str, Any]:
     if said["global_batch"] and "gpus" not in table.values:
         raise table.error("global_batch", "it needs `gpus`, the number that the batch is split among")
     table.refuse_other_keys()
-    return {key: value for key, value in said.items() if value is not None}
+    return {key: value for key, value in said.items() if value is not None or (key == "skip" and skip is not None)}
 
 
 def _own_workload(table: Table) -> OwnWorkload:
@@ -237,9 +240,9 @@ def _command(table: Table, settings: dict[str, Any]) -> Command | None:
         raise table.error("command", str(error)) from None
 
 
-def _model(name: str, folder: Path) -> str:
+def _model(spelling: str, folder: Path) -> str:
     """A file or a folder is named from where the config is."""
-    file, _, factory = name.rpartition(":")
-    if file.endswith(".py"):
-        return f"{folder / Path(file).expanduser()}:{factory}"
-    return f"hf:{folder / name[3:]}" if name.startswith("hf:") and (folder / name[3:]).is_dir() else name
+    kind, name, factory = parse_model(spelling)
+    if kind is ModelKind.FILE and factory:
+        return f"{folder / Path(name).expanduser()}:{factory}"
+    return f"hf:{folder / name}" if kind is ModelKind.HUGGING_FACE and (folder / name).is_dir() else spelling

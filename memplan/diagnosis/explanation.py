@@ -4,7 +4,7 @@ import io
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from memplan.diagnosis.figures import Figures, read_figures
 from memplan.diagnosis.log import DamagedLogError, read_blocks
 from memplan.diagnosis.scanner import Message, find_messages
 from memplan.errors import BadInputError
+from memplan.findings import Finding
 from memplan.records.results import SCHEMA
 
 _MOST_RANKS = 1024
@@ -39,17 +40,16 @@ class Explanation(Figures):
     """All that ran out."""
     occurrences: int = 0
     warning: str = ""
+    ambiguity: Finding | None = field(default=None, repr=False)
+    """`doubt` is this in words."""
 
     def to_dict(self) -> dict[str, Any]:
         lists = {"likely_gpus": list(self.likely_gpus), "ranks": list(self.ranks)}
-        return {"schema": SCHEMA, "found": self.found, "cause": self.cause, **asdict(self), **lists}
+        plain = {name: value for name, value in vars(self).items() if name != "ambiguity"}
+        return {"schema": SCHEMA, "found": self.found, "cause": self.cause, **plain, **lists}
 
 
-def explain(log: str | os.PathLike[str] | io.BufferedReader) -> Explanation:
-    """Find the out-of-memory error in a text, in the file at a `Path`, or in a binary stream.
-
-    Raises BadInputError for a file that cannot be read.
-    """
+def explain_log(log: str | os.PathLike[str] | io.BufferedReader) -> Explanation:
     if isinstance(log, str):
         return _explain(find_messages([log.encode(errors="ignore")]))
     if not isinstance(log, os.PathLike):
@@ -71,7 +71,7 @@ class _Candidate:
         """One rank's plain OOM makes the others fail in vaguer ways, so the message that says most is the root."""
         error, figures = self.message.error, self.figures
         stated = (figures.capacity_bytes, figures.allocated_bytes, figures.requested_bytes)
-        return not error.doubt, error.failure is Failure.OUT_OF_MEMORY, *(size is not None for size in stated)
+        return not error.ambiguity, error.failure is Failure.OUT_OF_MEMORY, *(size is not None for size in stated)
 
 
 def _explain(messages: Iterable[Message]) -> Explanation:
@@ -98,7 +98,7 @@ def _explain(messages: Iterable[Message]) -> Explanation:
         **asdict(root.figures),
         found=True,
         cause=find_cause(root.message, root.figures),
-        doubt=root.message.error.doubt,
+        ambiguity=root.message.error.ambiguity,
         other_processes_bytes=others_bytes(root.figures) or None,
         likely_gpus=tuple(card.id for card in likely_cards(root.figures)),
         message=_quote(root.message),

@@ -72,7 +72,7 @@ def read_figures(message: Message) -> Figures:
     if message.error.failure is Failure.HOST_MEMORY:
         return Figures(requested_bytes=_bytes(request))
     backend = _backend(_BLANKS.sub("", message.lead[-40:].lower()) + text[:_HEADING_REACH])
-    if message.error.doubt and not text.startswith("memory"):  # of these, only the allocator's warning has figures
+    if message.error.ambiguity and not text.startswith("memory"):  # of these, only the allocator's warning has figures
         return Figures(backend=backend)
     next_message = text.find("outofmemory", request.end() if request else _HEADING_REACH)
     text = text if next_message < 0 else text[:next_message]

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, replace
 
-from gpu_catalog import MIB, Card, format_bytes, generic_card, load_catalog
+from gpu_catalog import MIB, Card, generic_card, load_catalog
 from memplan.cards.targets import Hardware, Target, resolve_hardware
 from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation
+from memplan.findings import Doubt, Finding, Note, Reason
 from memplan.planning.estimate import estimate_on
 from memplan.planning.fit import fit_on
-from memplan.records.results import Estimate, Fit, Verdict
+from memplan.planning.verdict import judged
+from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
 from memplan.tracing.traces import Traces
 
@@ -18,30 +20,27 @@ class Refit:
     fit: Fit | None = None
     estimate: Estimate | None = None
     """Of the batch that failed."""
-    obstacle: str = ""
+    obstacle: Finding | None = None
     """Why there is no fit."""
 
 
 def refit(found: Explanation, workload: Workload, batch_size: int | None, gpu: str | None) -> Refit:
     if found.cause is Cause.HOST_MEMORY:
-        return Refit(obstacle="It was the host's memory that ran out, which `fit` does not size.")
+        return Refit(obstacle=Reason.HOST_RAN_OUT())
     if not gpu and found.backend not in ("cuda", "hip", None):
-        return Refit(obstacle=f"memplan sizes jobs for NVIDIA and AMD cards, and this is {found.backend}.")
+        return Refit(obstacle=Reason.OTHER_BACKEND(backend=found.backend))
     cards = [load_catalog().find(gpu)] if gpu else _cards_in(found, workload)
     if not cards:
-        return Refit(obstacle="The log does not tell which card this was. Name it with --gpu.")
+        return Refit(obstacle=Reason.CARD_NOT_IN_LOG())
     hardware, traces = _as_in_log(found, cards, workload), Traces(workload)
-    fit = fit_on(hardware, traces, 1, None)
+    fit = fit_on(hardware, traces, 1)
     if batch_size is None:
         return Refit(fit)
-    estimate = estimate_on(hardware, traces, batch_size, None)
+    estimate = estimate_on(hardware, traces, batch_size)
     if estimate.fits or fit.batch_size >= batch_size:
-        reason = (
-            f"Batch {batch_size} of this workload is predicted to fit, yet the job failed, so it holds more than was "
-            "described. Check the precision, optimizer and input size, and look for tensors kept between steps."
-        )
-        fit = replace(fit, verdict=Verdict.UNKNOWN, reason=reason, max_batch_size=0, batch_size=0)
-        estimate = replace(estimate, verdict=Verdict.UNKNOWN, reason=reason)
+        doubt = Doubt.LOG_CONTRADICTS(batch_size=batch_size)
+        fit = judged(fit, fit.grounds.adding(doubt), max_batch_size=0, batch_size=0)
+        estimate = judged(estimate, estimate.grounds.adding(doubt))
     return Refit(fit, estimate)
 
 
@@ -63,10 +62,9 @@ def _as_in_log(found: Explanation, cards: list[Card], workload: Workload) -> Har
         assert hardware is not None
         targets += hardware.targets
     if len(cards) > 1:
-        ids = ", ".join(card.id for card in cards)
-        notes.append(f"The answer holds on each card that the log could be from ({ids}). --gpu sizes for just one.")
+        notes.append(Note.EVERY_LIKELY_CARD(cards=tuple(card.id for card in cards)))
     if reserve_bytes:
-        notes.append(f"Other processes keep the {format_bytes(reserve_bytes)} that they hold in the log.")
+        notes.append(Note.OTHER_PROCESSES_STAY(size_bytes=reserve_bytes))
     if found.allowed_bytes:
-        notes.append(f"The allocator is capped at {format_bytes(found.allowed_bytes)}, as in the log.")
-    return Hardware(tuple(sorted(targets, key=lambda target: target.cap_bytes)), notes=tuple(notes))
+        notes.append(Note.CAP_STAYS(cap_bytes=found.allowed_bytes))
+    return Hardware(tuple(sorted(targets, key=lambda target: target.cap_bytes)), findings=tuple(notes))

@@ -65,7 +65,7 @@ def find_messages(blocks: Iterable[bytes]) -> Iterator[Message]:
 
 def _may_share_heading(later: Message, earlier: Message) -> bool:
     is_alike = later.error.failure is earlier.error.failure and later.rank == earlier.rank
-    adds_certainty = earlier.error.doubt and not later.error.doubt
+    adds_certainty = earlier.error.ambiguity and not later.error.ambiguity
     return is_alike and later.error is not earlier.error and not adds_certainty
 
 

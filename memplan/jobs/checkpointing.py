@@ -11,22 +11,22 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from memplan.errors import BadInputError
+from memplan.findings import Finding, Note
 
 
-def enable_checkpointing(model: Any) -> str:
+def enable_checkpointing(model: Any) -> Finding:
     """Switch checkpointing on, and say how, so that the user can do the same."""
     if getattr(model, "supports_gradient_checkpointing", False):
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        return "Checkpointing is model.gradient_checkpointing_enable(), not reentrant."
+        return Note.OWN_CHECKPOINTING(call='gradient_checkpointing_enable({"use_reentrant": False})')
     if hasattr(model, "set_grad_checkpointing"):
         with suppress(AssertionError, NotImplementedError):  # how timm models say that they lack it
             model.set_grad_checkpointing(True)
-            return "Checkpointing is model.set_grad_checkpointing()."
+            return Note.OWN_CHECKPOINTING(call="set_grad_checkpointing()")
     wrapped = Counter(_wrap_blocks(model, largest_block=_layer_count(model) // 3))
     if not wrapped:
         raise BadInputError("--checkpointing found no blocks to wrap in this model. Call checkpoint() in its forward.")
-    blocks = ", ".join(f"{count} x {name}" for name, count in wrapped.most_common())
-    return f"Checkpointing is torch.utils.checkpoint, not reentrant, around: {blocks}."
+    return Note.BLOCKS_CHECKPOINTED(blocks=tuple(wrapped.most_common()))
 
 
 def _wrap_blocks(module: nn.Module, largest_block: int) -> Iterator[str]:

@@ -5,8 +5,11 @@ from typing import Any
 import torch
 
 from memplan.errors import BadInputError
+from memplan.findings import Note
 from memplan.jobs.job import Job
+from memplan.records.trace import Sample
 from memplan.records.workload import Workload
+from memplan.virtual.state import found
 
 # The fullest images of COCO have about this many. Matching them with anchors can be the peak.
 BOXES_PER_IMAGE = 100
@@ -38,15 +41,11 @@ def detection_job(model: Any, workload: Workload) -> Job:
         images = [torch.rand(shape, device=device, dtype=next(model.parameters()).dtype) for _ in range(batch_size)]
         return images, [make_target(device) for _ in range(batch_size if workload.is_training else 0)]
 
-    note = (
-        f"Each image has {BOXES_PER_IMAGE} boxes, and all have one shape. A batch that mixes landscape with portrait "
-        "is padded to a square, and needs more: group images by their aspect ratio."
-    )
+    found(Note.BOXES(boxes=BOXES_PER_IMAGE))
     return Job(
         model,
         make_batch,
         loss=lambda detector, batch: torch.stack(list(detector(*batch).values())).sum(),
         predict=lambda detector, batch: detector(batch[0]),
-        sample="x".join(map(str, shape)),
-        notes=[note],
+        sample=Sample(shape),
     )

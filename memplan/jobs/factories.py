@@ -12,17 +12,21 @@ from torch import nn
 from memplan.errors import BadInputError, did_you_mean
 from memplan.jobs.huggingface import pretrained_model_job
 from memplan.jobs.job import Job, dense_job, token_job
+from memplan.records.model_reference import ModelKind
+from memplan.records.trace import Sample
 from memplan.records.workload import Task, Workload
 
 
-def load_factory(reference: str) -> Callable[[], Any]:
-    location, _, name = reference.rpartition(":")
+def load_factory(workload: Workload) -> Callable[[], Any]:
+    reference, (kind, location, name) = workload.name.strip(), workload.reference
     if not location or not name.isidentifier():
-        as_script = f" To size a script as it is, use: memplan run -- python {reference}" * reference.endswith(".py")
+        as_script = f" To size a script as it is, use: memplan run -- python {reference}" * (
+            kind is ModelKind.FILE and not name
+        )
         raise BadInputError(
             f"{reference!r} names no factory. Write file.py:factory or package.module:factory.{as_script}"
         )
-    module = _import_file(Path(location).expanduser()) if location.endswith(".py") else _import_module(location)
+    module = _import_file(Path(location).expanduser()) if kind is ModelKind.FILE else _import_module(location)
     factory = getattr(module, name, None)
     if factory is None:
         raise BadInputError(f"{location} defines no {name!r}.{did_you_mean(name, vars(module))}")
@@ -63,7 +67,7 @@ def factory_job(factory: Callable[[], Any], workload: Workload) -> Job:
     if isinstance(made, Task):
         if workload.input_shape or workload.seq_len:
             raise BadInputError(f"{workload.name} makes its own batches: leave out --input-shape and --seq-len.")
-        return Job(model, made.make_batch, made.loss, predict=made.loss, sample="its own batches")
+        return Job(model, made.make_batch, made.loss, predict=made.loss, sample=Sample())
     if workload.input_shape:
         return dense_job(model, workload.input_shape, workload)
     if getattr(model, "main_input_name", None) == "input_ids":

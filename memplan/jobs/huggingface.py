@@ -9,10 +9,13 @@ import torch
 from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
+from memplan.findings import Caution, Note
 from memplan.jobs.extras import import_extra
 from memplan.jobs.huggingface_media import image_classifier_job, transcriber_job
 from memplan.jobs.job import Job, token_job
+from memplan.records.model_reference import ModelReference
 from memplan.records.workload import Workload
+from memplan.virtual.state import found
 
 LARGEST_CONFIG_BYTES = 8 * 2**20
 SEQ_LEN_WITHOUT_CONTEXT_LIMIT = 1024
@@ -20,7 +23,7 @@ SEQ_LEN_WITHOUT_CONTEXT_LIMIT = 1024
 
 def huggingface_job(source: str, workload: Workload) -> Job:
     transformers = import_extra("transformers", extra="hf", needed_for=f"hf:{source}")
-    config = _configuration(_read_settings(_config_file(source)), source, transformers)
+    config = _configuration(_read_settings(_config_file(workload.reference)), source, transformers)
     kinds = transcriber_job, _language_model_job, image_classifier_job
     job = next(filter(None, (kind(config, workload, transformers) for kind in kinds)), None)
     if job is None:
@@ -29,9 +32,9 @@ def huggingface_job(source: str, workload: Workload) -> Job:
             "Whisper. Describe it with a factory that returns memplan.Task(model, make_batch, loss)."
         )
     if config.architectures and (sized_as := type(job.model).__name__) not in config.architectures:
-        job.notes.append(f"The model is sized as {sized_as}; its config names {config.architectures[0]}.")
+        found(Note.OTHER_HEAD(sized_as=sized_as, named=config.architectures[0]))
     if getattr(config, "quantization_config", None):
-        job.notes.append("The config's quantization is ignored: weights are counted at the chosen precision.")
+        found(Caution.QUANTIZATION_IGNORED())
     return job
 
 
@@ -43,8 +46,8 @@ def _language_model_job(config: Any, workload: Workload, transformers: Any) -> J
         raise BadInputError(f"{workload.name} takes tokens: use --seq-len in place of --input-shape.")
     job = pretrained_model_job(model_class(config).float(), workload.seq_len)
     if any(name.startswith(("vision", "audio")) and getattr(config, name, None) for name in config.sub_configs):
-        job.sample = f"text only, {job.sample}"
-        job.notes.append("The model also takes images or audio, which need more. To count them, write a factory.")
+        job.sample = job.sample._replace(is_text_only=True)
+        found(Note.TEXT_ONLY())
     return job
 
 
@@ -64,22 +67,19 @@ def _logits(model: Any, tokens: torch.Tensor) -> torch.Tensor:
     return model(input_ids=tokens, **decoder_inputs).logits
 
 
-def _config_file(source: str) -> Path:
-    path = Path(source).expanduser()
-    if path.is_file():
+def _config_file(model: ModelReference) -> Path:
+    if path := model.local_config:
+        if not path.is_file():
+            raise BadInputError(f"The folder {path.parent} has no config.json.")
         return path
-    if path.is_dir():
-        if not (path / "config.json").is_file():
-            raise BadInputError(f"The folder {path} has no config.json.")
-        return path / "config.json"
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(source, "config.json"))
+        return Path(hf_hub_download(model.name, "config.json"))
     except Exception as error:  # the hub client raises its own errors and those of its HTTP library
         reason = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise BadInputError(
-            f"{source!r} is not a folder here, and the Hugging Face Hub gave no config.json for it ({reason}). "
+            f"{model.name!r} is not a folder here, and the Hugging Face Hub gave no config.json for it ({reason}). "
             "Check the name; a gated model needs `hf auth login`."
         ) from None
 

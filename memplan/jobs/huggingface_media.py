@@ -46,5 +46,5 @@ def transcriber_job(config: Any, workload: Workload, transformers: Any) -> Job |
         make_batch,
         loss=lambda transcriber, batch: transcriber(input_features=batch[0], labels=batch[1]).loss,
         predict=lambda transcriber, batch: transcriber(input_features=batch[0], decoder_input_ids=batch[1]).logits,
-        sample=f"{shape[0]}x{shape[1]} audio, {text.sample}",
+        sample=text.sample._replace(shape=shape),
     )

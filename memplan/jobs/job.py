@@ -1,7 +1,7 @@
 """A model with its batch and its loss, and the two standard ways to feed one: numbers and tokens."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from memplan.errors import BadInputError
+from memplan.records.trace import Sample
 from memplan.records.workload import Workload
 
 WEIGHT_DTYPES = {"fp16-true": torch.float16, "bf16-true": torch.bfloat16}
@@ -21,10 +22,8 @@ class Job:
     make_batch: Callable[[int, torch.device], Any]
     loss: Callable[[nn.Module, Any], torch.Tensor]
     predict: Callable[[nn.Module, Any], Any]
-    sample: str
-    """One sample in words, such as `3x224x224` or `512 tokens`."""
+    sample: Sample
     channels_last: torch.memory_format = torch.channels_last
-    notes: list[str] = field(default_factory=list)
 
 
 def dense_job(model: nn.Module, shape: tuple[int, ...], workload: Workload) -> Job:
@@ -41,7 +40,7 @@ def dense_job(model: nn.Module, shape: tuple[int, ...], workload: Workload) -> J
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         return torch.empty((batch_size, *shape), device=device, dtype=dtype, memory_format=layout).normal_()
 
-    return Job(model, make_batch, _classification_loss, _call, "x".join(map(str, shape)), channels_last=layout)
+    return Job(model, make_batch, _classification_loss, _call, Sample(shape), channels_last=layout)
 
 
 def token_job(model: nn.Module, seq_len: int) -> Job:
@@ -53,7 +52,7 @@ def token_job(model: nn.Module, seq_len: int) -> Job:
     def make_batch(batch_size: int, device: torch.device) -> torch.Tensor:
         return torch.randint(first_id, end_id, (batch_size, seq_len), device=device)
 
-    return Job(model, make_batch, _token_loss, _call, f"{seq_len} tokens")
+    return Job(model, make_batch, _token_loss, _call, Sample(tokens=seq_len))
 
 
 def _call(model: nn.Module, batch: torch.Tensor) -> Any:

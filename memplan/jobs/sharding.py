@@ -8,7 +8,9 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from memplan.jobs import Job
+from memplan.findings import Note
+from memplan.jobs.job import Job
+from memplan.virtual.state import found
 
 
 def weights_on_meta() -> AbstractContextManager[object]:
@@ -39,11 +41,9 @@ def shard(job: Job, compute_dtype: torch.dtype | None) -> tuple[list[nn.Module],
             buffer.copy_(buffers[name])
         for weight in model.parameters():
             weight.to_local().normal_(std=0.02)  # type: ignore[attr-defined]
-    kinds = ", ".join(f"{count} x {name}" for name, count in Counter(map(_kind, blocks)).most_common())
-    job.notes.append(f"fully_shard wraps {kinds + ', and ' if kinds else ''}the whole model, built on the meta device.")
+    found(Note.SHARDED(blocks=tuple(Counter(map(_kind, blocks)).most_common())))
     if compute_dtype is not None:
-        how = "FSDP's policy, with gradients reduced in fp32" if casts else "autocast, as the model has batch norm"
-        job.notes.append(f"Mixed precision is {how}.")
+        found(Note.FSDP_CASTS() if casts else Note.FSDP_AUTOCASTS())
     return blocks, casts
 
 

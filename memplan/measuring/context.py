@@ -6,8 +6,7 @@ import torch
 
 from memplan.measuring.on_gpu import measure
 from memplan.measuring.program_probes import bytes_by_process
-from memplan.planning.calibration import ContextProbe
-from memplan.records.probe_request import ProbeRequest
+from memplan.records.probe_request import ContextProbe, ProbeRequest
 from memplan.records.results import ProbeOutcome
 
 

@@ -1,24 +1,15 @@
 """The body of a probe. It imports torch, and runs only in the child."""
 
-import statistics
-import time
-from contextlib import suppress
-from dataclasses import replace
-
 import torch
 
-from gpu_catalog import MIB, format_bytes
-from memplan.cards.failures import Failure, classify
-from memplan.child.blame import describe_exception
 from memplan.child.server import report_progress
 from memplan.errors import BadInputError
+from memplan.jobs.measurement import Measurement, unusable_because
 from memplan.jobs.step import Loop, job_for
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
+from memplan.virtual import guards
 from memplan.virtual.distributed import join_fake_world
-
-# More than this beyond the expected context, and beyond the reserve, must belong to another process.
-_FOREIGN_BYTES = 512 * MIB
 
 
 def measure(request: ProbeRequest) -> Probe:
@@ -26,7 +17,7 @@ def measure(request: ProbeRequest) -> Probe:
         return Probe(batch_size=request.batch_size, outcome=ProbeOutcome.NO_GPU, detail=problem)
     run = Measurement(request)
     try:
-        run.execute()
+        _run_steps(request, run)
     except BadInputError:
         raise
     except (Exception, SystemExit) as error:  # the model's own code may raise anything
@@ -34,92 +25,16 @@ def measure(request: ProbeRequest) -> Probe:
     return run.result(ProbeOutcome.FITS)
 
 
-def unusable_because(request: ProbeRequest) -> str:
-    if not torch.cuda.is_available():
-        return f"torch {torch.__version__} cannot use it"
-    if abs(torch.cuda.get_device_properties(0).total_memory / request.capacity_bytes - 1) > 0.1:
-        return "CUDA numbers the GPUs in another order than the driver; set CUDA_DEVICE_ORDER=PCI_BUS_ID"
-    return ""
-
-
-class Measurement:
-    def __init__(self, request: ProbeRequest) -> None:
-        self._request = request
-        self.step_seconds: list[float] = []
-        self._free_at_start_bytes: int | None = None
-        self._refusals_before_step = 0
-
-    def execute(self) -> None:
-        request = self._request
-        self.cap_allocator()
-        if request.workload.strategy == "fsdp":
-            join_fake_world(request.workload.gpus)
-        elif request.workload.strategy:
-            torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
-        loop = Loop(job_for(request.workload), request.workload, request.batch_size)
-        for number in range(request.steps):
-            report_progress(number)
-            self._refusals_before_step, started = _refusals(), time.perf_counter()
+def _run_steps(request: ProbeRequest, run: Measurement) -> None:
+    workload = request.workload
+    run.cap_allocator()
+    guards.install()
+    if workload.spread.probes_with_nccl:
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    elif workload.ranks:
+        join_fake_world(workload.ranks)
+    loop = Loop(job_for(workload), workload, request.batch_size)
+    for number in range(request.steps):
+        report_progress(number)
+        with run.timing_a_step():
             loop.step()
-            torch.cuda.synchronize()
-            self.step_seconds.append(time.perf_counter() - started)
-
-    def cap_allocator(self) -> None:
-        """Always, because Windows and WSL would otherwise spill into host memory with no error."""
-        request = self._request
-        self._free_at_start_bytes, total_bytes = torch.cuda.mem_get_info()
-        caps = [self._free_at_start_bytes, request.cap_bytes]
-        if request.reserve_bytes:
-            caps.append(total_bytes - request.context_bytes - request.reserve_bytes)
-        torch.cuda.set_per_process_memory_fraction(max(0, min(cap for cap in caps if cap is not None)) / total_bytes)
-
-    def result(self, outcome: ProbeOutcome, detail: str = "") -> Probe:
-        request = self._request
-        probe = Probe(batch_size=request.batch_size, outcome=outcome, steps=len(self.step_seconds), detail=detail)
-        if self._free_at_start_bytes is None:
-            return probe
-        peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
-        probe = replace(probe, peak_allocated_bytes=peaks[0], peak_reserved_bytes=peaks[1])
-        if outcome is not ProbeOutcome.FITS or not any(self.step_seconds):
-            return probe
-        seconds = statistics.median(self.step_seconds[1:] or self.step_seconds)
-        samples = request.batch_size * (request.workload.accumulate if request.workload.is_training else 1)
-        return replace(probe, step_seconds=seconds, samples_per_second=samples / seconds)
-
-    def after_failure(self, error: BaseException) -> Probe:
-        description, free_bytes = describe_exception(error), None
-        with suppress(RuntimeError):  # some errors leave the context unusable
-            free_bytes = torch.cuda.mem_get_info()[0]
-        if self._free_at_start_bytes is None:
-            is_busy = classify(description) is Failure.OUT_OF_MEMORY or "busy or unavailable" in description
-            return self.result(ProbeOutcome.BUSY if is_busy else ProbeOutcome.NO_GPU, description)
-        refused = _refusals() - self._refusals_before_step
-        failure = classify(description, free_bytes=free_bytes, refused_allocations=refused)
-        if failure is Failure.OUT_OF_MEMORY:
-            if foreign_bytes := self._foreign_bytes_in_the_way(free_bytes):
-                return self.result(ProbeOutcome.BUSY, f"other processes hold about {format_bytes(foreign_bytes)} of it")
-            return self.result(ProbeOutcome.OOM, description)
-        if failure is Failure.SIZE_LIMIT:
-            return self.result(ProbeOutcome.SIZE_LIMIT, description)
-        if failure is Failure.HOST_MEMORY:
-            return self.result(ProbeOutcome.KILLED, f"ran out of host memory: {description}")
-        if "no kernel image" in description:
-            return self.result(ProbeOutcome.NO_GPU, f"torch {torch.__version__} has no kernels for it")
-        request = self._request
-        raise BadInputError(
-            f"{request.workload.name} failed on the GPU at batch {request.batch_size}, "
-            f"and not for lack of memory: {description}"
-        )
-
-    def _foreign_bytes_in_the_way(self, free_bytes: int | None) -> int:
-        """What other processes hold, if that kept the probe from the memory that it was meant to have."""
-        request, room_bytes = self._request, self._free_at_start_bytes or 0
-        if free_bytes is not None:
-            room_bytes = min(room_bytes, free_bytes + torch.cuda.memory_reserved())
-        foreign_bytes = request.capacity_bytes - request.context_bytes - room_bytes
-        had_its_cap = request.cap_bytes is not None and room_bytes >= request.cap_bytes
-        return 0 if had_its_cap or foreign_bytes <= request.reserve_bytes + _FOREIGN_BYTES else foreign_bytes
-
-
-def _refusals() -> int:
-    return int(torch.cuda.memory_stats().get("num_ooms", 0))

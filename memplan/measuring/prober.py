@@ -9,9 +9,10 @@ from gpu_catalog import Card, format_bytes, load_catalog
 from memplan.cards.local_gpu import LocalGpu, find_local_gpu
 from memplan.cards.targets import NCCL_ALONE_BYTES, Target
 from memplan.child import ChildDiedError
-from memplan.child.libraries import libraries_for
-from memplan.child.spares import fresh_child, start_spares
+from memplan.child.pool import borrowed, start_ahead
 from memplan.errors import BadInputError
+from memplan.findings import Finding, Note
+from memplan.records.activity import Activity, OnActivity, unheard
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.records.workload import Workload
@@ -20,9 +21,8 @@ from memplan.replay.replay import SURVIVAL_STEPS
 DEFAULT_TIMEOUT_S = 600.0
 ENTRY_POINT = "memplan.measuring.on_gpu:measure"
 _COMPILE_S = 3600
+_HEAVY_MODULES = {"transformers": "transformers.modeling_utils"}
 NO_GPU_HERE = "--probe needs a GPU, and this machine has none. Leave it out to get a prediction."
-OnProgress = Callable[[str], None]
-"""Receives a line that says what is being done."""
 RunProbe = Callable[[ProbeRequest, float, Callable[[int], None]], Probe]
 """Runs one probe within a time limit in seconds, and reports each step that it starts."""
 
@@ -48,7 +48,7 @@ def run_in_child(
         return timeout_s if compiles and step == 1 else None  # the first step compiles, and is not counted
 
     try:
-        with fresh_child({**_environment(request.workload), **(selection or {})}) as child:
+        with borrowed({**_environment(request.workload), **(selection or {})}, once=True) as child:
             return child.call(ENTRY_POINT, request, timeout_s=timeout_s + compiles * _COMPILE_S, on_progress=count)
     except ChildDiedError as error:
         outcome, detail = ProbeOutcome.KILLED, str(error)
@@ -76,12 +76,12 @@ class Prober:
     insists: bool
     """The caller asked for a probe, so an answer without one is not good enough."""
     timeout_s: float = DEFAULT_TIMEOUT_S
-    on_progress: OnProgress | None = None
+    on_activity: OnActivity = unheard
     launch: RunProbe = run_in_child
 
     @classmethod
     def if_wanted(
-        cls, probe: bool | None, workload: Workload, timeout_s: float, on_progress: OnProgress | None
+        cls, probe: bool | None, workload: Workload, timeout_s: float, on_activity: OnActivity = unheard
     ) -> Self | None:
         """`probe` is True to insist on a GPU, None to use one if it is there, and False for none."""
         check_timeout(timeout_s)
@@ -89,26 +89,27 @@ class Prober:
         if gpu is None and probe:
             raise BadInputError(NO_GPU_HERE)
         if gpu and not workload.command:
-            start_spares(_environment(workload), ENTRY_POINT.partition(":")[0], *libraries_for(workload.model))
-        return cls(workload, gpu, gpu.card_in(load_catalog()), bool(probe), timeout_s, on_progress) if gpu else None
+            libraries = [_HEAVY_MODULES.get(name, name) for name in workload.reference.libraries]
+            start_ahead(_environment(workload), ENTRY_POINT.partition(":")[0], *libraries)
+        return cls(workload, gpu, gpu.card_in(load_catalog()), bool(probe), timeout_s, on_activity) if gpu else None
 
     @property
     def _local_target(self) -> Target:
         """A probe runs one rank alone, however many the job has."""
-        return Target(self.card, communication_bytes=NCCL_ALONE_BYTES if self.workload.strategy == "ddp" else 0)
+        return Target(self.card, communication_bytes=NCCL_ALONE_BYTES if self.workload.spread.probes_with_nccl else 0)
 
     def imitates(self, target: Target) -> bool:
         return target.card.id == "generic" or not self.gpu.is_a(target.card)
 
-    def obstacle(self, target: Target, needed_cap_bytes: int) -> str:
-        """Why the local GPU cannot stand in for the target, if it cannot."""
+    def cannot_stand_in(self, target: Target, needed_cap_bytes: int) -> Finding | None:
         if self.workload.number_format not in self.card.precisions:
-            return f"the local {self.gpu.name} does not support {self.workload.number_format}"
+            return self.unconfirmed("precision", detail=self.workload.number_format)
         if self.imitates(target) and needed_cap_bytes > self._local_target.cap_bytes:
-            return (
-                f"{target.card.name} is bigger than the local {self.gpu.name} ({format_bytes(self.gpu.capacity_bytes)})"
-            )
-        return ""
+            return self.unconfirmed("size", target.card.name, format_bytes(self.gpu.capacity_bytes))
+        return None
+
+    def unconfirmed(self, cause: str, subject: object = "", detail: str = "") -> Finding:
+        return Note.UNCONFIRMED(cause=cause, gpu=self.gpu.name, subject=subject, detail=detail)
 
     def run(self, target: Target, batch_size: int) -> Probe:
         # On the target card itself, the real context takes its own share, which beats the catalog's figure.
@@ -123,12 +124,9 @@ class Prober:
             context_bytes=self._local_target.overhead_bytes,
             capacity_bytes=self.gpu.capacity_bytes,
         )
-        activity = f"Probing batch {batch_size} on {self.gpu.name}"
-        self._say(f"{activity}: starting")
-        return self.launch(
-            request, self.timeout_s, lambda step: self._say(f"{activity}: step {step + 1} of {request.steps}")
+        activity, tell = (
+            Activity("Probing", f"batch {batch_size}", self.gpu.name, steps=request.steps),
+            self.on_activity,
         )
-
-    def _say(self, text: str) -> None:
-        if self.on_progress:
-            self.on_progress(text)
+        tell(activity)
+        return self.launch(request, self.timeout_s, lambda step: tell(activity._replace(step=step + 1)))

@@ -11,12 +11,11 @@ from gpu_catalog import format_bytes
 from memplan.cards.failures import Failure, classify
 from memplan.child.process import describe_exit
 from memplan.errors import BadInputError
-from memplan.programs.launch import Ending, run_as_it_is, run_with_memplan
+from memplan.programs.launch import Ending, failure_among, run_as_it_is, run_with_memplan
 from memplan.programs.protocol import Pace, Request
 from memplan.records.command import Command
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
-from memplan.tracing.program import failure_among, raise_if_failed
 
 # Three epochs of these make the steps of a probe, with validation between them.
 _BATCHES = 10
@@ -32,8 +31,8 @@ def _guarded(command: Command, request: ProbeRequest, selection: Mapping[str, st
     pace = Pace.of_exactly(command.steps) if command.steps else Pace(batches=_BATCHES, steps=request.steps)
     sent = replace(request, workload=replace(request.workload, model=Command([str(command)])))  # a function stays here
     asked = Request(pace=pace, fake_data=command.fake_data, gpus=1, batch_size=request.batch_size, probe=sent)
-    ending, reports = run_with_memplan(command, asked, selection)
-    probes = [report.probe for report in reports if report.probe]
+    ending, attempts = run_with_memplan(command, asked, selection)
+    probes = [attempt.probe for attempt in attempts if attempt.probe]
     if failed := next((probe for probe in probes if probe.outcome is not ProbeOutcome.FITS), None):
         return failed
     if ending.exit_code is None:
@@ -42,8 +41,8 @@ def _guarded(command: Command, request: ProbeRequest, selection: Mapping[str, st
         )
     if ending.exit_code and (lacked := _lacked_memory(request, ending)):
         return lacked
-    if report := failure_among(reports, ending):
-        raise_if_failed(command, replace(report, crash=report.crash or report.obstacle, obstacle=""))
+    if failure := failure_among(attempts, ending, command):
+        failure.raise_if_failed()
     if not probes:
         return _ended(request, ProbeOutcome.KILLED, "never used the GPU")
     largest = max(probes, key=lambda probe: probe.peak_reserved_bytes or 0)

@@ -34,7 +34,7 @@ _ACTIVE_STATES = ("PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED"
 
 @contextmanager
 def slurm_probe_gpus(settings: SlurmSettings) -> Iterator[list[ProbeGpu]]:
-    """A station for each configured card. Jobs that are left when the block ends, as with Ctrl-C, are cancelled."""
+    """One for each configured card. Jobs that are left when the block ends, as with Ctrl-C, are cancelled."""
     cluster = _Cluster(settings)
     # These come from a CI system and from a lost connection, and would otherwise skip the clean-up.
     fatal_signals = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is signal.SIG_DFL]

@@ -1,51 +1,50 @@
-"""What an answer rests on, in sentences."""
+"""What an answer takes for granted about the card and the run."""
 
 from collections.abc import Iterator
 
-from gpu_catalog import Card, Evidence, format_bytes
+from gpu_catalog import Card, Evidence
 from memplan.allocator import UNLIMITED
 from memplan.cards.margin import risks_of
 from memplan.cards.targets import Target
-from memplan.records.trace import Trace
+from memplan.findings import Finding, Findings, Note
 from memplan.records.workload import Workload
 from memplan.replay.replay import SURVIVAL_STEPS
 
 
-def assumptions(trace: Trace, target: Target, workload: Workload) -> tuple[str, ...]:
-    return (*trace.notes, *_of_card(target.card), *_of_memory(trace, target), _of_run(target, workload))
+def assumptions(target: Target, workload: Workload) -> Findings:
+    extent = Note.EXTENT(
+        steps=SURVIVAL_STEPS,
+        trains=workload.is_training,
+        is_program=bool(workload.command),
+        is_alone=not target.reserve_bytes,
+    )
+    return *_of_card(target.card), *_of_memory(target), extent
 
 
-def _of_card(card: Card) -> Iterator[str]:
+def _of_card(card: Card) -> Iterator[Finding]:
     if card.id == "generic":
-        yield (
-            f"The card is a generic recent one ({card.architecture.name}), "
-            f"with a cautious {format_bytes(card.overhead_bytes)} for the CUDA context."
-        )
+        yield Note.GENERIC_CARD(architecture=card.architecture.name, context_bytes=card.overhead_bytes)
     elif {card.capacity_evidence, card.overhead_evidence} != {Evidence.MEASURED}:
-        capacity = f"{format_bytes(card.capacity_bytes)} ({card.capacity_evidence})"
-        context = f"{format_bytes(card.overhead_bytes)} ({card.overhead_evidence})"
-        yield f"{card.id} has {capacity}, of which the CUDA context takes {context}. {card.note}".strip()
+        yield Note.CARD_FIGURES(
+            card=card.id,
+            capacity_bytes=card.capacity_bytes,
+            capacity_evidence=card.capacity_evidence,
+            context_bytes=card.overhead_bytes,
+            context_evidence=card.overhead_evidence,
+            remark=card.note,
+        )
     if card.architecture.is_amd:
-        yield "No AMD card was measured: its kernels are taken to need what NVIDIA's do."
+        yield Note.AMD_UNMEASURED()
 
 
-def _of_memory(trace: Trace, target: Target) -> Iterator[str]:
-    if trace.usage.ranks:
-        evidence = "assumed: only one rank alone was measured" if trace.usage.ranks > 1 else "measured on one H100"
-        yield f"The CUDA context includes {format_bytes(target.communication_bytes)} for NCCL ({evidence})."
+def _of_memory(target: Target) -> Iterator[Finding]:
+    usage = target.usage
+    if usage.ranks:
+        yield Note.NCCL(size_bytes=target.communication_bytes, ranks=usage.ranks)
     if target.chosen_margin is None and target.cap_bytes < UNLIMITED // 2:
-        shares = (f"{risk.share:.1%} for {risk.cause}" for risk in risks_of(target.card, target.usage))
-        is_measured = target.card.overhead_evidence is Evidence.MEASURED
-        for_context = "" if is_measured else ", and room for a larger CUDA context"
-        yield f"The safety margin holds back {', '.join(shares)}{for_context}."
-    if trace.usage.alloc_conf:
-        yield f"The allocator runs with the program's own settings: {trace.usage.alloc_conf}."
-    if target.usage.cudnn_benchmark:
-        yield "cuDNN's benchmark briefly borrows whatever memory is free; the peaks leave that out."
-
-
-def _of_run(target: Target, workload: Workload) -> str:
-    run = f"{SURVIVAL_STEPS} training steps" if workload.is_training else "inference under no_grad"
-    if workload.command:
-        run = f"the program as far as it ran, with its steady step taken {SURVIVAL_STEPS} times"
-    return f"The job is {run}{'' if target.reserve_bytes else ', with no other process on the card'}."
+        shares = tuple(risks_of(target.card, usage).items())
+        yield Note.MARGIN(shares=shares, for_context=target.card.overhead_evidence is not Evidence.MEASURED)
+    if usage.alloc_conf:
+        yield Note.OWN_ALLOCATOR_OPTIONS(options=usage.alloc_conf)
+    if usage.cudnn_benchmark:
+        yield Note.CUDNN_BENCHMARK()

@@ -6,13 +6,17 @@ from datetime import date
 
 from gpu_catalog import GIB, MIB, Card, Evidence, load_catalog
 from memplan.cards.local_gpu import LocalGpu, find_local_gpu
-from memplan.child import Child, ChildDiedError
+from memplan.cards.targets import Hardware, Target
+from memplan.child import Child
+from memplan.child.worker import TIME_LIMIT_S, lost_as_finding
 from memplan.errors import BadInputError, CouldNotTellError
-from memplan.measuring.prober import DEFAULT_TIMEOUT_S, OnProgress
-from memplan.planning.estimate import estimate
-from memplan.records.probe_request import ProbeRequest
-from memplan.records.results import Estimate, Probe, ProbeOutcome
+from memplan.findings import Obstacle
+from memplan.planning.estimate import estimate_on
+from memplan.records.activity import Activity, OnActivity
+from memplan.records.probe_request import ContextProbe, ProbeRequest
+from memplan.records.results import Estimate, ProbeOutcome
 from memplan.records.workload import Workload
+from memplan.tracing.traces import Traces
 
 ENTRY_POINT = "memplan.measuring.context:measure_with_context"
 # Between them they load cuDNN, cuBLAS and attention, in both layouts and precisions. Each needs about 2 GiB.
@@ -25,14 +29,6 @@ _REFERENCES = (
 _STEPS = 4
 # Other jobs may load more kernels than these few.
 _CONTEXT_ALLOWANCE = 1.05
-
-
-@dataclass(frozen=True)
-class ContextProbe:
-    probe: Probe
-    capacity_bytes: int
-    context_bytes: int
-    versions: str
 
 
 @dataclass(frozen=True)
@@ -49,21 +45,21 @@ class Calibration:
         return max(0.0, *(1 - predicted / measured for predicted, measured in pairs))
 
 
-def calibrate(card_id: str | None, on_progress: OnProgress) -> Calibration:
+def calibrate(card_id: str | None, on_activity: OnActivity) -> Calibration:
     gpu = find_local_gpu()
     if gpu is None:
         raise BadInputError("calibrate measures the local GPU, and this machine has none.")
-    before, readings = gpu.card_in(load_catalog()), {}
+    before, runs = gpu.card_in(load_catalog()), {}
     for workload, batch_size in _REFERENCES:
-        on_progress(f"Running {workload.name} on {gpu.name}: starting")
-        if (reading := _read(gpu, before, workload, batch_size)).probe.outcome is ProbeOutcome.FITS:
-            readings[workload] = reading
-        elif reading.probe.outcome is not ProbeOutcome.OOM:
-            raise CouldNotTellError(f"{gpu.name} could not be measured: {reading.probe.detail}")
-    if not readings:
-        raise CouldNotTellError(f"No reference workload fits on {gpu.name}. Are other processes using it?")
-    card = _measured(before, gpu, list(readings.values()), card_id)
-    comparisons = ((estimate(w, r.probe.batch_size, card), r) for w, r in readings.items())
+        on_activity(Activity("Running", workload.name, gpu.name))
+        if (run := _read(gpu, before, workload, batch_size)).probe.outcome is ProbeOutcome.FITS:
+            runs[workload] = run
+        elif run.probe.outcome is not ProbeOutcome.OOM:
+            raise CouldNotTellError(Obstacle.NOT_CALIBRATED(gpu=gpu.name, detail=run.probe.detail))
+    if not runs:
+        raise CouldNotTellError(Obstacle.NO_REFERENCE_FITS(gpu=gpu.name))
+    card = _measured(before, gpu, list(runs.values()), card_id)
+    comparisons = ((estimate_on(Hardware((Target(card),)), Traces(w), r.probe.batch_size), r) for w, r in runs.items())
     return Calibration(card, before, tuple(comparisons))
 
 
@@ -77,16 +73,13 @@ def _read(gpu: LocalGpu, card: Card, workload: Workload, batch_size: int) -> Con
         context_bytes=card.overhead_bytes,
         capacity_bytes=gpu.capacity_bytes,
     )
-    try:
-        with Child({"PYTORCH_ALLOC_CONF": "", "PYTORCH_CUDA_ALLOC_CONF": ""}) as child:
-            return child.call(ENTRY_POINT, request, timeout_s=DEFAULT_TIMEOUT_S)
-    except (ChildDiedError, TimeoutError) as error:
-        raise CouldNotTellError(f"The process that ran {workload.name} {error or 'took too long'}.") from None
+    with lost_as_finding(workload.name), Child({"PYTORCH_ALLOC_CONF": "", "PYTORCH_CUDA_ALLOC_CONF": ""}) as child:
+        return child.call(ENTRY_POINT, request, timeout_s=TIME_LIMIT_S)
 
 
-def _measured(before: Card, gpu: LocalGpu, readings: list[ContextProbe], card_id: str | None) -> Card:
-    context_bytes = _CONTEXT_ALLOWANCE * max(reading.context_bytes for reading in readings)
-    capacity_bytes = readings[0].capacity_bytes // MIB * MIB
+def _measured(before: Card, gpu: LocalGpu, runs: list[ContextProbe], card_id: str | None) -> Card:
+    context_bytes = _CONTEXT_ALLOWANCE * max(run.context_bytes for run in runs)
+    capacity_bytes = runs[0].capacity_bytes // MIB * MIB
     own_id = re.sub(r"[^a-z0-9]+", "-", f"{gpu.name.lower()} {capacity_bytes / GIB:.0f}gib").strip("-")
     return replace(
         before,
@@ -95,5 +88,5 @@ def _measured(before: Card, gpu: LocalGpu, readings: list[ContextProbe], card_id
         overhead_bytes=int(-(-context_bytes // MIB)) * MIB,
         capacity_evidence=Evidence.MEASURED,
         overhead_evidence=Evidence.MEASURED,
-        note=f"Calibrated on {date.today()} with {readings[0].versions}.",
+        note=f"Calibrated on {date.today()} with {runs[0].versions}.",
     )

@@ -1,107 +1,104 @@
 """Checks a prediction with probes, and decides what to answer when the two differ."""
 
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
-from gpu_catalog import format_bytes
 from memplan.cards.targets import Target
 from memplan.errors import BadInputError
+from memplan.findings import Doubt, Finding, Kind, Note, Obstacle, Reason
 from memplan.measuring.prober import Prober
 from memplan.planning.search import largest_passing
+from memplan.planning.verdict import AnyAnswer, judge, judged, probe_overrules
 from memplan.records.counts import LARGEST_COUNT
-from memplan.records.results import Answer, Estimate, Fit, Probe, ProbeOutcome, Verdict
+from memplan.records.results import Answer, Estimate, Fit, Grounds, Probe, ProbeOutcome, Standing, Verdict
 
-_Answer = TypeVar("_Answer", bound=Answer)
 _GUESS_WITHOUT_A_PREDICTION = 8
 
 
 class _InconclusiveError(Exception):
-    """A probe said nothing about memory, so the search cannot go on."""
+    """A probe said nothing about memory, so the search cannot go on. Its argument is the finding."""
 
 
-class _Session:
-    """The probes of one question. No batch size is run twice."""
+class _Probes:
+    """Those of one question. No batch size is run twice."""
 
     def __init__(self, target: Target, prober: Prober) -> None:
         self.target, self.prober, self.imitated = target, prober, prober.imitates(target)
-        self.probes: dict[int, Probe] = {}
+        self.by_size: dict[int, Probe] = {}
 
     def passes(self, batch_size: int) -> bool:
-        if batch_size not in self.probes:
-            self.probes[batch_size] = self.prober.run(self.target, batch_size)
-        probe = self.probes[batch_size]
+        if batch_size not in self.by_size:
+            self.by_size[batch_size] = self.prober.run(self.target, batch_size)
+        probe = self.by_size[batch_size]
         if probe.outcome is ProbeOutcome.NO_GPU and self.prober.insists:
             raise BadInputError(f"--probe found {self.prober.gpu.name}, but {probe.detail}.")
         if not probe.is_conclusive:
             is_about_gpu = probe.outcome in (ProbeOutcome.NO_GPU, ProbeOutcome.BUSY)
-            subject = f"{self.prober.gpu.name} is here, but" if is_about_gpu else f"the probe of batch {batch_size}"
-            raise _InconclusiveError(f"{subject} {probe.detail}")
+            raise _InconclusiveError(
+                self.prober.unconfirmed("gpu" if is_about_gpu else "probe", batch_size, probe.detail)
+            )
         return probe.outcome is ProbeOutcome.FITS
 
-    def confirmed(self, answer: _Answer, **changes: Any) -> _Answer:
-        notes = []
-        if self.imitated:
-            notes.append(
-                f"{self.prober.gpu.name}, capped at {format_bytes(self.target.cap_bytes)}, stood in for "
-                f"{self.target.card.name}. Their kernels may differ, so the lower of prediction and probe counts."
-            )
+    def grounds(self, predicted: Answer, probed: Standing, stand_in: Kind = Note.STAND_IN) -> Grounds:
+        grounds = replace(predicted.grounds, probed=probed)
         if self.target.usage.ranks > 1:
-            notes.append("The probe ran one rank with no peers. Its kernels are real, and NCCL's share is assumed.")
-        return replace(
+            grounds = grounds.adding(Note.ONE_RANK_PROBED())
+        if self.imitated:
+            return grounds.adding(
+                stand_in(gpu=self.prober.gpu.name, cap_bytes=self.target.cap_bytes, card=self.target.card.name)
+            )
+        return grounds
+
+    def confirmed(self, answer: AnyAnswer, grounds: Grounds, **changes: Any) -> AnyAnswer:
+        probes = tuple(self.by_size.values())
+        return judged(
             answer,
+            grounds,
             confirmed=True,
             confirmed_on=self.prober.gpu.name,
             imitated=self.imitated,
-            probes=tuple(self.probes.values()),
-            assumptions=(*notes, *answer.assumptions),
+            probes=probes,
             **changes,
         )
 
-    def unconfirmed(self, answer: _Answer, why: str) -> _Answer:
-        note = f"The answer is unconfirmed: {why.rstrip('.')}."
-        answer = replace(answer, probes=tuple(self.probes.values()))
-        if self.probes and self.prober.insists and answer.verdict is not Verdict.OOM:
-            return replace(answer, verdict=Verdict.UNKNOWN, reason=note)
-        return replace(answer, assumptions=(note, *answer.assumptions))
+    def unconfirmed(self, answer: AnyAnswer, why: Finding) -> AnyAnswer:
+        """For a caller who insists on a probe, one that came to nothing leaves the answer in doubt."""
+        why = replace(why, kind=Doubt.UNCONFIRMED) if self.by_size and self.prober.insists else why
+        return judged(answer, answer.grounds.adding(why), probes=tuple(self.by_size.values()))
 
 
 def confirm_estimate(predicted: Estimate, target: Target, prober: Prober) -> Estimate:
-    session = _Session(target, prober)
+    probes = _Probes(target, prober)
     # A job that is small enough shows that it fits on a card bigger than the local one.
-    if why := prober.obstacle(target, min(target.cap_bytes, predicted.peak_reserved_bytes or target.cap_bytes)):
-        return session.unconfirmed(predicted, why)
+    if why := prober.cannot_stand_in(target, min(target.cap_bytes, predicted.peak_reserved_bytes or target.cap_bytes)):
+        return probes.unconfirmed(predicted, why)
     try:
-        passed = session.passes(predicted.batch_size)
+        passed = probes.passes(predicted.batch_size)
     except _InconclusiveError as error:
-        return session.unconfirmed(predicted, str(error))
-    probe = session.probes[predicted.batch_size]
+        return probes.unconfirmed(predicted, *error.args)
+    probe, grounds = probes.by_size[predicted.batch_size], probes.grounds(predicted, Standing.SAFE)
     if probe.outcome is ProbeOutcome.SIZE_LIMIT:
-        return session.confirmed(predicted, verdict=Verdict.UNKNOWN, reason=_size_limit_reason(probe))
-    if not passed:
-        if why := prober.obstacle(target, target.cap_bytes):
-            return session.unconfirmed(predicted, why)
-        return session.confirmed(
-            predicted, verdict=Verdict.OOM, reason=f"It ran out of memory in step {probe.steps + 1}."
-        )
-    # Thirty good steps settle `tight`, but not a doubt about longer runs or other data, nor another card's kernels.
-    has_doubt = target.usage.grows or (predicted.verdict is Verdict.UNKNOWN and predicted.total_bytes is not None)
-    if has_doubt or (session.imitated and predicted.verdict is not Verdict.UNKNOWN):
-        return session.confirmed(predicted)
-    if session.imitated:
-        return session.confirmed(predicted, reason=f"It ran, but only on a stand-in. {predicted.reason}")
-    return session.confirmed(predicted, verdict=Verdict.FITS, reason="")
+        return probes.confirmed(predicted, grounds.adding(_size_limit(Doubt.PROBE_SIZE_LIMIT, probe)))
+    if passed:
+        is_all_there_is = probes.imitated and grounds.replayed is None
+        return probes.confirmed(predicted, grounds.adding(Reason.ONLY_ON_STAND_IN()) if is_all_there_is else grounds)
+    if why := prober.cannot_stand_in(target, target.cap_bytes):
+        return probes.unconfirmed(predicted, why)
+    return probes.confirmed(
+        predicted, replace(grounds, probed=Standing.FAILS).adding(Reason.PROBE_RAN_OUT(step=probe.steps + 1))
+    )
 
 
 def confirm_fit(predicted: Fit, target: Target, multiple_of: int, prober: Prober) -> Fit:
-    session = _Session(target, prober)
-    if why := prober.obstacle(target, target.cap_bytes):
-        return session.unconfirmed(predicted, why)
+    probes = _Probes(target, prober)
+    if why := prober.cannot_stand_in(target, target.cap_bytes):
+        return probes.unconfirmed(predicted, why)
     if _is_hopeless(predicted):
-        return session.unconfirmed(predicted, "it is too far from fitting to be worth a probe")
+        return probes.unconfirmed(predicted, prober.unconfirmed("hopeless"))
     try:
-        return _search(predicted, multiple_of, session)
+        return _search(predicted, multiple_of, probes)
     except _InconclusiveError as error:
-        return session.unconfirmed(_below_failures(predicted, multiple_of, session), str(error))
+        return probes.unconfirmed(_below_failures(predicted, multiple_of, probes), *error.args)
 
 
 def _is_hopeless(predicted: Fit) -> bool:
@@ -109,42 +106,44 @@ def _is_hopeless(predicted: Fit) -> bool:
     return (predicted.needed_bytes or 0) > 1.25 * (predicted.available_bytes or 0)
 
 
-def _search(predicted: Fit, multiple_of: int, session: _Session) -> Fit:
+def _search(predicted: Fit, multiple_of: int, probes: _Probes) -> Fit:
     guess = predicted.predicted_max_batch_size
     if not guess and predicted.verdict is Verdict.UNKNOWN:
-        guess = _measured_guess(session)
+        guess = _measured_guess(probes)
     # Past a predicted size limit, kernels fail in ways that cannot be told from bugs.
-    ceiling = guess if predicted.fits and predicted.reason else LARGEST_COUNT
-    measured = largest_passing(session.passes, guess, ceiling, first_step=max(1, round(guess / 256)))
-    command = predicted.workload.command
-    is_imitated = session.imitated and not (command and command.black_box)  # which has no prediction to be lower
-    has_doubt = predicted.verdict is Verdict.UNKNOWN and (predicted.predicted_max_batch_size or is_imitated)
-    if has_doubt and measured:
-        return session.confirmed(predicted, measured_max_batch_size=measured)
-    limit = min(measured, predicted.max_batch_size) if is_imitated or session.target.usage.grows else measured
+    ceiling = guess if predicted.grounds.find(Reason.SIZE_LIMIT) else LARGEST_COUNT
+    measured = largest_passing(probes.passes, guess, ceiling, first_step=max(1, round(guess / 256)))
+    is_black_box = predicted.grounds.find(Obstacle.BLACK_BOX)  # which has no prediction to be lower
+    grounds = probes.grounds(predicted, Standing.SAFE, Note.BLACK_BOX_STAND_IN if is_black_box else Note.STAND_IN)
+    if measured and judge(grounds) is not Verdict.FITS:
+        limit = min(measured, predicted.max_batch_size)
+        return probes.confirmed(predicted, grounds, max_batch_size=limit, measured_max_batch_size=measured)
+    limit = measured if probe_overrules(grounds) else min(measured, predicted.max_batch_size)
     recommended = _rounded(_safe_share_of(limit, predicted), multiple_of)
     # Fitting is not monotonic, so the recommendation has to prove itself.
-    while recommended and not session.passes(recommended):
+    while recommended and not probes.passes(recommended):
         recommended = _rounded(min(recommended - 1, int(recommended * 0.98)), multiple_of)
     sizes = {"max_batch_size": limit, "measured_max_batch_size": measured, "batch_size": recommended}
-    if recommended:
-        stopper = session.probes.get(measured + 1)
-        is_size_limit = stopper is not None and stopper.outcome is ProbeOutcome.SIZE_LIMIT
-        reason = _size_limit_reason(stopper) if stopper and is_size_limit else predicted.reason * predicted.fits
-        return session.confirmed(predicted, verdict=Verdict.FITS, reason=reason, needed_bytes=None, **sizes)
     if limit:
-        return session.confirmed(predicted, verdict=Verdict.TIGHT, reason="No batch leaves the safety margin.", **sizes)
-    reason = predicted.reason if predicted.verdict is Verdict.OOM else "Not even batch 1 ran on the GPU."
-    return session.confirmed(predicted, verdict=Verdict.OOM, reason=reason, **sizes)
+        grounds = grounds.without(Reason.SMALLEST_FAILS, Reason.SMALLEST_IS_TIGHT)
+    if recommended:
+        if (stopper := probes.by_size.get(measured + 1)) and stopper.outcome is ProbeOutcome.SIZE_LIMIT:
+            grounds = grounds.without(Reason.SIZE_LIMIT).adding(_size_limit(Reason.PROBE_SIZE_LIMIT, stopper))
+        return probes.confirmed(predicted, grounds, needed_bytes=None, **sizes)
+    if predicted.verdict is not Verdict.OOM or limit:
+        grounds = grounds.without(Reason.SMALLEST_IS_TIGHT).adding(
+            Reason.NO_PROBE_IS_SAFE() if limit else Reason.NO_PROBE_RAN()
+        )
+    return probes.confirmed(predicted, replace(grounds, probed=Standing.SURVIVES if limit else Standing.FAILS), **sizes)
 
 
-def _measured_guess(session: _Session) -> int:
+def _measured_guess(probes: _Probes) -> int:
     """Where the line through two probes meets the cap. The second grows until memory clearly grows with it."""
-    command, target = session.prober.workload.command, session.target
+    command, target = probes.prober.workload.command, probes.target
     room_bytes = target.available_bytes if command and command.black_box else target.cap_bytes  # with its context
     small = large = _GUESS_WITHOUT_A_PREDICTION
-    while session.passes(large) and large < LARGEST_COUNT // 8:
-        low_bytes, high_bytes = (session.probes[size].peak_reserved_bytes or 0 for size in (small, large))
+    while probes.passes(large) and large < LARGEST_COUNT // 8:
+        low_bytes, high_bytes = (probes.by_size[size].peak_reserved_bytes or 0 for size in (small, large))
         if high_bytes - low_bytes > room_bytes // 20:
             return large + (room_bytes - high_bytes) * (large - small) // (high_bytes - low_bytes)
         large *= 8
@@ -166,18 +165,18 @@ def _rounded(batch_size: int, multiple_of: int) -> int:
     return batch_size // multiple_of * multiple_of or batch_size
 
 
-def _below_failures(predicted: Fit, multiple_of: int, session: _Session) -> Fit:
+def _below_failures(predicted: Fit, multiple_of: int, probes: _Probes) -> Fit:
     """A search that was cut short may still have seen batches fail, and nothing at or above those may be offered."""
     failed = [
-        size for size, probe in session.probes.items() if probe.is_conclusive and probe.outcome != ProbeOutcome.FITS
+        size for size, probe in probes.by_size.items() if probe.is_conclusive and probe.outcome != ProbeOutcome.FITS
     ]
     if not failed or min(failed) > predicted.max_batch_size:
         return predicted
     limit = min(failed) - 1
     recommended = _rounded(_safe_share_of(limit, predicted), multiple_of)
-    reason = f"Batch {min(failed)} failed on the GPU, against the prediction."
-    return replace(predicted, verdict=Verdict.UNKNOWN, reason=reason, max_batch_size=limit, batch_size=recommended)
+    grounds = predicted.grounds.adding(Doubt.PROBE_CONTRADICTS(batch_size=min(failed)))
+    return judged(predicted, grounds, max_batch_size=limit, batch_size=recommended)
 
 
-def _size_limit_reason(probe: Probe) -> str:
-    return f"A kernel's size limit, not memory, stopped batch {probe.batch_size}: {probe.detail}"
+def _size_limit(kind: Kind, probe: Probe) -> Finding:
+    return kind(batch_size=probe.batch_size, detail=probe.detail)

@@ -3,16 +3,23 @@
 from dataclasses import replace
 from functools import partial
 
-from gpu_catalog import Card
 from memplan.allocator import UNLIMITED
-from memplan.cards.targets import ENDLESS_CARD, Hardware, Size, Target, endless_target, resolve_hardware
+from memplan.cards.targets import ENDLESS_CARD, Hardware, Target, endless_target
 from memplan.errors import CouldNotTellError
-from memplan.measuring.prober import DEFAULT_TIMEOUT_S, OnProgress, Prober
-from memplan.planning.assumptions import assumptions
+from memplan.measuring.prober import Prober
 from memplan.planning.confirmation import confirm_estimate
-from memplan.planning.replays import adapted, card_fields, judge, leak_in, least_cap_bytes, reason_for_doubt, replay_on
-from memplan.records.counts import checked_count
-from memplan.records.results import Breakdown, Estimate, Verdict
+from memplan.planning.leaks import leak_in
+from memplan.planning.replays import (
+    adapted,
+    card_fields,
+    doubts_about,
+    grounds_of,
+    least_cap_bytes,
+    replay_on,
+    standing_of,
+)
+from memplan.planning.verdict import judge, judged
+from memplan.records.results import Breakdown, Estimate, Grounds, Standing, Verdict
 from memplan.records.workload import Workload
 from memplan.replay.replay import Replay
 from memplan.tracing.traces import Traces
@@ -20,74 +27,46 @@ from memplan.tracing.traces import Traces
 _WORST_FIRST = (Verdict.OOM, Verdict.UNKNOWN, Verdict.TIGHT, Verdict.FITS)
 
 
-def estimate(
-    workload: Workload,
-    batch_size: int,
-    gpu: str | Card | None = None,
-    *,
-    gpu_mem: str | float | None = None,
-    allocator_cap: Size | None = None,
-    reserve: Size = 0,
-    margin: float | None = None,
-    layers: bool = False,
-    probe: bool | None = False,
-    probe_timeout: float = DEFAULT_TIMEOUT_S,
-    on_progress: OnProgress | None = None,
-) -> Estimate:
-    """Predict the memory of one batch size, and judge it on a card.
-
-    With neither `gpu` nor `gpu_mem` the card is the local one; if there is none, the verdict is None.
-    `probe=True` also runs the batch on the local GPU, and `probe=None` does so if there is one.
-    Raises BadInputError for a question that makes no sense, or a model that fails.
-    """
-    batch_size = checked_count("--batch-size", batch_size)
-    hardware = resolve_hardware(workload, gpu, gpu_mem, allocator_cap, reserve, margin)
-    prober = Prober.if_wanted(probe, workload, probe_timeout, on_progress)
-    return estimate_on(hardware, Traces(workload, with_layers=layers), batch_size, prober)
-
-
-def estimate_on(hardware: Hardware | None, traces: Traces, batch_size: int, prober: Prober | None) -> Estimate:
-    """`estimate`, for callers that ask several questions and share the traces between them."""
+def estimate_on(hardware: Hardware | None, traces: Traces, batch_size: int, prober: Prober | None = None) -> Estimate:
+    """Callers that ask several questions share the traces between them."""
     workload = traces.workload
     target = hardware.targets[0] if hardware else endless_target(workload)
     predict = (
-        partial(_judged, traces, batch_size, hardware) if hardware else partial(_unjudged, traces, batch_size, target)
+        partial(_on_worst_card, traces, batch_size, hardware) if hardware else partial(_on_no_card, traces, batch_size)
     )
     try:
         target, predicted = traces.remembered(predict, "estimate", hardware, batch_size)
     except CouldNotTellError as error:
         card = card_fields(hardware, target) if hardware else {}
-        predicted = Estimate(
-            workload=workload, batch_size=batch_size, verdict=Verdict.UNKNOWN, reason=str(error), **card
+        predicted = judged(
+            Estimate(workload=workload, batch_size=batch_size, verdict=None, **card), Grounds(error.findings)
         )
     return confirm_estimate(predicted, target, prober) if prober else predicted
 
 
-def _unjudged(traces: Traces, batch_size: int, target: Target) -> tuple[Target, Estimate]:
-    replay = replay_on(target, traces.traced(target.card, batch_size), traces.workload)
-    target = target.running(replay.trace.usage)
-    doubt = reason_for_doubt(replay.trace, traces.workload)
-    return target, _figures(replay, target, traces.workload, Verdict.UNKNOWN if doubt else None, doubt)
+def _on_no_card(traces: Traces, batch_size: int) -> tuple[Target, Estimate]:
+    trace = traces.traced(ENDLESS_CARD, batch_size)
+    target = endless_target(traces.workload).running(trace.usage)
+    replay = replay_on(target, trace, traces.workload)
+    found = _figures(replay, target, traces.workload, grounds_of(replay, target, traces.workload, Standing.SAFE))
+    return target, found if doubts_about(trace, traces.workload) else replace(found, verdict=None)
 
 
-def _judged(traces: Traces, batch_size: int, hardware: Hardware) -> tuple[Target, Estimate]:
-    """The estimate for the card on which the job does worst."""
+def _on_worst_card(traces: Traces, batch_size: int, hardware: Hardware) -> tuple[Target, Estimate]:
     hardware = adapted(hardware, traces, batch_size)
     workload, targets = traces.workload, hardware.targets
     replays = {target: replay_on(target, traces.traced(target.card, batch_size), workload) for target in targets}
-    rulings = {target: judge(replay, target, workload) for target, replay in replays.items()}
-    target = min(targets, key=lambda t: (_WORST_FIRST.index(rulings[t][0]), t.cap_bytes - replays[t].least_bytes))
-    found = _figures(replays[target], target, workload, *rulings[target])
+    grounds = {t: grounds_of(replay, t, workload, standing_of(replay, t)) for t, replay in replays.items()}
+    target = min(targets, key=lambda t: (_WORST_FIRST.index(judge(grounds[t])), t.cap_bytes - replays[t].least_bytes))
+    found = _figures(replays[target], target, workload, grounds[target].adding(*hardware.findings))
     assert found.needed_bytes is not None
     return target, replace(
-        found,
-        headroom_bytes=target.available_bytes - found.needed_bytes,
-        assumptions=(*hardware.notes, *found.assumptions),
-        **card_fields(hardware, target),
+        found, headroom_bytes=target.available_bytes - found.needed_bytes, **card_fields(hardware, target)
     )
 
 
-def _figures(replay: Replay, target: Target, workload: Workload, verdict: Verdict | None, reason: str) -> Estimate:
+def _figures(replay: Replay, target: Target, workload: Workload, grounds: Grounds) -> Estimate:
+    verdict = judge(grounds)
     needed_cap_bytes, context_bytes = least_cap_bytes(replay, target), target.overhead_bytes
     outcome = replay.run(needed_cap_bytes if verdict is Verdict.OOM else target.cap_bytes)
     if not outcome.survived:
@@ -97,9 +76,9 @@ def _figures(replay: Replay, target: Target, workload: Workload, verdict: Verdic
     found = Estimate(
         workload=workload,
         batch_size=replay.trace.batch_size,
-        sample=replay.trace.sample,
+        sample=str(replay.trace.sample or ""),
         verdict=verdict,
-        reason=reason,
+        grounds=grounds,
         peak_allocated_bytes=outcome.peak_allocated_bytes,
         peak_reserved_bytes=reserved_bytes,
         total_bytes=reserved_bytes + context_bytes,
@@ -110,7 +89,6 @@ def _figures(replay: Replay, target: Target, workload: Workload, verdict: Verdic
             cuda_context_bytes=context_bytes,
         ),
         layers=replay.trace.layers,
-        assumptions=assumptions(replay.trace, target, workload),
     )
     return _located(found, replay, target, replay.last_before_peak(outcome)) if workload.command else found
 
@@ -128,11 +106,7 @@ def _located(found: Estimate, replay: Replay, target: Target, peak: int | None) 
         return found
     final_bytes = max(growth.final_bytes for growth in replay.trace.growths)
     found = _with_activations(found, max(0, final_bytes - (found.peak_allocated_bytes or 0)))
-    if target.card is ENDLESS_CARD:
-        reason = leak.sentence.partition(", and would")[0].removesuffix(".") + "."
-        return replace(found, growth_bytes_per_step=leak.bytes_per_step, reason=reason)
-    notes = found.assumptions if leak.sentence == found.reason else (leak.sentence, *found.assumptions)
-    return replace(found, growth_bytes_per_step=leak.bytes_per_step, oom_step=leak.oom_step, assumptions=notes)
+    return replace(found, growth_bytes_per_step=leak["step_bytes"], oom_step=leak["oom_step"] or None)
 
 
 def _with_activations(found: Estimate, more_bytes: int) -> Estimate:

@@ -4,18 +4,29 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
-from gpu_catalog import Card, format_bytes
-from memplan.cards.targets import NO_CARD_NAMED, Hardware, Size, Target, resolve_hardware
+from memplan.cards.targets import NO_CARD_NAMED, Hardware, Target
 from memplan.child.threads import run_all
 from memplan.errors import BadInputError, CouldNotTellError
-from memplan.measuring.prober import DEFAULT_TIMEOUT_S, OnProgress, Prober
-from memplan.planning import replays
-from memplan.planning.assumptions import assumptions
+from memplan.findings import Doubt, Finding, Note, Obstacle, Reason
+from memplan.measuring.prober import Prober
 from memplan.planning.confirmation import confirm_fit
+from memplan.planning.replays import (
+    adapted,
+    card_fields,
+    doubts_about,
+    grounds_of,
+    is_safe,
+    is_within_limit,
+    least_cap_bytes,
+    replay_on,
+    size_limit,
+    standing_of,
+)
 from memplan.planning.search import largest_passing
+from memplan.planning.verdict import judged
 from memplan.records.command import PLACEHOLDER
 from memplan.records.counts import LARGEST_COUNT, checked_count
-from memplan.records.results import Fit, Verdict
+from memplan.records.results import Fit, Grounds, Standing
 from memplan.records.workload import Workload
 from memplan.replay.replay import Replay
 from memplan.tracing.traces import FIRST_BATCH_SIZES, Traces
@@ -23,44 +34,20 @@ from memplan.tracing.traces import FIRST_BATCH_SIZES, Traces
 Test = Callable[[Replay, Target], bool]
 
 
-def fit(
-    workload: Workload,
-    gpu: str | Card | None = None,
-    *,
-    gpu_mem: str | float | None = None,
-    allocator_cap: Size | None = None,
-    reserve: Size = 0,
-    margin: float | None = None,
-    multiple_of: int = 1,
-    probe: bool | None = False,
-    probe_timeout: float = DEFAULT_TIMEOUT_S,
-    on_progress: OnProgress | None = None,
-) -> Fit:
-    """Find the limit on a card, and recommend a batch size that is safe for a long run.
-
-    With neither `gpu` nor `gpu_mem` the card is the local one.
-    `probe=True` confirms the answer on the local GPU, and `probe=None` does so if there is one.
-    Raises BadInputError for a question that makes no sense, or a model that fails.
-    """
-    hardware = resolve_hardware(workload, gpu, gpu_mem, allocator_cap, reserve, margin)
-    prober = Prober.if_wanted(probe, workload, probe_timeout, on_progress)
-    return fit_on(hardware, Traces(workload), multiple_of, prober)
-
-
-def fit_on(hardware: Hardware | None, traces: Traces, multiple_of: int, prober: Prober | None) -> Fit:
-    """`fit`, for callers that ask about several cards and share the traces between them."""
+def fit_on(hardware: Hardware | None, traces: Traces, multiple_of: int, prober: Prober | None = None) -> Fit:
+    """Callers that ask about several cards share the traces between them."""
     if hardware is None:
         raise BadInputError(NO_CARD_NAMED)
     multiple_of = checked_count("--multiple-of", multiple_of)
     _check_program(traces.workload, prober)
-    search = _Search(traces, hardware)
+    search = _BatchSearch(traces, hardware)
     try:
         predict = partial(search.predict, multiple_of)  # after a probe, `with_peaks` needs the traces that it takes
         target, found = predict() if prober else traces.remembered(predict, "fit", hardware, multiple_of)
     except CouldNotTellError as error:
         target = hardware.targets[0]
-        card = replays.card_fields(hardware, target)
-        found = Fit(workload=traces.workload, verdict=Verdict.UNKNOWN, reason=str(error), **card)
+        card = card_fields(hardware, target)
+        found = judged(Fit(workload=traces.workload, verdict=None, **card), Grounds(error.findings))
     if prober is None:
         return found
     confirmed = confirm_fit(found, target, multiple_of, prober)
@@ -76,63 +63,65 @@ def _check_program(workload: Workload, prober: Prober | None) -> None:
         raise BadInputError("--black-box runs the program for real, so it needs --probe.")
 
 
-class _Search:
+class _BatchSearch:
     def __init__(self, traces: Traces, hardware: Hardware) -> None:
         self._traces, self._hardware, self._workload = traces, hardware, traces.workload
         self._smallest_batch = 1
         self._replay, self._passes = cache(self._new_replay), cache(self._try)
 
     def predict(self, multiple_of: int) -> tuple[Target, Fit]:
-        self._hardware = replays.adapted(self._hardware, self._traces, FIRST_BATCH_SIZES[0])
+        self._hardware = adapted(self._hardware, self._traces, FIRST_BATCH_SIZES[0])
         if self._workload.command is None:  # a program is stopped on Ctrl-C only by the thread that waits for it
             self._work_ahead(self._hardware.targets[0], multiple_of)
-        limit, target = self._largest_on_all(replays.is_within_limit, LARGEST_COUNT, 1)
+        limit, target = self._largest_on_all(is_within_limit, LARGEST_COUNT, 1)
         if limit == LARGEST_COUNT and self._workload.command:
-            raise CouldNotTellError(
-                f"Its memory stops growing with {PLACEHOLDER}. Has it enough samples for a large batch?"
-            )
-        recommended, wariest = self._largest_on_all(replays.is_safe, limit, multiple_of)
-        notes = list(self._hardware.notes)
+            raise CouldNotTellError(Obstacle.BATCH_HAS_NO_EFFECT())
+        recommended, wariest = self._largest_on_all(is_safe, limit, multiple_of)
+        notes = list(self._hardware.findings)
         if recommended and wariest is not target:
-            notes.append(f"{wariest.card.id}, with its margin of {wariest.margin:.1%}, decides the recommendation.")
+            notes.append(Note.WARIEST_CARD(card=wariest.card.id, margin=wariest.margin))
         if not recommended and multiple_of > 1:
-            recommended, _ = self._largest_on_all(replays.is_safe, limit, 1)
-            notes += [f"No multiple of {multiple_of} is safe, so the recommendation is not one."] * bool(recommended)
-        trace = self._replay(target, recommended or limit or self._smallest_batch).trace
-        found = Fit(
-            workload=self._workload,
-            sample=trace.sample,
-            verdict=Verdict.FITS,
-            max_batch_size=limit,
-            predicted_max_batch_size=limit,
-            batch_size=recommended,
-            reason=replays.size_limit_reason(self._replay(target, limit + 1).trace) if limit else "",
-            assumptions=(*notes, *assumptions(trace, target, self._workload)),
-            **replays.card_fields(self._hardware, target),
+            recommended, _ = self._largest_on_all(is_safe, limit, 1)
+            notes += [Note.NO_SAFE_MULTIPLE(multiple=multiple_of)] * bool(recommended)
+        return target, self._answer(target, limit, recommended, notes)
+
+    def _answer(self, target: Target, limit: int, recommended: int, notes: list[Finding]) -> Fit:
+        shown, workload = recommended or self._smallest_batch, self._workload
+        replay = self._replay(target, shown)
+        standing = (
+            Standing.SAFE
+            if recommended
+            else Standing.SURVIVES
+            if limit
+            else min(standing_of(replay, target), Standing.SURVIVES)
         )
-        if limit and (doubt := replays.reason_for_doubt(trace, self._workload, target)):
-            return target, replace(found, verdict=Verdict.UNKNOWN, reason=doubt, max_batch_size=0, batch_size=0)
-        return target, self.with_peaks(found, target) if recommended else self._with_shortfall(found, target)
+        grounds = grounds_of(replay, target, workload, standing).adding(*notes)
+        found = Fit(
+            workload=workload,
+            sample=str(replay.trace.sample or ""),
+            verdict=None,
+            **card_fields(self._hardware, target),
+        )
+        found = replace(found, predicted_max_batch_size=limit)
+        doubts = [d for t in self._hardware.targets for d in doubts_about(self._replay(t, shown).trace, workload, t)]
+        if limit and doubts:
+            return judged(found, grounds.adding(*doubts))
+        if recommended:
+            stopper = size_limit(Reason.SIZE_LIMIT, self._replay(target, limit + 1).trace)
+            grounds = grounds.adding(stopper) if stopper else grounds
+            return self.with_peaks(judged(found, grounds, max_batch_size=limit, batch_size=recommended), target)
+        needed_bytes = least_cap_bytes(replay, target) + target.overhead_bytes
+        if not grounds.find(Reason.LEAK, Doubt.LEAK, Doubt.SIZE_LIMIT):
+            kind = Reason.SMALLEST_IS_TIGHT if limit else Reason.SMALLEST_FAILS
+            grounds = grounds.adding(
+                kind(batch_size=shown, needed_bytes=needed_bytes, available_bytes=target.available_bytes)
+            )
+        return judged(found, grounds, max_batch_size=limit, needed_bytes=needed_bytes)
 
     def with_peaks(self, found: Fit, target: Target) -> Fit:
         outcome = self._replay(target, found.batch_size).run(target.cap_bytes)
         peaks = outcome.peak_allocated_bytes, outcome.peak_reserved_bytes
         return replace(found, peak_allocated_bytes=peaks[0], peak_reserved_bytes=peaks[1])
-
-    def _with_shortfall(self, found: Fit, target: Target) -> Fit:
-        smallest = self._smallest_batch
-        replay = self._replay(target, smallest)
-        needed_bytes = replays.least_cap_bytes(replay, target) + target.overhead_bytes
-        figures = f"it needs {format_bytes(needed_bytes)} of the {format_bytes(target.available_bytes)} available"
-        if (leak := replays.leak_in(replay, target)) and leak.verdict is not Verdict.FITS:
-            verdict, reason = leak.verdict, leak.sentence
-        elif found.max_batch_size:
-            verdict, reason = Verdict.TIGHT, f"Even batch {smallest} is inside the safety margin: {figures}."
-        elif replay.survives(target.cap_bytes):
-            verdict, reason = Verdict.UNKNOWN, replays.size_limit_reason(replay.trace)
-        else:
-            verdict, reason = Verdict.OOM, f"Not even batch {smallest} fits: {figures}."
-        return replace(found, verdict=verdict, reason=reason, needed_bytes=needed_bytes)
 
     def _largest_on_all(self, test: Test, ceiling: int, multiple_of: int) -> tuple[int, Target]:
         """The largest multiple that passes on every card, and the card that decides."""
@@ -148,10 +137,10 @@ class _Search:
 
     def _work_ahead(self, target: Target, multiple_of: int) -> None:
         """While the limit is traced to check the guesses, try the safe batches on them. They nearly always hold."""
-        limit = self._largest_guessed(replays.is_within_limit, target, LARGEST_COUNT, 1)
+        limit = self._largest_guessed(is_within_limit, target, LARGEST_COUNT, 1)
         if limit >= FIRST_BATCH_SIZES[0] and not self._traces.is_settled(target.card, limit):
-            search = partial(self._largest_guessed, replays.is_safe, target, limit, multiple_of)
-            run_all([partial(self._traces.fetch, target.card, limit), search], lanes=2)
+            search = partial(self._largest_guessed, is_safe, target, limit, multiple_of)
+            run_all([partial(self._traces.fetch, target.card, limit), search], threads=2)
 
     def _largest(self, test: Test, target: Target, ceiling: int, multiple_of: int) -> int:
         while True:
@@ -163,7 +152,7 @@ class _Search:
         def passes(count: int) -> bool:
             return self._passes(test, target, count * multiple_of)
 
-        guess = self._first_guess(target, target.safe_cap_bytes if test is replays.is_safe else target.cap_bytes)
+        guess = self._first_guess(target, target.safe_cap_bytes if test is is_safe else target.cap_bytes)
         first_step = 1 + guess // multiple_of // 128
         return multiple_of * largest_passing(passes, guess // multiple_of, ceiling // multiple_of, first_step)
 
@@ -199,4 +188,4 @@ class _Search:
         return high
 
     def _new_replay(self, target: Target, batch_size: int) -> Replay:
-        return replays.replay_on(target, self._traces.guessed(target.card, batch_size), self._workload)
+        return replay_on(target, self._traces.guessed(target.card, batch_size), self._workload)

@@ -1,4 +1,4 @@
-"""What a replay means for one card: the verdict and the need."""
+"""What a replay means for one card: the job's standing there, and its need."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,10 +6,11 @@ from typing import Any
 from gpu_catalog import MIB
 from memplan.allocator import UNLIMITED, AllocatorSettings, OldestFirst, Shuffled
 from memplan.cards.targets import Hardware, Target
-from memplan.kernels import ConvolutionWorkspace
-from memplan.planning.leaks import Leak, worst_leak
-from memplan.records.results import Verdict
-from memplan.records.trace import Trace, Usage
+from memplan.findings import Doubt, Finding, Findings, Kind, Note, Reason, doubts_among
+from memplan.planning.assumptions import assumptions
+from memplan.planning.leaks import leak_in
+from memplan.records.results import Grounds, Standing
+from memplan.records.trace import Trace
 from memplan.records.workload import Workload
 from memplan.replay.replay import Replay
 from memplan.tracing.traces import Traces
@@ -19,20 +20,11 @@ _NEED_PRECISION = 0.004
 
 def adapted(hardware: Hardware, traces: Traces, batch_size: int) -> Hardware:
     """Only a trace shows what a program asks of its card. One that uses bf16 is not meant for cards without it."""
-    usages = {target: _usage(traces.traced(target.card, batch_size), traces.workload) for target in hardware.targets}
-    targets = [target.running(usage) for target, usage in usages.items()]
+    targets = [target.running(traces.traced(target.card, batch_size).usage) for target in hardware.targets]
     able = [target for target in targets if not _lacks_bf16(target)] or targets
-    left_out = ", ".join(target.card.id for target in targets if target not in able)
-    notes = (*hardware.notes, f"The program uses bf16, which leaves out {left_out}.") if left_out else hardware.notes
-    return replace(hardware, targets=tuple(able), notes=notes)
-
-
-def _usage(trace: Trace, workload: Workload) -> Usage:
-    return trace.usage._replace(
-        cudnn=trace.usage.cudnn or ConvolutionWorkspace in set(map(type, trace.sizes)),
-        cudnn_benchmark=trace.usage.cudnn_benchmark or workload.cudnn_benchmark,
-        grows=bool(trace.growths),
-    )
+    left_out = tuple(target.card.id for target in targets if target not in able)
+    findings = (*hardware.findings, Note.CARDS_WITHOUT_BF16(cards=left_out)) if left_out else hardware.findings
+    return replace(hardware, targets=tuple(able), findings=findings)
 
 
 def _lacks_bf16(target: Target) -> bool:
@@ -43,18 +35,17 @@ def _settings(trace: Trace, workload: Workload) -> AllocatorSettings:
     return AllocatorSettings.parse(trace.usage.alloc_conf or workload.alloc_conf)
 
 
-def leak_in(replay: Replay, target: Target) -> Leak | None:
-    return worst_leak(replay.trace, target, replay.least_bytes)
-
-
 def replay_on(target: Target, trace: Trace, workload: Workload) -> Replay:
     return Replay(trace, target.card.architecture, _settings(trace, workload))
 
 
 def is_within_limit(replay: Replay, target: Target) -> bool:
+    return replay.trace.broken_limit is None and _survives(replay, target)
+
+
+def _survives(replay: Replay, target: Target) -> bool:
     leak = leak_in(replay, target)
-    fills_the_card = leak is not None and leak.verdict is Verdict.OOM
-    return replay.trace.broken_limit is None and not fills_the_card and replay.survives(target.cap_bytes)
+    return not (leak and leak.kind is Reason.LEAK) and replay.survives(target.cap_bytes)
 
 
 def is_safe(replay: Replay, target: Target) -> bool:
@@ -63,7 +54,7 @@ def is_safe(replay: Replay, target: Target) -> bool:
     Those are the plans that cuDNN picks, how fragmentation drifts in a long run, and the order of free blocks, which
     depends on the release of torch. More memory can fail where less did not, so the caps differ too.
     """
-    if (leak := leak_in(replay, target)) and leak.verdict is not Verdict.FITS:
+    if (leak := leak_in(replay, target)) and leak.kind is not Note.LEAK:
         return False
     if target.safe_cap_bytes == target.cap_bytes:
         return is_within_limit(replay, target)
@@ -78,36 +69,32 @@ def is_safe(replay: Replay, target: Target) -> bool:
     )
 
 
-def judge(replay: Replay, target: Target, workload: Workload) -> tuple[Verdict, str]:
-    """The verdict, and its reason where the figures do not speak for themselves."""
-    if not replay.survives(target.cap_bytes):
-        return Verdict.OOM, ""
-    if (leak := leak_in(replay, target)) and leak.verdict is not Verdict.FITS:
-        return leak.verdict, leak.sentence
-    if replay.trace.broken_limit:
-        return Verdict.UNKNOWN, size_limit_reason(replay.trace)
-    if reason := reason_for_doubt(replay.trace, workload, target):
-        return Verdict.UNKNOWN, reason
-    return Verdict.FITS if is_safe(replay, target) else Verdict.TIGHT, ""
+def standing_of(replay: Replay, target: Target) -> Standing:
+    if not _survives(replay, target):
+        return Standing.FAILS
+    return Standing.SAFE if is_safe(replay, target) else Standing.SURVIVES
 
 
-def size_limit_reason(trace: Trace) -> str:
+def grounds_of(replay: Replay, target: Target, workload: Workload, standing: Standing) -> Grounds:
+    trace, leak = replay.trace, leak_in(replay, target)
+    limit = size_limit(Doubt.SIZE_LIMIT, trace) if standing is not Standing.FAILS else None
+    findings = leak, limit, *trace.findings, *doubts_about(trace, workload, target), *assumptions(target, workload)
+    return Grounds(tuple(dict.fromkeys(filter(None, findings))), replayed=standing)
+
+
+def size_limit(kind: Kind, trace: Trace) -> Finding | None:
     limit = trace.broken_limit
-    if limit is None:
-        return ""
-    return (
-        f"A kernel's size limit, not memory, is in the way: {limit.operator} takes at most {limit.bound:,} "
-        f"{limit.unit}, and batch {trace.batch_size:,} gives it {limit.used:,}."
-    )
+    return kind(batch_size=trace.batch_size, **limit._asdict()) if limit else None
 
 
-def reason_for_doubt(trace: Trace, workload: Workload, target: Target | None = None) -> str:
-    doubts = list(dict.fromkeys(trace.doubts))
+def doubts_about(trace: Trace, workload: Workload, target: Target | None = None) -> Findings:
+    """Those that no other batch size would settle."""
+    doubts = list(doubts_among(trace.findings))
     if unmodelled := _settings(trace, workload).unmodelled:
-        doubts.append(f"The allocator model does not follow {', '.join(unmodelled)}.")
+        doubts.append(Doubt.ALLOCATOR_OPTIONS(options=unmodelled))
     if target and _lacks_bf16(target):
-        doubts.append(f"The program uses bf16, which {target.card.name} lacks: it fails there, or is emulated.")
-    return " ".join(doubts)
+        doubts.append(Doubt.LACKS_BF16(card=target.card.name))
+    return tuple(doubts)
 
 
 def least_cap_bytes(replay: Replay, target: Target | None = None) -> int:

@@ -1,27 +1,11 @@
-"""Will this program fit, as it is?"""
+"""A program need not take a batch size."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
-from gpu_catalog import Card
 from memplan.errors import BadInputError
-from memplan.planning.estimate import estimate
-from memplan.records.command import PLACEHOLDER, Command
+from memplan.records.command import PLACEHOLDER
 from memplan.records.results import Estimate
 from memplan.records.workload import Workload
-
-Program = Command | str | Sequence[Any] | Callable[..., Any]
-
-
-def run(program: Program, gpu: str | Card | None = None, *, batch_size: int | None = None, **options: Any) -> Estimate:
-    """Run a command line or a function on the virtual GPU, in a process of its own, and judge it on a card.
-
-    A function that returns another is taken to return its training step, which is then called three times.
-    `batch_size` is for a program that takes one. The other options are those of `estimate`.
-    """
-    workload = Workload(program if isinstance(program, Command) else Command(program))
-    return without_batch(estimate(workload, batch_size_for(workload, batch_size), gpu, **options))
 
 
 def batch_size_for(workload: Workload, batch_size: int | None) -> int:

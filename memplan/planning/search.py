@@ -1,6 +1,9 @@
 """The largest number that passes a test, in few tests when the guess is good."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+Choice = TypeVar("Choice")
 
 
 def largest_passing(passes: Callable[[int], bool], guess: int, ceiling: int, first_step: int = 1) -> int:
@@ -21,3 +24,8 @@ def largest_passing(passes: Callable[[int], bool], guess: int, ceiling: int, fir
             candidate = min(passed + step, ceiling) if passed else max(failed - step, 1)
             step *= 3
     return passed
+
+
+def first_passing(choices: Sequence[Choice], passes: Callable[[Choice], object], guess: int = 0) -> Choice:
+    """Of choices that go from weak to strong, starting at the index `guess`. The last, untested, if no other passes."""
+    return choices[largest_passing(lambda count: not passes(choices[count - 1]), guess, len(choices) - 1)]

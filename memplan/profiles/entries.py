@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from memplan.config.reader import Description
 from memplan.errors import BadInputError
 from memplan.files.location import Spot
+from memplan.findings import Doubt, Finding, Findings, Note, Reason, doubts_among
 from memplan.profiles.flags import Meaning, is_risky, is_unresolved
 from memplan.profiles.invocation import Invocation
-from memplan.profiles.model_names import find_model
+from memplan.profiles.model_names import VISION_LIBRARIES, find_model
 from memplan.profiles.reading import FlagReading, count_in, names_of, text_of
 from memplan.records.command import PLACEHOLDER, Command
 from memplan.records.counts import LARGEST_COUNT
@@ -29,10 +30,13 @@ class Entry:
     batch_spots: tuple[Spot, ...] = ()
     is_declared: bool = False
     """The user named its model in the config, so a model that fails is bad input."""
-    skip: str = ""
-    notes: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
-    """Why the job may not be what `workload` says, or why there is none. With any, the verdict is never `fits`."""
+    skip: Finding | None = None
+    findings: Findings = ()
+
+    @property
+    def doubts(self) -> Findings:
+        """Why the job may not be what `workload` says, or why there is none."""
+        return doubts_among(self.findings)
 
     @property
     def label(self) -> str:
@@ -46,38 +50,36 @@ def interpret(run: Invocation, description: Description) -> Entry:
     """Raises BadInputError for a mistake in the file, as opposed to something that memplan does not know."""
     reading = FlagReading(run, description.ignore_flags, description.batch_flag)
     entry = _with_batch(Entry(run=run), reading, description)
-    if skip := description.skip or run.skip or ("" if reading.uses_gpu else "It does not use the GPU."):
+    if skip := description.skip or run.skip or (None if reading.uses_gpu else Reason.USES_NO_GPU()):
         return replace(entry, skip=skip)
     settings = {**reading.settings, **description.settings}
     if isinstance(settings.get("model"), Command):
         return _as_command(entry, reading, settings["model"])
     is_declared = "model" in settings
-    doubts = [*run.doubts]
+    findings = [*run.findings]
     if not is_declared:
         try:
-            model, why_not = _model(reading, run.library)
+            model, doubts = _model(reading, run.library)
         except BadInputError as error:
             raise run.location.error(f"{run.name}: {error}") from None
         if model is None:
-            return replace(entry, doubts=(*run.doubts, why_not))
+            return replace(entry, findings=(*run.findings, *doubts))
         settings["model"] = model
-        doubts += [why_not] * bool(why_not)
-    doubts += _batch_doubts(entry, reading)
-    doubts += [doubt for field, doubt in reading.doubts.items() if field not in description.settings]
-    notes = [*run.notes, *(note for field, note in reading.notes.items() if field not in description.settings)]
+        findings += doubts
+    findings += _batch_doubts(entry, reading)
+    by_field = *reading.doubts.items(), *reading.notes.items()
+    findings += [finding for field, finding in by_field if field not in description.settings]
     # Someone who supplies the model has seen the flags that only it understands.
     if unread := [argument for argument in reading.unread if not is_declared or is_risky(argument.flag)]:
-        doubts.append(f"memplan cannot account for {names_of(unread)} (--ignore-flag passes a harmless flag).")
+        findings.append(Doubt.UNREAD_FLAGS(flags=names_of(unread)))
     if passed := [argument for argument in reading.unread if argument not in unread]:
-        notes.append(f"The model in the config is taken to account for {names_of(passed)}.")
+        findings.append(Note.FLAGS_OF_OWN_MODEL(flags=names_of(passed)))
     try:
         workload = Workload(**{str(field): value for field, value in settings.items()})
     except BadInputError as error:
-        return replace(entry, doubts=(*doubts, str(error)))
+        return replace(entry, findings=(*findings, Doubt.REFUSED(error=str(error))))
     shares = workload.gpus if description.global_batch else 1
-    return replace(
-        entry, workload=workload, shares=shares, is_declared=is_declared, notes=tuple(notes), doubts=tuple(doubts)
-    )
+    return replace(entry, workload=workload, shares=shares, is_declared=is_declared, findings=tuple(findings))
 
 
 def _as_command(entry: Entry, reading: FlagReading, declared: Command) -> Entry:
@@ -90,27 +92,27 @@ def _as_command(entry: Entry, reading: FlagReading, declared: Command) -> Entry:
     command = replace(declared, program=[part for word in words for part in (own_words if word == _ARGS else [word])])
     doubts = _batch_doubts(entry, reading)[:1] if command.takes_batch and entry.batch_size is None else []
     if entry.batch_size and not command.takes_batch:
-        doubts.append(f"Its command in the config has no {PLACEHOLDER} or {_ARGS}, so it would miss the batch size.")
-    notes = (f"It is judged by running: {command}",)
-    return replace(entry, workload=Workload(command), is_declared=True, notes=notes, doubts=tuple(doubts))
+        doubts.append(Doubt.COMMAND_MISSES_BATCH())
+    findings = Note.RUNS_COMMAND(command=str(command)), *doubts
+    return replace(entry, workload=Workload(command), is_declared=True, findings=findings)
 
 
-def _model(reading: FlagReading, library: str) -> tuple[str | None, str]:
+def _model(reading: FlagReading, library: str) -> tuple[str | None, list[Finding]]:
     """The model, and any reason for doubt."""
     spellings = list(dict.fromkeys(value.text.strip() for _, value in reading.given(Meaning.MODEL) if value))
     if not spellings:
-        return None, "It names no model."
+        return None, [Doubt.NO_MODEL()]
     if len(spellings) > 1:
-        return None, f"It names several models: {', '.join(spellings)}."
+        return None, [Doubt.SEVERAL_MODELS(names=tuple(spellings))]
     if is_unresolved(spellings[0]):
-        return None, f"Its model, {spellings[0]}, is known only when it runs."
+        return None, [Doubt.MODEL_UNRESOLVED(name=spellings[0])]
     known = find_model(spellings[0], library)
     if known is None:
-        return None, f"{spellings[0]} is not a model of {library or 'torchvision or timm'} that memplan can build."
+        return None, [Doubt.MODEL_UNKNOWN(name=spellings[0], libraries=(library,) if library else VISION_LIBRARIES)]
     for argument in reading.given(Meaning.CLASSES):
         if not 0 < (count_in(argument) or 0) <= _DEFAULT_CLASSES.get(known.family, 0):
-            return known.name, f"memplan cannot account for {argument}."
-    return known.name, ""
+            return known.name, [Doubt.UNREAD_VALUE(argument=str(argument))]
+    return known.name, []
 
 
 def _with_batch(entry: Entry, reading: FlagReading, description: Description) -> Entry:
@@ -123,7 +125,7 @@ def _with_batch(entry: Entry, reading: FlagReading, description: Description) ->
     return replace(entry, batch_size=max(counts), batch_spots=spots)
 
 
-def _batch_doubts(entry: Entry, reading: FlagReading) -> list[str]:
+def _batch_doubts(entry: Entry, reading: FlagReading) -> list[Finding]:
     given = reading.given(Meaning.BATCH_SIZE)
     for argument in given:
         is_computed = is_unresolved(text_of(argument)) or re.match(r"auto|.*\(", text_of(argument))
@@ -131,9 +133,9 @@ def _batch_doubts(entry: Entry, reading: FlagReading) -> list[str]:
             cause = f"{argument.flag} must be a whole number from 1 to {LARGEST_COUNT:,}, not {text_of(argument)!r}"
             raise entry.run.location.error(f"{entry.run.name}: {cause}")
     if entry.batch_size is None:
-        return [f"Its batch size, {given[0]}, is known only when it runs." if given else "It gives no batch size."]
+        return [Doubt.BATCH_SIZE_UNRESOLVED(argument=str(given[0])) if given else Doubt.NO_BATCH_SIZE()]
     return [
-        f"memplan cannot account for {argument}, which may exceed the training batch."
+        Doubt.VALIDATION_BATCH(argument=str(argument))
         for argument in reading.given(Meaning.VALIDATION_BATCH_SIZE)
         if not 0 < (count_in(argument) or 0) <= entry.batch_size
     ]

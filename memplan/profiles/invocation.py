@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from memplan.files.location import Location, Spot
+from memplan.findings import Finding, Findings
 
 MOST_RUNS = 20_000
 """In one file, once its lists and loops are expanded."""
@@ -59,9 +60,8 @@ class Invocation:
     """It is one job on several GPUs, in a number that the file need not give."""
     fp16_flag: str = ""
     """What switches the program to fp16, where that is known from the program alone."""
-    skip: str = ""
-    notes: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
+    skip: Finding | None = None
+    findings: Findings = ()
 
 
 @dataclass

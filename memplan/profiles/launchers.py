@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from memplan.findings import Doubt, Findings
 from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.flags import Meaning, meaning_of, squeeze
 from memplan.profiles.invocation import Argument, Word
@@ -32,7 +33,7 @@ class Launch:
     is_parallel: bool = False
     ranks: int | None = None
     """None if the command line does not say."""
-    doubts: tuple[str, ...] = ()
+    doubts: Findings = ()
 
 
 def find_launch(words: Sequence[Word]) -> Launch | None:
@@ -52,7 +53,7 @@ def find_launch(words: Sequence[Word]) -> Launch | None:
         is_parallel = True
         if arguments and not arguments[0].flag and str(arguments[0]).isdecimal():  # as in `distributed_train.sh 4`
             del arguments[0]
-    doubts = ("It runs under DeepSpeed, which memplan does not follow.",) * ("deepspeed" in names[:position])
+    doubts = (Doubt.DEEPSPEED(),) * ("deepspeed" in names[:position])
     return Launch(program, tuple(arguments), is_parallel or asks_for_several_gpus(before), ranks, doubts)
 
 

@@ -67,7 +67,7 @@ def _runs(source: Source, entry: Node, number: int, most_runs: int) -> Iterator[
             settings={"strategy": "ddp", "gpus": launch.ranks} if launch and launch.ranks else {},
             spans_gpus=entry.get("cgroup").text.strip().lower() == "all" or bool(launch and launch.is_parallel),
             fp16_flag=next((flag for folder, flag in _FP16_FLAGS.items() if folder in command.text), ""),
-            doubts=launch.doubts if launch else (),
+            findings=launch.doubts if launch else (),
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from memplan.files.location import Location
 from memplan.files.source import Source
+from memplan.findings import Doubt, Note, Reason
 from memplan.profiles.arguments import pair_words
 from memplan.profiles.flags import Meaning, meaning_of, squeeze
 from memplan.profiles.invocation import MOST_RUNS, Argument, Invocation, Word
@@ -67,10 +68,10 @@ def _invocation(name: str, entries: Entries, location: Location) -> Invocation:
         library=library,
         settings=settings,
         spans_gpus=plan.get("method").text not in ("", "per_gpu") or "strategy" in settings,
-        skip="" if is_enabled(entry) else "It is not enabled.",
+        skip=None if is_enabled(entry) else Reason.NOT_ENABLED(),
     )
     if plan.get("method").text == "njobs" and plan.get("n").text not in ("", "1"):
-        run = replace(run, doubts=(f"Its plan runs {plan.get('n').text} jobs at once, which may share a GPU.",))
+        run = replace(run, findings=(Doubt.JOBS_SHARE_A_GPU(jobs=plan.get("n").text),))
     return _with_torchvision_flags(run) if library == "torchvision" else run
 
 
@@ -115,10 +116,9 @@ def _with_torchvision_flags(run: Invocation) -> Invocation:
             arguments.append(argument)
     if not any(re.match(r"--(loader synthetic|synthetic|fixed.batch)", str(argument)) for argument in arguments):
         return replace(run, arguments=tuple(arguments))
-    note = "Its synthetic loader first runs the model in fp32 on 244x244 images, so it is sized for that."
     return replace(
         run,
         arguments=tuple(argument for argument in arguments if meaning_of(argument.flag) is not Meaning.PRECISION),
         settings={**run.settings, "input_shape": (3, 244, 244), "precision": "fp32"},
-        notes=(note,),
+        findings=(*run.findings, Note.SYNTHETIC_LOADER()),
     )

@@ -4,11 +4,14 @@ import difflib
 from functools import cache
 from typing import NamedTuple
 
+from memplan.cache.model_cache import ModelCache
+from memplan.child.worker import TIME_LIMIT_S, worker
 from memplan.errors import BadInputError
 from memplan.profiles.flags import squeeze
-from memplan.tracing.worker import installed_models
+from memplan.records.model_reference import ModelKind, parse_model
+from memplan.records.workload import Workload
 
-_LIBRARIES = ("torchvision", "timm")
+VISION_LIBRARIES = ("torchvision", "timm")
 # Shorter names, such as GRU and Bert, are near to something by chance.
 _SHORTEST_NEAR_MISS, _LONGEST_NAME = 5, 100
 _NEAR_RATIO = 0.8
@@ -23,13 +26,14 @@ class KnownModel(NamedTuple):
 @cache
 def find_model(spelling: str, library: str = "") -> KnownModel | None:
     """None for a model that memplan does not know. Raises BadInputError for a near miss of one that it does."""
-    if spelling.startswith("hf:"):
+    kind, name, _ = parse_model(spelling)
+    if kind is ModelKind.HUGGING_FACE:
         return KnownModel(spelling, "language")
-    if spelling.startswith("timm:"):
-        spelling, library = spelling.removeprefix("timm:"), "timm"
+    if kind is ModelKind.TIMM:
+        spelling, library = name, "timm"
     if "/" in spelling or ":" in spelling or len(spelling) > _LONGEST_NAME:
         return None  # a factory in a profile is not run
-    for searched in [library] if library else _LIBRARIES:
+    for searched in [library] if library else VISION_LIBRARIES:
         if found := _models(searched).get(squeeze(spelling)):
             return None if found.family == "other" else found
     base, _, tag = spelling.partition(".")
@@ -45,12 +49,12 @@ def _refuse_near_miss(spelling: str, library: str) -> None:
         return
     known = {
         name: model
-        for searched in reversed([library] if library else _LIBRARIES)
+        for searched in reversed([library] if library else VISION_LIBRARIES)
         for name, model in _models(searched).items()
     }
     candidates = [name for name in known if abs(len(name) - len(key)) <= 1]
     if near := difflib.get_close_matches(key, candidates, n=len(known), cutoff=_NEAR_RATIO):
-        nearest = sorted(near[:5], key=lambda name: known[name].name.startswith("timm:"))[:3]
+        nearest = sorted(near[:5], key=lambda name: parse_model(known[name].name).kind is ModelKind.TIMM)[:3]
         hint = "" if _models("timm") else " timm's models need the `timm` extra."
         raise BadInputError(
             f"Unknown model {spelling!r}. Did you mean {', '.join(known[name].name for name in nearest)}?{hint} "
@@ -60,6 +64,10 @@ def _refuse_near_miss(spelling: str, library: str) -> None:
 
 @cache
 def _models(library: str) -> dict[str, KnownModel]:
-    families = installed_models(library)
+    def list_models() -> dict[str, str]:
+        with worker(f"{library}'s list of models") as child:
+            return child.call(f"memplan.jobs.model_lists:{library}_models", timeout_s=TIME_LIMIT_S)
+
     prefix = "timm:" if library == "timm" else ""
+    families = ModelCache(Workload(f"{prefix}*")).remembered(list_models, "models of", library)
     return {squeeze(name): KnownModel(prefix + name, family) for name, family in families.items()}

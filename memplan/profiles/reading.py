@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
+from memplan.findings import Caution, Doubt, Finding, Note
 from memplan.profiles import flags
 from memplan.profiles.flags import Meaning, is_harmless, is_risky, is_unresolved, meaning_of, squeeze
 from memplan.profiles.invocation import Argument, Invocation
@@ -21,8 +22,8 @@ class FlagReading:
     def __init__(self, run: Invocation, ignored: Collection[str], batch_flag: str = "") -> None:
         self._run = run
         self.settings: dict[str, Any] = dict(run.settings)
-        self.notes: dict[str, str] = {}
-        self.doubts: dict[str, str] = {}
+        self.notes: dict[str, Finding] = {}
+        self.doubts: dict[str, Finding] = {}
         """Both are by the field of the workload that they are about, so that the config can settle them."""
         self.unread: list[Argument] = []
         self._given: dict[Meaning, dict[str, Argument]] = {}
@@ -58,7 +59,7 @@ class FlagReading:
             self.unread.append(argument)
 
     def _cannot_read(self, field: str, argument: Argument) -> None:
-        self.doubts[field] = f"memplan cannot account for {argument}."
+        self.doubts[field] = Doubt.UNREAD_VALUE(argument=str(argument))
 
     def _read_precision(self) -> None:
         named = [flags.PRECISIONS.get(text_of(argument)) for argument in self.given(Meaning.AMP_DTYPE)]
@@ -73,29 +74,29 @@ class FlagReading:
             is_plain_switch = meaning in defaults and is_on(argument)
             precision = defaults[meaning] if is_plain_switch and meaning else flags.PRECISIONS.get(text)
             if precision is None and is_unresolved(text):
-                self.notes["precision"] = f"{argument} could be anything, so it is sized for fp32."
+                self.notes["precision"] = Caution.PRECISION_UNRESOLVED(argument=str(argument))
             elif precision is None:
                 self._cannot_read("precision", argument)
             readings.append(precision or "fp32")
         if readings:
             self.settings["precision"] = min(readings, key=_LARGEST_FIRST.index)
         if "fp32" in readings and len(set(readings)) > 1:
-            self.notes["precision"] = "Its precision flags disagree, so it is sized for fp32."
+            self.notes["precision"] = Caution.PRECISIONS_DISAGREE()
         elif "precision" not in self.settings and not self.given(*defaults):
-            self.notes["precision"] = "No precision is given, so it is sized for fp32."
+            self.notes["precision"] = Caution.NO_PRECISION()
         elif self.settings.get("precision") in ("fp16", "bf16") and self.given(Meaning.HALF, Meaning.BFLOAT):
-            self.notes["precision"] = "Half precision is sized as autocast, which needs more than half weights do."
+            self.notes["precision"] = Caution.HALF_AS_AUTOCAST()
 
     def _read_optimizer(self) -> None:
         for argument in self.given(Meaning.OPTIMIZER):
             name = squeeze(text_of(argument))
             self.settings["optimizer"] = flags.OPTIMIZERS.get(name, "adamw")
             if name in flags.SIZED_AS_ADAMW:
-                self.notes["optimizer"] = f"{argument} is sized as AdamW, which keeps at least as much state."
+                self.notes["optimizer"] = Caution.OPTIMIZER_AS_ADAMW(argument=str(argument))
             elif name not in flags.OPTIMIZERS:
                 self._cannot_read("optimizer", argument)
         if "optimizer" not in self.settings:
-            self.notes["optimizer"] = "No optimizer is given, so it is sized for AdamW."
+            self.notes["optimizer"] = Caution.NO_OPTIMIZER()
 
     def _read_shape(self) -> None:
         shapes = []
@@ -118,9 +119,6 @@ class FlagReading:
                     self.settings[meaning] = max(count, self.settings.get(meaning, 0))
                 else:
                     self._cannot_read(meaning, argument)
-        if self.given(Meaning.ACCUMULATE) and self.settings.get("accumulate", 0) > 2:
-            self.settings["accumulate"] = 2  # further batches repeat the second, and would only take long to trace
-            self.notes["accumulate"] = "Gradient accumulation is sized with 2 batches, which need what more do."
         for argument in self.given(Meaning.ALLOC_CONF):
             self.settings["alloc_conf"] = (argument.value and argument.value.text) or None
 
@@ -135,7 +133,7 @@ class FlagReading:
             if not self.settings["compile"] and is_on(argument) is None:
                 self._cannot_read("compile", argument)
         for argument in self.given(Meaning.FUSER):
-            self.notes["fuser"] = f"{argument.flag} is not followed: the figures are those of the eager step."
+            self.notes["fuser"] = Note.FUSER(flag=argument.flag)
 
     def _read_mode(self) -> None:
         if any(map(is_on, self.given(Meaning.INFER))):
@@ -160,10 +158,10 @@ class FlagReading:
                 self._cannot_read("strategy", argument)
         if is_sharded and (gpus := self.settings.get("gpus") or min(filter(None, counts), default=0)):
             self.settings |= {"strategy": "fsdp", "gpus": gpus}
-            self.notes["strategy"] = "FSDP is taken to shard block by block."
+            self.notes["strategy"] = Note.SHARDS_BY_BLOCK()
         elif (self._run.spans_gpus or asked or counts) and "gpus" not in self.settings:
             self.settings |= {"strategy": "ddp", "gpus": ALL_GPUS}
-            self.notes["strategy"] = "It spans several GPUs, so it is sized as DDP with the whole batch on each."
+            self.notes["strategy"] = Caution.WHOLE_BATCH_ON_EACH()
 
 
 def text_of(argument: Argument) -> str:
@@ -180,8 +178,8 @@ def count_in(argument: Argument) -> int | None:
     return int(match[1]) if match else None
 
 
-def names_of(arguments: Iterable[Argument]) -> str:
-    return ", ".join(dict.fromkeys(argument.flag or str(argument) for argument in arguments))
+def names_of(arguments: Iterable[Argument]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(argument.flag or str(argument) for argument in arguments))
 
 
 def _image_shape(text: str) -> tuple[int, ...] | None:

@@ -12,6 +12,7 @@ from tree_sitter import Language, Node, Parser
 
 from memplan.files.location import Spot
 from memplan.files.source import Source
+from memplan.findings import Doubt
 from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.flags import Meaning, is_harmless, is_unresolved, meaning_of
 from memplan.profiles.invocation import MOST_RUNS, Argument, Changes, Invocation, Word
@@ -186,9 +187,8 @@ class _Script:
 
     def _here_document(self, node: Node) -> None:
         if match := re.search(r"\b(python[0-9.]*|torchrun) +\S", self._variables.text_of(node)):
-            doubt = "It is in a here-document, which memplan does not read."
             start = node.start_byte + match.start()
-            self._add(Spot(start, start), Launch("here-document", (), doubts=(doubt,)))
+            self._add(Spot(start, start), Launch("here-document", (), doubts=(Doubt.HERE_DOCUMENT(),)))
 
     def _command(self, node: Node) -> None:
         variables, nodes = self._variables, [*node.children_by_field_name("name"), *_argument_nodes(node)]
@@ -250,8 +250,7 @@ class _Script:
             program=launch.program,
             settings={"strategy": "ddp", "gpus": launch.ranks} if launch.ranks else {},
             spans_gpus=launch.is_parallel or self._has_several_gpus,
-            notes=tuple(dict.fromkeys(self._variables.notes)),
-            doubts=launch.doubts,
+            findings=(*dict.fromkeys(self._variables.notes), *launch.doubts),
         )
 
 

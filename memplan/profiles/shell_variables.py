@@ -10,6 +10,7 @@ from tree_sitter import Node
 
 from memplan.files.location import Spot
 from memplan.files.source import Source
+from memplan.findings import Finding, Note
 from memplan.profiles.arguments import split_word
 from memplan.profiles.invocation import Word
 
@@ -31,7 +32,7 @@ class Variables:
         self.values: dict[str, Choices] = {}
         self.trusts_defaults = True
         """False once another file was sourced, which may have set anything."""
-        self.notes: list[str] = []
+        self.notes: list[Finding] = []
         """What the expansions so far took for granted."""
 
     def text_of(self, node: Node) -> str:
@@ -115,7 +116,7 @@ class Variables:
         if match["operator"] in (":-", ":=", "-", "="):
             return self._or_default(node, name, choices, assigns=match["operator"].endswith("="))
         if choices is None and name == "@":
-            self.notes.append('"$@" is taken to be empty.')
+            self.notes.append(Note.NO_SHELL_ARGUMENTS())
             return [()]
         if choices is None or name == "@" or index in ("@", "*"):
             return choices
@@ -129,7 +130,7 @@ class Variables:
         default = self._joined(node.named_children[1:], is_quoted=True) if node.named_child_count > 1 else [()]
         given = [value for value in choices or () if value and value[0].text not in ("", f"${name}")]
         if choices is None or len(given) < len(choices):
-            self.notes.append(f"${name} is taken to have its default.")
+            self.notes.append(Note.SHELL_DEFAULT(name=name))
             given += default
         if assigns:
             self.values[name] = given

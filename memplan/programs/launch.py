@@ -10,16 +10,18 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
 import psutil
 
-from memplan.child.process import pickled
+from memplan.child.process import describe_exit, pickled
 from memplan.errors import BadInputError, CouldNotTellError
+from memplan.findings import Obstacle, doubts_among
 from memplan.programs import protocol
-from memplan.programs.protocol import Report, Request
+from memplan.programs.protocol import Request
+from memplan.records.attempt import Attempt
 from memplan.records.command import Command
 
 _STARTUP = str(Path(__file__).with_name("startup"))
@@ -36,13 +38,28 @@ class Ending:
     """The end of what it printed, if that was hidden."""
 
 
-def run_with_memplan(command: Command, request: Request, variables: Mapping[str, str]) -> tuple[Ending, list[Report]]:
+def run_with_memplan(command: Command, request: Request, variables: Mapping[str, str]) -> tuple[Ending, list[Attempt]]:
     with _scratch_folder() as folder:
         protocol.write_request(folder, request)
         environment = {**_trackers_off(folder), **_hooks(folder), **variables}
         watchdog = _Watchdog(folder)
         ending = run_as_it_is(command, _words(command, request.batch_size, folder), environment, watchdog.look)
-        return ending, protocol.read_reports(folder)
+        return ending, protocol.read_attempts(folder)
+
+
+def failure_among(attempts: list[Attempt], ending: Ending, command: Command) -> Attempt | None:
+    """The first process that failed, or else the command itself if it did."""
+    if failed := next((attempt for attempt in attempts if attempt.has_failed), None):
+        return replace(failed, crash=failed.crash and f"{command} failed: {failed.crash}")
+    if not ending.exit_code:
+        return None
+    if ending.exit_code < 0:
+        return Attempt(obstacles=(Obstacle.PROCESS_DIED(job=str(command), how=describe_exit(ending.exit_code)),))
+    last = attempts[-1] if attempts else Attempt()
+    if last.trace and (doubts := doubts_among(last.trace.findings)) and not last.lacks_steps:
+        return Attempt(obstacles=doubts)
+    last_lines = "\n".join(ending.output.splitlines()[-20:])
+    return replace(last, crash=f"{command} failed: it {describe_exit(ending.exit_code)}.", traceback=last_lines)
 
 
 def run_as_it_is(
@@ -156,10 +173,7 @@ class _Watchdog:
             for process in processes:
                 with suppress(psutil.Error, OSError):
                     if not self._is_guarded(process) and "libtorch" in Path(f"/proc/{process.pid}/maps").read_text():
-                        raise CouldNotTellError(
-                            f"{process.name()} loaded torch without memplan, and was stopped. memplan gets in through "
-                            "PYTHONPATH, so add to that variable and do not replace it, and leave out -I, -E and -S."
-                        )
+                        raise CouldNotTellError(Obstacle.UNGUARDED_PROCESS(name=process.name()))
         return True
 
     def _is_guarded(self, process: psutil.Process) -> bool:

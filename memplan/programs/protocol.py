@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from gpu_catalog import Card
+from memplan.findings import Obstacle
+from memplan.records.attempt import Attempt
 from memplan.records.probe_request import ProbeRequest
-from memplan.records.results import Probe
-from memplan.records.trace import Trace
 
 FOLDER_VARIABLE = "MEMPLAN_RUN_FOLDER"
 STEADY_STEPS = 3
@@ -47,25 +47,6 @@ class Request:
     parent_pid: int = field(default_factory=os.getpid)
 
 
-@dataclass(kw_only=True)
-class Report:
-    """From one process that imported torch."""
-
-    trace: Trace | None = None
-    probe: Probe | None = None
-    crash: str = ""
-    """The program's own error, in one line."""
-    traceback: str = ""
-    obstacle: str = ""
-    """Why memplan could not follow it to the end."""
-    was_shortened: bool = False
-    lacks_steps: bool = False
-    unsettled_counts: list[str] = field(default_factory=list)
-    unsettled_branches: list[str] = field(default_factory=list)
-    started: float = field(default_factory=time.time)
-    ended: float = 0.0
-
-
 def write_request(folder: Path, request: Request) -> None:
     (folder / "request").write_bytes(pickle.dumps(request))
 
@@ -74,14 +55,16 @@ def read_request(folder: Path) -> Request:
     return pickle.loads((folder / "request").read_bytes())
 
 
-def write_report(folder: Path, report: Report) -> None:
-    report.ended, draft = time.time(), folder / f"{os.getpid()}.draft"
-    draft.write_bytes(pickle.dumps(report))
-    draft.rename(draft.with_suffix(".report"))
+def write_attempt(folder: Path, attempt: Attempt) -> None:
+    attempt.ended, draft = time.time(), folder / f"{os.getpid()}.draft"
+    draft.write_bytes(pickle.dumps(attempt))
+    draft.rename(draft.with_suffix(".attempt"))
 
 
-def read_reports(folder: Path) -> list[Report]:
+def read_attempts(folder: Path) -> list[Attempt]:
     """In the order in which they ended. A `.failed` file is from an interpreter that could not load memplan."""
-    reports = [pickle.loads(path.read_bytes()) for path in folder.glob("*.report")]
-    reports += [Report(obstacle=path.read_text(encoding="utf-8")) for path in folder.glob("*.failed")]
-    return sorted(reports, key=lambda report: report.ended)
+    attempts = [pickle.loads(path.read_bytes()) for path in folder.glob("*.attempt")]
+    for path in folder.glob("*.failed"):
+        python, torch, error = path.read_text(encoding="utf-8").split("\n", 2)
+        attempts.append(Attempt(obstacles=(Obstacle.UNUSABLE_INTERPRETER(python=python, torch=torch, error=error),)))
+    return sorted(attempts, key=lambda attempt: attempt.ended)

@@ -1,7 +1,8 @@
-"""What the parent asks of a probe."""
+"""What the parent asks of a probe, and what one that calibrates sends back."""
 
 from dataclasses import dataclass
 
+from memplan.records.results import Probe
 from memplan.records.workload import Workload
 
 
@@ -18,3 +19,11 @@ class ProbeRequest:
     """What the probe itself is expected to hold outside the allocator."""
     capacity_bytes: int
     """Of the GPU that the parent found, so that the child can tell if it was given another."""
+
+
+@dataclass(frozen=True)
+class ContextProbe:
+    probe: Probe
+    capacity_bytes: int
+    context_bytes: int
+    versions: str

@@ -1,9 +1,10 @@
 """The answers. Their field names are the keys of `--json`."""
 
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from enum import StrEnum
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from enum import IntEnum, StrEnum
 from typing import Any
 
+from memplan.findings import Finding, Findings, Kind, Reason
 from memplan.records.trace import CodeLine, LayerUsage, Reach
 from memplan.records.workload import Workload
 
@@ -15,6 +16,32 @@ class Verdict(StrEnum):
     TIGHT = "tight"
     OOM = "oom"
     UNKNOWN = "unknown"
+
+
+class Standing(IntEnum):
+    """How a job fares on a card, leaving aside all doubts."""
+
+    FAILS = 1
+    SURVIVES = 2
+    SAFE = 3
+
+
+@dataclass(frozen=True)
+class Grounds:
+    """All that a verdict rests on. A standing is None if there was no replay, or no probe that got to an end."""
+
+    findings: Findings = ()
+    replayed: Standing | None = None
+    probed: Standing | None = None
+
+    def adding(self, *findings: Finding) -> "Grounds":
+        return replace(self, findings=(*findings, *self.findings))
+
+    def without(self, *kinds: Kind) -> "Grounds":
+        return replace(self, findings=tuple(finding for finding in self.findings if finding.kind not in kinds))
+
+    def find(self, *kinds: Kind) -> Finding | None:
+        return next((finding for finding in self.findings if finding.kind in kinds), None)
 
 
 class ProbeOutcome(StrEnum):
@@ -84,6 +111,13 @@ class Answer:
     imitated: bool = False
     probes: tuple[Probe, ...] = ()
     assumptions: tuple[str, ...] = ()
+    grounds: Grounds = field(default=Grounds(), repr=False)
+    """`reason` and `assumptions` are its findings in words, and are filled in by `reports/`."""
+
+    @property
+    def reasons(self) -> Findings:
+        is_unknown = self.verdict is Verdict.UNKNOWN
+        return tuple(f for f in self.grounds.findings if isinstance(f.kind, Reason) or (f.is_doubt and is_unknown))
 
     @property
     def fits(self) -> bool:
@@ -91,7 +125,7 @@ class Answer:
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        plain = {field.name: _plain(getattr(self, field.name)) for field in fields(self)}
+        plain = {field.name: _plain(getattr(self, field.name)) for field in fields(self) if field.name != "grounds"}
         return {"schema": SCHEMA, "model": self.workload.name, "fits": self.fits, **plain}
 
 

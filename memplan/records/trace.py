@@ -6,6 +6,7 @@ from itertools import accumulate, chain
 from typing import NamedTuple
 
 from memplan.allocator.pool import Placement
+from memplan.findings import Findings
 from memplan.kernels import Workspace
 
 NOTHING = -1
@@ -80,6 +81,20 @@ class SizeLimit(NamedTuple):
     used: int
 
 
+class Sample(NamedTuple):
+    """What a named model is fed. With neither a shape nor tokens, its factory makes the batches."""
+
+    shape: tuple[int, ...] = ()
+    tokens: int = 0
+    is_text_only: bool = False
+
+    def __str__(self) -> str:
+        numbers, tokens = "x".join(map(str, self.shape)), f"{'text only, ' * self.is_text_only}{self.tokens} tokens"
+        if self.tokens:
+            return f"{numbers} audio, {tokens}" if numbers else tokens
+        return numbers or "its own batches"
+
+
 class Usage(NamedTuple):
     """What a program asks of CUDA besides its tensors."""
 
@@ -94,8 +109,6 @@ class Usage(NamedTuple):
     cudnn_benchmark: bool = False
     invented: bool = False
     """Whether an invented value decided something."""
-    grows: bool = False
-    """Whether a loop keeps tensors, which a probe's short loops would not show."""
 
 
 class Growth(NamedTuple):
@@ -145,10 +158,8 @@ class Trace:
     """`(new, old)`: the steady step leaves `new` alive, and its next repeat frees that where this one freed `old`."""
     size_limits: list[SizeLimit] = field(default_factory=list)
     portability: Portability = Portability.ANY_CARD
-    sample: str = ""
-    notes: tuple[str, ...] = ()
-    doubts: tuple[str, ...] = ()
-    """Reasons why the real job could need more than this. With any of them, the verdict is never `fits`."""
+    sample: Sample | None = None
+    findings: Findings = ()
     layers: tuple["LayerUsage", ...] = ()
     origins: tuple[Origin, ...] = ()
     """One for each allocation, if they were asked for."""

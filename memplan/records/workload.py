@@ -2,19 +2,29 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from memplan.allocator.settings import AllocatorSettings
 from memplan.errors import BadInputError
 from memplan.records.command import Command
 from memplan.records.counts import checked_count
+from memplan.records.model_reference import ModelReference, parse_model
 
 PRECISIONS = ("fp32", "fp16", "bf16", "fp16-true", "bf16-true")
 OPTIMIZERS = ("adamw", "adam", "adamw-fused", "sgd", "sgd-plain", "rmsprop")
 MODES = ("train", "infer")
-STRATEGIES = ("ddp", "fsdp")
-
 _MOST_GPUS = 2**17
+
+
+class Strategy(NamedTuple):
+    """How a job spreads over GPUs. What each does to a model is in `jobs/strategies.py`."""
+
+    shards: bool = False
+    """Each rank holds a part of the model, so more ranks need less each."""
+    probes_with_nccl: bool = False
+
+
+STRATEGIES = {"ddp": Strategy(probes_with_nccl=True), "fsdp": Strategy(shards=True)}
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ class Workload:
             _check_choice("strategy", self.strategy, STRATEGIES)
         elif self.gpus > 1:
             raise BadInputError("--gpus needs --strategy ddp or fsdp. To choose the card, use --gpu.")
-        if self.strategy == "fsdp" and self.cuda_graph:
+        if self.spread.shards and self.cuda_graph:
             raise BadInputError("--cuda-graph cannot capture FSDP, which frees and gathers weights in every step.")
 
     def _check_model(self) -> None:
@@ -90,6 +100,19 @@ class Workload:
     @property
     def command(self) -> Command | None:
         return self.model if isinstance(self.model, Command) else None
+
+    @property
+    def reference(self) -> ModelReference:
+        return parse_model(self.model)
+
+    @property
+    def spread(self) -> Strategy:
+        return STRATEGIES[self.strategy] if self.strategy else Strategy()
+
+    @property
+    def ranks(self) -> int:
+        """The size of its NCCL world, or 0 if it has none."""
+        return self.gpus if self.strategy else 0
 
     @property
     def name(self) -> str:

@@ -2,15 +2,15 @@
 
 import shlex
 
-from memplan.advice.options import Advice, Option
+from memplan.advice.options import Advice, Change, Option
 from memplan.reports.estimate import estimate_headline, verdict_text
-from memplan.reports.remedies import Change
 from memplan.reports.text import assumption_list, paragraph, printable, sections, size
 
 _INDENT = "   "
 
 
 def render_advice(advice: Advice) -> str:
+    """It must have been worded."""
     return sections(
         estimate_headline(advice.estimate),
         paragraph(verdict_text(advice.estimate)),

@@ -8,14 +8,15 @@ from gpu_catalog import user_catalog_path
 from memplan.planning.calibration import Calibration
 from memplan.records.results import SCHEMA
 from memplan.reports.text import paragraph, sections, size, table
+from memplan.reports.wording import worded
 
 _COVERED_BY_THE_MARGIN = 0.02
 
 
 def calibration_to_dict(found: Calibration, path: Path | None) -> dict[str, Any]:
     references = [
-        {"predicted": estimate.to_dict(), "measured": asdict(reading.probe), "context_bytes": reading.context_bytes}
-        for estimate, reading in found.comparisons
+        {"predicted": worded(estimate).to_dict(), "measured": asdict(run.probe), "context_bytes": run.context_bytes}
+        for estimate, run in found.comparisons
     ]
     card = {**asdict(found.card), "architecture": found.card.architecture.name}
     return {"schema": SCHEMA, "gpu": card, "file": path and str(path), "references": references}
@@ -31,11 +32,11 @@ def render_calibration(found: Calibration, path: Path | None) -> str:
         (
             f"{estimate.workload.name}, {estimate.workload.precision}",
             size(estimate.peak_allocated_bytes),
-            size(reading.probe.peak_allocated_bytes),
-            f"{(estimate.peak_allocated_bytes or 0) / (reading.probe.peak_allocated_bytes or 1) - 1:+.1%}",
-            size(reading.context_bytes),
+            size(run.probe.peak_allocated_bytes),
+            f"{(estimate.peak_allocated_bytes or 0) / (run.probe.peak_allocated_bytes or 1) - 1:+.1%}",
+            size(run.context_bytes),
         )
-        for estimate, reading in found.comparisons
+        for estimate, run in found.comparisons
     ]
     return sections(
         table(figures, [card.name, "Before", "Measured"], "lrr"),

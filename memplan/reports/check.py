@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from memplan.profiles.entries import Entry
 from memplan.records.results import SCHEMA, Verdict
 from memplan.reports.commands import advise_command, next_step
 from memplan.reports.markup import markdown_table, markdown_text
 from memplan.reports.text import basis, describe_workload, paragraph, sections, size, table, titled_list
+from memplan.reports.wording import few, sentence, sentences, worded
 from memplan.suites.check import SKIPPED, Check, Row
 
 _MOST_NAMES = 12
@@ -78,18 +80,18 @@ def verdict_word(row: Row) -> str:
     return str(row.verdict or SKIPPED)
 
 
-def explain(row: Row) -> str:
+def row_text(row: Row) -> str:
     """One row in sentences."""
-    sentences = [f"{row.entry.label} on {row.card_label}: {verdict_word(row)}.", row.reason]
+    parts = [f"{row.entry.label} on {row.card_label}: {verdict_word(row)}.", sentences(row.reasons)]
     if row.estimate and row.needed_bytes:
         available = size(row.estimate.available_bytes)
         subject = f"Batch {row.entry.batch_size}" if row.entry.batch_size else "It"
-        sentences.append(f"{subject} needs {size(row.needed_bytes)} of {available}.")
+        parts.append(f"{subject} needs {size(row.needed_bytes)} of {available}.")
     if row.growth:
-        sentences.append(f"That is {row.growth:+.1%} against the baseline.")
+        parts.append(f"That is {row.growth:+.1%} against the baseline.")
     if row.is_too_large and row.recommended_batch_size:
-        sentences.append(f"Batch {row.recommended_batch_size} is safe.")
-    return " ".join(filter(None, sentences))
+        parts.append(f"Batch {row.recommended_batch_size} is safe.")
+    return " ".join(filter(None, parts))
 
 
 def conclusions(check: Check) -> list[str]:
@@ -109,9 +111,11 @@ def conclusions(check: Check) -> list[str]:
 
 
 def name_list(rows: Iterable[Row]) -> str:
-    names = list(dict.fromkeys(row.entry.label for row in rows))
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return few((row.entry.label for row in rows), _MOST_NAMES)
+
+
+def notes_on(entry: Entry) -> list[str]:
+    return [sentence(finding) for finding in entry.findings if not finding.is_doubt] if entry.workload else []
 
 
 def grouped(remarks: Iterable[tuple[str, Row]]) -> list[str]:
@@ -125,10 +129,10 @@ def grouped(remarks: Iterable[tuple[str, Row]]) -> list[str]:
 def _remarks(check: Check) -> dict[str, list[str]]:
     sized = [row for row in check.rows if row.estimate]
     readings = [(describe_workload(row.estimate.workload, row.estimate.sample), row) for row in sized if row.estimate]
-    notes = [(note, row) for row in sized for note in row.entry.notes]
-    assumptions = dict.fromkeys(note for row in sized if row.estimate for note in row.estimate.assumptions)
+    notes = [(note, row) for row in sized for note in notes_on(row.entry)]
+    assumptions = dict.fromkeys(note for row in sized if row.estimate for note in worded(row.estimate).assumptions)
     return {
-        "Reasons": grouped((row.reason, row) for row in check.rows),
+        "Reasons": grouped((sentences(row.reasons), row) for row in check.rows),
         "Read as": grouped([*((reading.replace(": ", ", ", 1), row) for reading, row in readings), *notes]),
         "Assumptions": list(assumptions),
     }
@@ -160,7 +164,7 @@ def _cells(row: Row) -> dict[str, str]:
 
 
 def _row_to_dict(row: Row, check: Check) -> dict[str, Any]:
-    run, figures = row.entry.run, row.estimate.to_dict() if row.estimate else {}
+    run, figures = row.entry.run, worded(row.estimate).to_dict() if row.estimate else {}
     nothing = {"confirmed": False, "imitated": False, "probes": [], "assumptions": []}
     return {
         "name": run.name,
@@ -172,12 +176,12 @@ def _row_to_dict(row: Row, check: Check) -> dict[str, Any]:
         "gpu_mem": row.card_label if row.card.size else None,
         "verdict": verdict_word(row),
         "passed": not check.gate.stops(row),
-        "reason": row.reason,
+        "reason": sentences(row.reasons),
         "model": row.entry.workload.name if row.entry.workload else None,
         "batch_size": row.entry.batch_size,
         "recommended_batch_size": row.recommended_batch_size,
         **{key: figures.get(key, nothing.get(key)) for key in _FROM_THE_ESTIMATE},
         "baseline_needed_bytes": row.baseline_needed_bytes,
         "growth": row.growth,
-        "notes": list(row.entry.notes),
+        "notes": notes_on(row.entry),
     }

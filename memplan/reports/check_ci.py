@@ -4,7 +4,7 @@ import secrets
 from xml.etree import ElementTree
 
 from memplan.records.results import Verdict
-from memplan.reports.check import explain, render_check, verdict_word
+from memplan.reports.check import render_check, row_text, verdict_word
 from memplan.reports.text import printable
 from memplan.suites.check import Check, Row
 
@@ -21,7 +21,7 @@ def render_github(check: Check) -> str:
             path, line = row.entry.run.location
             title = f"GPU memory: {verdict_word(row)} on {row.card_label}"
             level = "error" if check.gate.stops(row) else "warning"
-            lines.append(_annotation(level, explain(row), file=path.as_posix(), line=str(line), title=title))
+            lines.append(_annotation(level, row_text(row), file=path.as_posix(), line=str(line), title=title))
     lines += [_annotation("error", _NOTHING_CHECKED, file=path.as_posix()) for path in check.unchecked_profiles]
     return "\n".join(lines)
 
@@ -71,7 +71,7 @@ def _add_case(suite: ElementTree.Element, row: Row, *, is_failure: bool) -> None
     case = ElementTree.SubElement(
         suite, "testcase", {key: printable(text) for key, text in texts.items()}, line=str(line)
     )
-    message = printable(explain(row))
+    message = printable(row_text(row))
     if is_failure:
         ElementTree.SubElement(case, "failure", type=verdict_word(row), message=message).text = message
     elif row.verdict in (None, Verdict.UNKNOWN):

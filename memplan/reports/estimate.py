@@ -8,6 +8,7 @@ from memplan.reports.bar import stacked_bar
 from memplan.reports.probes import render_probes
 from memplan.reports.program import render_program
 from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
+from memplan.reports.wording import sentences
 
 PARTS = {
     "parameters_bytes": ("Parameters", "P"),
@@ -52,16 +53,14 @@ def _verdict_sentences(found: Estimate) -> list[str]:
         return [f"It needs {size(found.needed_bytes)}.", "For a verdict, name a card with --gpu or --gpu-mem."]
     ruling = VERDICT_WORDS[found.verdict] + (f" on {card_label(found)}" if found.gpu else "")
     agrees = found.confirmed and not found.imitated and found.probes[-1].outcome.value == found.verdict.value
-    sentences = [ruling + (", as a probe confirms." if agrees else "."), found.reason]
+    parts = [ruling + (", as a probe confirms." if agrees else "."), sentences(found.reasons)]
     if found.headroom_bytes is not None:
         verb = "is predicted to need" if found.probes else "needs"
         rest = f"{size(abs(found.headroom_bytes))} {'too much' if found.headroom_bytes < 0 else 'of headroom'}"
-        sentences.append(f"It {verb} {size(found.needed_bytes)} of {size(found.available_bytes)}: {rest}.")
+        parts.append(f"It {verb} {size(found.needed_bytes)} of {size(found.available_bytes)}: {rest}.")
     if found.verdict is Verdict.TIGHT:
-        sentences.append(
-            f"With the safety margin of {found.margin:.1%} held back it can fail, so only a probe can tell."
-        )
-    return sentences
+        parts.append(f"With the safety margin of {found.margin:.1%} held back it can fail, so only a probe can tell.")
+    return parts
 
 
 def _breakdown(found: Estimate) -> str:

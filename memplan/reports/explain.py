@@ -1,5 +1,6 @@
 """The report of `memplan explain`."""
 
+from dataclasses import replace
 from typing import Any
 
 from gpu_catalog import GIB
@@ -8,6 +9,7 @@ from memplan.diagnosis.explanation import Explanation
 from memplan.diagnosis.refit import Refit
 from memplan.reports.fit import render_fits
 from memplan.reports.text import paragraph, sections, size, table
+from memplan.reports.wording import sentences, worded
 
 _NOTHING_FOUND = (
     "No out-of-memory error was found. A job that ends without a word may have run out of the host's memory: "
@@ -53,12 +55,12 @@ _NEXT_STEPS = {
 
 def explanation_to_dict(found: Explanation, after: Refit) -> dict[str, Any]:
     return {
-        **found.to_dict(),
+        **worded_explanation(found).to_dict(),
         "reason": _reason(found) if found.cause else _NOTHING_FOUND,
         "next_step": _NEXT_STEPS[found.cause] if found.cause else "",
-        "fit": after.fit and after.fit.to_dict(),
-        "estimate": after.estimate and after.estimate.to_dict(),
-        "fit_obstacle": after.obstacle,
+        "fit": after.fit and worded(after.fit).to_dict(),
+        "estimate": after.estimate and worded(after.estimate).to_dict(),
+        "fit_obstacle": sentences([after.obstacle]),
     }
 
 
@@ -67,11 +69,11 @@ def render_explanation(found: Explanation, after: Refit) -> str:
         return paragraph(_NOTHING_FOUND)
     return sections(
         f"{paragraph(_place(found))}\n{paragraph(found.message, '  ')}",
-        paragraph(f"{_TITLES[found.cause]}. {_reason(found)} {found.doubt}"),
+        paragraph(f"{_TITLES[found.cause]}. {_reason(found)} {sentences([found.ambiguity])}"),
         _figures(found),
         paragraph(_card(found)),
         paragraph(f"Next: {_NEXT_STEPS[found.cause]}"),
-        paragraph(after.obstacle),
+        paragraph(sentences([after.obstacle])),
         _failed_batch(after),
         render_fits([after.fit]) if after.fit else "",
     )
@@ -139,3 +141,7 @@ def _failed_batch(after: Refit) -> str:
         return ""
     need = f"{size(failed.needed_bytes)} of {size(failed.available_bytes)}"
     return paragraph(f"Batch {failed.batch_size} is predicted to need {need}.")
+
+
+def worded_explanation(found: Explanation) -> Explanation:
+    return replace(found, doubt=sentences([found.ambiguity]))

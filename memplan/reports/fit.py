@@ -17,11 +17,12 @@ from memplan.reports.text import (
     size,
     table,
 )
+from memplan.reports.wording import worded
 
 
 def fits_to_dict(fits: Sequence[Fit]) -> dict[str, Any]:
     """`results` has every row. The other keys are those of the worst row, so one card reads like several."""
-    return {**_worst(fits).to_dict(), "results": [found.to_dict() for found in fits]}
+    return {**worded(_worst(fits)).to_dict(), "results": [worded(found).to_dict() for found in fits]}
 
 
 def render_fits(fits: Sequence[Fit]) -> str:
@@ -60,7 +61,7 @@ def _conclusions(fits: Sequence[Fit]) -> list[str]:
     if _worst(fits).fits:
         batch = batch_text(fits[0].workload, _worst(fits).batch_size)
         lines.append(f"Use batch size {batch}{' to fit on all of them' if len(fits) > 1 else ''}.")
-    for found in fits:
+    for found in map(worded, fits):
         prefix = f"{card_label(found)}: " if len(fits) > 1 else ""
         if found.reason:
             lines.append(prefix + ("Could not tell. " if found.verdict is Verdict.UNKNOWN else "") + found.reason)

@@ -6,6 +6,7 @@ from typing import Any
 from memplan.records.results import SCHEMA, Fit, Verdict
 from memplan.reports.markup import csv_table, markdown_table, markdown_text
 from memplan.reports.text import assumption_list, basis, describe_workload, paragraph, sections, size, table
+from memplan.reports.wording import sentences, worded
 from memplan.suites.matrix import MatrixCell
 
 _CSV_KEYS = (
@@ -61,7 +62,9 @@ def _record(cell: MatrixCell) -> dict[str, Any]:
     """The keys of `fit --json` or `estimate --json`, and those of the matrix."""
     record: dict[str, Any] = dict.fromkeys(_CSV_KEYS.split())
     record |= {"model": cell.workload.name, "gpu": cell.card_label, "batch_size": cell.given_batch_size}
-    record |= cell.answer.to_dict() | {"basis": basis(cell.answer)} if cell.answer else {"verdict": "unsupported"}
+    record |= (
+        worded(cell.answer).to_dict() | {"basis": basis(cell.answer)} if cell.answer else {"verdict": "unsupported"}
+    )
     if cell.timing:
         record |= {"step_seconds": cell.timing.step_seconds, "samples_per_second": cell.timing.samples_per_second}
     if isinstance(cell.answer, Fit) and cell.verdict is Verdict.UNKNOWN:
@@ -69,7 +72,7 @@ def _record(cell: MatrixCell) -> dict[str, Any]:
     return record | {
         "mode": cell.workload.mode,
         "precision": cell.workload.precision,
-        "reason": cell.reason,
+        "reason": sentences(cell.reasons),
         "gain_over_fp32": cell.gain and round(cell.gain, 3),
         "speed_up": cell.speed_up and round(cell.speed_up, 3),
     }
@@ -91,9 +94,10 @@ def _remarks(cells: Sequence[MatrixCell]) -> list[str]:
         for answer in answers
     ]
     reasons = [
-        f"{cell.workload.name}, {cell.workload.mode}, {cell.workload.precision} on {cell.card_label}: {cell.reason}"
+        f"{cell.workload.name}, {cell.workload.mode}, {cell.workload.precision} on {cell.card_label}: "
+        + sentences(cell.reasons)
         for cell in cells
-        if cell.reason
+        if cell.reasons
     ]
     meaning = "the need in fp32 over this need" if cells[0].given_batch_size else "this limit over the limit in fp32"
     gain = [f"Gain is {meaning}."] if any(cell.gain for cell in cells) else []

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from memplan.findings import Reason
 from memplan.records.results import SCHEMA, Verdict
-from memplan.reports.check import grouped, verdict_word
+from memplan.reports.check import grouped, notes_on, verdict_word
 from memplan.reports.text import describe_workload, paragraph, sections, size, table, titled_list
+from memplan.reports.wording import sentence, sentences
 from memplan.suites.new_profile import NewEntry
 from memplan.suites.trim import Decision, Trim
 
@@ -31,9 +33,11 @@ def render_trim(trim: Trim, fate: str) -> str:
     changed = [decision for decision in trim.decisions if decision.is_changed]
     lists = {
         "Changed": [f"{_where(decision)}: {_change(decision)}. {_why(decision)}" for decision in changed],
-        "Still too large": [f"{_where(d)}: {d.obstacle}" for d in trim.decisions if d.obstacle],
-        "Kept, but unchecked": grouped((d.current.reason, d.current) for d in trim.decisions if _is_unchecked(d)),
-        "Read as": grouped((note, decision.current) for decision in changed for note in decision.entry.notes),
+        "Still too large": [f"{_where(d)}: {sentences(d.why_too_large)}" for d in trim.decisions if d.why_too_large],
+        "Kept, but unchecked": grouped(
+            (sentences(d.current.reasons), d.current) for d in trim.decisions if _is_unchecked(d)
+        ),
+        "Read as": grouped((note, decision.current) for decision in changed for note in notes_on(decision.entry)),
     }
     fitting = sum(d.before.verdict is Verdict.FITS and not d.is_changed for d in trim.decisions)
     return sections(
@@ -47,8 +51,16 @@ def render_new_profile(entries: Sequence[NewEntry], output: Path | None, fate: s
     rows = [(entry.name, entry.batch_size or "left out", describe_workload(entry.workload, "")) for entry in entries]
     return sections(
         table(rows, ["Entry", "Batch", "Sized as"], "lrl"),
-        "\n".join(paragraph(f"{entry.name}: {entry.reason}", "- ") for entry in entries if entry.reason),
+        "\n".join(
+            paragraph(f"{entry.name}: {_why_left_out(entry)}", "- ") for entry in entries if not entry.batch_size
+        ),
         paragraph(_FATES[fate].format(output)) if output else "",
+    )
+
+
+def _why_left_out(entry: NewEntry) -> str:
+    return " ".join(f"{found.gpu}: {sentences(found.reasons)}" for found in entry.misses) or sentence(
+        Reason.NO_SAFE_BATCH()
     )
 
 
@@ -71,10 +83,10 @@ def _change(decision: Decision) -> str:
 def _why(decision: Decision) -> str:
     row = decision.before
     if decision.is_dropped or not (row.is_too_large and row.estimate):
-        return decision.remark or "It shares its flags with a run that is too large."
+        return sentences(decision.remarks) or "It shares its flags with a run that is too large."
     figures = f"It needed {size(row.needed_bytes)} of the {size(row.estimate.available_bytes)} on {row.estimate.gpu}"
     margin = ", which is inside the safety margin" if row.verdict_as_read is Verdict.TIGHT else ""
-    return " ".join(filter(None, [f"{figures}{margin}.", row.estimate.reason, decision.remark]))
+    return " ".join(filter(None, [f"{figures}{margin}.", sentences([*row.estimate.reasons, *decision.remarks])]))
 
 
 def _decision_to_dict(decision: Decision) -> dict[str, Any]:
@@ -91,6 +103,7 @@ def _decision_to_dict(decision: Decision) -> dict[str, Any]:
         "changed": decision.is_changed,
         "dropped": decision.is_dropped,
         "unchecked": _is_unchecked(decision),
-        "still_too_large": bool(decision.obstacle),
-        "reason": decision.obstacle or (_why(decision) if decision.is_changed else decision.current.reason),
+        "still_too_large": bool(decision.why_too_large),
+        "reason": sentences(decision.why_too_large)
+        or (_why(decision) if decision.is_changed else sentences(decision.current.reasons)),
     }

@@ -8,6 +8,7 @@ from tabulate import tabulate
 from gpu_catalog import format_bytes
 from memplan.records.results import Answer
 from memplan.records.workload import Workload
+from memplan.reports.wording import worded
 
 WIDTH = 80
 
@@ -85,4 +86,4 @@ def basis(answer: Answer) -> str:
 
 
 def assumption_list(answers: Iterable[Answer]) -> str:
-    return titled_list("Assumptions", dict.fromkeys(note for answer in answers for note in answer.assumptions))
+    return titled_list("Assumptions", dict.fromkeys(note for answer in answers for note in worded(answer).assumptions))

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from memplan.errors import BadInputError
+from memplan.findings import Doubt, Findings
+from memplan.planning.verdict import judge
 from memplan.profiles.entries import Entry
-from memplan.records.results import Estimate, Verdict
+from memplan.records.results import Estimate, Grounds, Verdict
 from memplan.suites.questions import CardChoice, Question
 from memplan.suites.survey import Survey
 
@@ -31,7 +33,7 @@ class Row:
     card_label: str
     verdict: Verdict | None
     """None if the entry is skipped."""
-    reason: str = ""
+    reasons: Findings = ()
     question: Question | None = None
     estimate: Estimate | None = None
     verdict_as_read: Verdict | None = None
@@ -108,8 +110,8 @@ def _posed(cases: Iterable[Case]) -> Iterable[Row]:
     """Rows that have their question, if there is one to ask, and are unknown until it is answered."""
     hardware_for, label_of = cache(CardChoice.hardware), cache(lambda card: card.label)
     for profile, entry, card in cases:
-        verdict, reason = (None, entry.skip) if entry.skip else (Verdict.UNKNOWN, " ".join(entry.doubts))
-        row = Row(profile=profile, entry=entry, card=card, card_label=label_of(card), verdict=verdict, reason=reason)
+        verdict, reasons = (None, (entry.skip,)) if entry.skip else (judge(Grounds(entry.doubts)), entry.doubts)
+        row = Row(profile=profile, entry=entry, card=card, card_label=label_of(card), verdict=verdict, reasons=reasons)
         if entry.workload is None:
             yield row
             continue
@@ -119,7 +121,7 @@ def _posed(cases: Iterable[Case]) -> Iterable[Row]:
         try:
             yield replace(row, question=Question(entry.workload, hardware_for(card, entry.workload), batch_size))
         except BadInputError as error:  # the card lacks the precision
-            yield replace(row, reason=str(error))
+            yield replace(row, reasons=(Doubt.REFUSED(error=str(error)),))
 
 
 def _judged(row: Row, survey: Survey) -> Row:
@@ -130,11 +132,10 @@ def _judged(row: Row, survey: Survey) -> Row:
     except BadInputError as error:
         if row.entry.is_declared:
             raise row.entry.run.location.error(f"{row.entry.label}: {error}") from None
-        return replace(row, reason=str(error))
+        return replace(row, reasons=(Doubt.REFUSED(error=str(error)),))
     as_read = predicted.verdict if found.verdict is Verdict.UNKNOWN and not found.confirmed else found.verdict
-    verdict = Verdict.UNKNOWN if row.entry.doubts and found.verdict is not Verdict.OOM else found.verdict
-    reason = " ".join(filter(None, [found.reason, *row.entry.doubts]))
-    return replace(row, estimate=found, verdict=verdict, verdict_as_read=as_read, reason=reason)
+    verdict, reasons = judge(found.grounds.adding(*row.entry.doubts)), (*found.reasons, *row.entry.doubts)
+    return replace(row, estimate=found, verdict=verdict, verdict_as_read=as_read, reasons=reasons)
 
 
 def _with_recommendation(row: Row, survey: Survey, multiple_of: int) -> Row:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from memplan.errors import BadInputError
+from memplan.findings import Doubt, Findings
 from memplan.records.results import Estimate, Fit, Probe, ProbeOutcome, Verdict
 from memplan.records.workload import Workload
 from memplan.suites.questions import CardChoice, Question
@@ -18,7 +19,7 @@ class MatrixCell:
     given_batch_size: int | None
     answer: Estimate | Fit | None = None
     """None if the card lacks the precision."""
-    reason: str = ""
+    reasons: Findings = ()
     gain: float | None = None
     """Over fp32: how many times the batch fits, or at a given batch, how many times less memory it needs."""
     speed_up: float | None = None
@@ -71,12 +72,12 @@ def _posed(
     try:
         return cell, Question(workload, card.hardware(workload), batch_size, multiple_of)
     except BadInputError as error:
-        return replace(cell, reason=str(error)), None
+        return replace(cell, reasons=(Doubt.REFUSED(error=str(error)),)), None
 
 
 def _answered(cell: MatrixCell, question: Question, survey: Survey) -> MatrixCell:
     answer = survey.estimate(question, probed=True) if question.batch_size else survey.fit(question, probed=True)
-    return replace(cell, answer=answer, reason=answer.reason)
+    return replace(cell, answer=answer, reasons=answer.reasons)
 
 
 def _compared(cell: MatrixCell, fp32: MatrixCell | None) -> MatrixCell:

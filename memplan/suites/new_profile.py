@@ -10,10 +10,15 @@ from memplan.files.source import Source
 from memplan.profiles.entries import Entry
 from memplan.profiles.formats import read_profile
 from memplan.profiles.template import Template
+from memplan.records.results import Fit
 from memplan.records.workload import Workload
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size
 from memplan.suites.questions import CardChoice, Question
 from memplan.suites.survey import Survey
+
+
+class UnreadableTemplateError(Exception):
+    """Its arguments are a model, and the findings that would keep `check` from judging its entry."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,8 @@ class NewEntry:
     workload: Workload
     batch_size: int
     """0 if the entry is left out."""
-    reason: str = ""
+    misses: tuple[Fit, ...] = ()
+    """The answers on the cards that it does not fit."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +61,8 @@ class ProfileMaker:
         if others:
             raise BadInputError("The template must make one entry, with no list or loop in it.")
         if entry.workload is None or entry.doubts:
-            why = entry.skip or " ".join(entry.doubts)
-            raise BadInputError(f"`memplan check` could not judge the entry for {workload.name}: {why}")
+            why = (entry.skip,) if entry.skip else entry.doubts
+            raise UnreadableTemplateError(workload.name, why)
         if entry.workload.precision != workload.precision:
             raise BadInputError(
                 f"The template's entry runs in {entry.workload.precision}, not {workload.precision}. "
@@ -67,9 +73,9 @@ class ProfileMaker:
     def _sized(self, draft: Entry, questions: list[Question]) -> NewEntry:
         batch_size = safe_batch_size(questions, self.survey, self.rounding) * draft.shares
         fits = [self.survey.fit(question, probed=True) for question in questions]
-        reasons = [f"{found.gpu}: {found.reason}" for found in fits if not found.fits]
-        reason = "" if batch_size else " ".join(reasons) or "No batch is known to be safe."
-        return NewEntry(draft.run.name, questions[0].workload, batch_size, reason)
+        return NewEntry(
+            draft.run.name, questions[0].workload, batch_size, tuple(found for found in fits if not found.fits)
+        )
 
 
 def _values(workload: Workload, batch_size: int) -> dict[str, str]:

@@ -1,10 +1,12 @@
 """A question as plain data, which can be compared, kept and sent to another process."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from gpu_catalog import parse_sold_size
 from memplan.cards.targets import NO_CARD_NAMED, Hardware, resolve_hardware
+from memplan.child.server import report_progress
 from memplan.errors import BadInputError
 from memplan.measuring.prober import Prober
 from memplan.planning.estimate import estimate_on
@@ -63,3 +65,12 @@ class Question(NamedTuple):
             return estimate_on(self.hardware, traces, self.batch_size, prober)
         except BadInputError as error:
             return error
+
+
+def ask_in_turn(
+    questions: Sequence[Question], traces: Traces, on_reply: Callable[[Reply], None] = report_progress
+) -> Traces:
+    """Passes on each reply in order, and returns the traces with those that were added."""
+    for question in questions:
+        on_reply(question.ask(traces))
+    return traces

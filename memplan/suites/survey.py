@@ -1,37 +1,38 @@
 """Many questions at once: each is answered once, each workload is traced once, and all run side by side."""
 
+import math
+import threading
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 
+from memplan.child.pool import borrowed
 from memplan.child.threads import default_jobs, run_all
+from memplan.child.worker import lost_as_finding
 from memplan.errors import BadInputError
+from memplan.findings import Doubt
 from memplan.measuring.gpu_pool import GpuPool
-from memplan.records.results import Estimate, Fit, Verdict
+from memplan.planning.verdict import judged
+from memplan.records.activity import Activity
+from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
-from memplan.suites.helpers import Lanes
-from memplan.suites.questions import Question, Reply
+from memplan.suites.questions import Question, Reply, ask_in_turn
 from memplan.tracing.traces import Traces
 
-OnCount = Callable[[int, int, str], None]
-"""Receives how many questions are answered, how many there are, and a line that says what is being done."""
+OnCount = Callable[[int, int, Activity], None]
+"""Receives how many questions are answered, how many there are, and what is being done."""
 
 
 class Survey:
-    """With stations, `probed=True` also runs a question on a real GPU. Without them it changes nothing."""
+    """With a pool of GPUs, `probed=True` also runs a question on a real GPU. Without one it changes nothing."""
 
-    def __init__(
-        self, jobs: int | None = None, stations: GpuPool | None = None, on_count: OnCount | None = None
-    ) -> None:
-        self._jobs, self._stations, self._on_count = jobs or default_jobs(), stations, on_count
+    def __init__(self, jobs: int | None = None, pool: GpuPool | None = None, on_count: OnCount | None = None) -> None:
+        self._jobs, self._pool, self._on_count = jobs or default_jobs(), pool, on_count
         self._traces: dict[Workload, Traces] = {}
         self._predicted: dict[Question, Reply] = {}
         self._confirmed: dict[Question, Reply] = {}
         self._total = 0
-        self._lanes = Lanes()
-
-    def close(self) -> None:
-        self._lanes.close()
+        self._here = threading.Lock()
 
     def prepare(self, questions: Iterable[Question], *, probed: bool = False) -> None:
         """Answer these in parallel, for `estimate` and `fit` to find."""
@@ -40,14 +41,14 @@ class Survey:
         for question in questions:
             if question not in self._predicted:
                 by_workload.setdefault(question.workload, []).append(question)
-        unconfirmed = [q for q in questions if q not in self._confirmed] if probed and self._stations else []
+        unconfirmed = [q for q in questions if q not in self._confirmed] if probed and self._pool else []
         self._total += sum(map(len, by_workload.values())) + len(unconfirmed)
-        # Training takes longest, so it starts first and the lanes end together.
+        # Training takes longest, so it starts first and the threads end together.
         groups = sorted(by_workload.values(), key=lambda group: not group[0].workload.is_training)
         run_all([partial(self._predict, group) for group in groups], self._jobs)
-        if self._stations:
-            # More lanes than GPUs, so that a question which waits for one kind does not keep another kind idle.
-            run_all([partial(self._confirm, question) for question in unconfirmed], 4 * self._stations.slots)
+        if self._pool:
+            # More threads than GPUs, so that a question which waits for one kind does not keep another kind idle.
+            run_all([partial(self._confirm, question) for question in unconfirmed], 4 * self._pool.slots)
 
     def estimate(self, question: Question, *, probed: bool = False) -> Estimate:
         answer = self._answer(question, probed)
@@ -60,7 +61,7 @@ class Survey:
         return answer
 
     def _answer(self, question: Question, probed: bool) -> Estimate | Fit:
-        answers = self._confirmed if probed and self._stations else self._predicted
+        answers = self._confirmed if probed and self._pool else self._predicted
         if question not in answers:
             self.prepare([question], probed=probed)
         if isinstance(answer := answers[question], BadInputError):
@@ -74,25 +75,40 @@ class Survey:
 
         def receive(reply: Reply) -> None:
             self._predicted[next(waiting)] = reply
-            self._say(f"Tracing {workload.name}")
+            self._say(Activity("Tracing", workload.name))
 
-        self._say(f"Tracing {workload.name}")
-        self._traces[workload] = self._lanes.ask(questions, self._traces.get(workload) or Traces(workload), receive)
+        self._say(Activity("Tracing", workload.name))
+        self._traces[workload] = self._ask(questions, self._traces.get(workload) or Traces(workload), receive)
+
+    def _ask(self, questions: list[Question], traces: Traces, on_reply: Callable[[Reply], None]) -> Traces:
+        """Replays are pure Python, so one thread at a time works in this process, and any other in a child."""
+        if self._here.acquire(blocking=False):
+            try:
+                return ask_in_turn(questions, traces, on_reply)
+            finally:
+                self._here.release()
+        with lost_as_finding(traces.workload.name), borrowed({}) as child:  # each trace has a time limit of its own
+            return child.call(
+                f"{ask_in_turn.__module__}:ask_in_turn", questions, traces, timeout_s=math.inf, on_progress=on_reply
+            )
 
     def _confirm(self, question: Question) -> None:
-        assert self._stations is not None
+        assert self._pool is not None
         predicted = self._predicted[question]
         if isinstance(predicted, BadInputError) or _is_hopeless(predicted):
             self._confirmed[question] = predicted
             return
         target = question.hardware.target_of(predicted.gpu)
-        name = question.workload.name
-        with self._stations.lend(question.workload, target, lambda line: self._say(f"{name}: {line}")) as prober:
+
+        def say(activity: Activity) -> None:
+            self._say(activity._replace(subject=f"{question.workload.name}, {activity.subject}"))
+
+        with self._pool.lend(question.workload, target, say) as prober:
             self._confirmed[question] = _unknown_if_cut_short(question.ask(self._traces[question.workload], prober))
 
-    def _say(self, line: str) -> None:
+    def _say(self, activity: Activity) -> None:
         if self._on_count:
-            self._on_count(len(self._predicted) + len(self._confirmed), self._total, line)
+            self._on_count(len(self._predicted) + len(self._confirmed), self._total, activity)
 
 
 def _is_hopeless(predicted: Estimate | Fit) -> bool:
@@ -103,10 +119,6 @@ def _is_hopeless(predicted: Estimate | Fit) -> bool:
 
 def _unknown_if_cut_short(answer: Reply) -> Reply:
     """A probe that failed or was pre-empted is evidence of nothing, not even of the OOM that was predicted."""
-    if isinstance(answer, BadInputError) or answer.verdict is Verdict.UNKNOWN:
+    if isinstance(answer, BadInputError) or not answer.grounds.find(Doubt.UNCONFIRMED):
         return answer
-    failed = next((probe for probe in answer.probes if not probe.is_conclusive), None)
-    if failed is None:
-        return answer
-    reason = f"The answer is unconfirmed: the probe of batch {failed.batch_size} {failed.detail.rstrip('.')}."
-    return replace(answer, verdict=Verdict.UNKNOWN, reason=reason)
+    return judged(answer, replace(answer.grounds, replayed=None))

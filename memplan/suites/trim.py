@@ -9,6 +9,7 @@ from memplan.config.reader import Config
 from memplan.errors import BadInputError
 from memplan.files.location import Spot
 from memplan.files.source import Source
+from memplan.findings import Findings, Reason
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.formats import Profile, read_profile
 from memplan.profiles.fp16_switch import Switch, find_switch, fp16_flags_by_program
@@ -30,9 +31,9 @@ class Decision:
     batch_size: int | None
     switch: str = ""
     is_dropped: bool = False
-    remark: str = ""
-    obstacle: str = ""
-    """Why it stays too large."""
+    remarks: Findings = ()
+    why_too_large: Findings = ()
+    """Empty unless it stays so."""
 
     @property
     def entry(self) -> Entry:
@@ -41,7 +42,7 @@ class Decision:
     @property
     def remaining_verdict(self) -> Verdict | None:
         """Of a run that is still too large."""
-        if not self.obstacle:
+        if not self.why_too_large:
             return None
         return self.current.verdict_as_read if self.batch_size == self.entry.batch_size else Verdict.TIGHT
 
@@ -100,7 +101,7 @@ class Trimmer:
             switches = [found for decision in group if (found := self._switch(decision.entry, known_flags))]
             if len(switches) < len(group):
                 for decision in group:
-                    decision.remark = "No flag is known that switches it to fp16."
+                    decision.remarks = (Reason.NO_FP16_FLAG(),)
                 continue
             for decision, (switch, entry) in zip(group, switches, strict=True):
                 decision.switch, switched[decision] = str(switch.argument), entry
@@ -126,17 +127,14 @@ class Trimmer:
             can_drop = len(hopeless) == len(group) and not any(decision.entry.doubts for decision in group)
             for decision in hopeless:
                 if can_drop:
-                    decision.is_dropped, decision.remark = True, fits[decision].reason
+                    decision.is_dropped, decision.remarks = True, fits[decision].reasons
                     changes.drops.add(anchor)
-                elif decision.entry.doubts:
-                    decision.obstacle = f"{fits[decision].reason} It is kept, since memplan cannot read all of it."
                 else:
-                    decision.obstacle = (
-                        f"{fits[decision].reason} Take it out of its list or loop, whose others can run."
-                    )
+                    kept = Reason.KEPT_UNREAD() if decision.entry.doubts else Reason.KEPT_IN_LIST()
+                    decision.why_too_large = (*fits[decision].reasons, kept)
 
     def _lower_batch(self, spot: Spot | None, group: list[Decision], changes: Changes) -> None:
-        needy = [decision for decision in group if decision.current.is_too_large and not decision.obstacle]
+        needy = [decision for decision in group if decision.current.is_too_large and not decision.why_too_large]
         if not needy:
             return
         entry = needy[0].entry
@@ -148,20 +146,19 @@ class Trimmer:
         if not batch_size:
             fits = [self.survey.fit(self._search(decision), probed=True) for decision in needy]
             for decision, found in zip(needy, fits, strict=True):
-                decision.obstacle = found.reason or "No batch is known to be safe."
+                decision.why_too_large = found.reasons or (Reason.NO_SAFE_BATCH(),)
             if spot is None or any(found.verdict is not Verdict.TIGHT for found in fits):
                 return
             # It runs, though with no margin. Batch norm can refuse a batch of 1, so that is the last resort.
             batch_size = min(2, ceiling + 1, *(found.max_batch_size for found in fits))
         elif spot is None:
-            advice = f"{batch_size * entry.shares} is safe"
-            needy[0].obstacle = f"Its batch size is not written where memplan can change it; {advice}."
+            needy[0].why_too_large = (Reason.BATCH_NOT_EDITABLE(batch_size=batch_size * entry.shares),)
             return
         changes.replacements[spot] = str(batch_size * entry.shares)
         for decision in group:
             decision.batch_size = batch_size * entry.shares
             if decision not in needy:
-                decision.remark = f"It shares its batch size with {needy[0].entry.label}."
+                decision.remarks = (Reason.SHARES_BATCH(entry=needy[0].entry.label),)
 
     def _verify(self, decisions: list[Decision], written: Source) -> None:
         """Read the result back, so that a file which says anything else than what is reported is never written."""
@@ -194,7 +191,7 @@ def _batch_groups(decisions: list[Decision]) -> list[tuple[Spot | None, list[Dec
     for decision in decisions:
         for spot in decision.entry.batch_spots:
             sharers[spot].add((decision.entry.workload, decision.batch_size))
-    needy = [decision for decision in decisions if decision.current.is_too_large and not decision.obstacle]
+    needy = [decision for decision in decisions if decision.current.is_too_large and not decision.why_too_large]
     chosen = {min(d.entry.batch_spots, key=lambda spot: len(sharers[spot])) for d in needy if d.entry.batch_spots}
     groups: dict[Spot, list[Decision]] = defaultdict(list)
     for decision in decisions:

@@ -5,12 +5,13 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from gpu_catalog import MIB, Card
-from memplan.cache.entries import Entries, Value
+from memplan.cache.model_cache import ModelCache, Value
+from memplan.findings import doubts_among
 from memplan.kernels.attention import AttentionKernels
 from memplan.records.trace import Detail, Growth, Portability, Trace
 from memplan.records.workload import Workload
 from memplan.tracing.scaling import extrapolate, have_same_shape, scale_in_proportion
-from memplan.tracing.worker import request_trace
+from memplan.tracing.tracer import trace_job
 
 # Batch 1 makes some copies needless, and batch norm can refuse it, so it tells little about other sizes.
 FIRST_BATCH_SIZES = (2, 4)
@@ -26,7 +27,7 @@ class Traces:
         self._traced: list[tuple[Hashable, Trace]] = []
         self._linear_up_to: dict[Hashable, int] = {}
         self._fetched: dict[tuple[Card, int], Trace] = {}
-        self._on_disk = Entries(workload)
+        self._on_disk = ModelCache(workload)
 
     def remembered(self, work_out: Callable[[], Value], *question: object) -> Value:
         """What `work_out` makes of these traces, which is kept on disk. `question` is all else that it depends on."""
@@ -73,24 +74,15 @@ class Traces:
         self._fetched[card, batch_size] = self._new_trace(card, batch_size)
 
     def _new_trace(self, card: Card, batch_size: int) -> Trace:
-        if self.workload.command is None:
-            return self._kept_or_requested(card, batch_size)
-        from memplan.tracing.program import trace_command
-
-        # What it prints is worth seeing once.
-        command = replace(self.workload.command, output="hidden") if self._traced else self.workload.command
-        return trace_command(command, batch_size, card)
-
-    def _kept_or_requested(self, card: Card, batch_size: int) -> Trace:
         workload = replace(self.workload, accumulate=min(self.workload.accumulate, _MOST_ACCUMULATED))
+        if workload.command and self._traced:  # what it prints is worth seeing once
+            workload = Workload(replace(workload.command, output="hidden"))
         key = replace(workload, alloc_conf=None), batch_size, self._detail
         for portability in Portability:
-            if trace := self._on_disk.find_trace(*key, _scope(portability, card)):
+            if trace := self._on_disk.find(*key, _scope(portability, card)):
                 return trace
-        trace, may_be_kept = request_trace(workload, batch_size, card, self._detail, self._on_disk.user_code)
-        if not may_be_kept:
-            self._on_disk.distrust()
-        self._on_disk.keep_trace(trace, *key, _scope(trace.portability, card))
+        trace = trace_job(workload, batch_size, card, self._detail)
+        self._on_disk.keep(trace, *key, _scope(trace.portability, card))
         return trace
 
     def _known(self, card: Card) -> dict[int, Trace]:
@@ -98,7 +90,11 @@ class Traces:
 
 
 def _agree(trace: Trace, guess: Trace) -> bool:
-    is_alike = have_same_shape(trace, guess) and trace.sizes == guess.sizes and trace.doubts == guess.doubts
+    is_alike = (
+        have_same_shape(trace, guess)
+        and trace.sizes == guess.sizes
+        and doubts_among(trace.findings) == doubts_among(guess.findings)
+    )
     return is_alike and all(map(_grow_alike, trace.growths, guess.growths))
 
 

@@ -6,24 +6,17 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memplan.errors import ADVICE_ON_KERNELS, CouldNotTellError
+from memplan.findings import Doubt, Obstacle
 from memplan.records.trace import Role
 from memplan.virtual.composites.registry import CUDA_COMPOSITES, run_composite
 from memplan.virtual.contents import host, readback, selections, values
 from memplan.virtual.contents.checks import CHECKS
 from memplan.virtual.distributed import run_collective, run_on_shards
+from memplan.virtual.gpu import process
 from memplan.virtual.kernel import RULES, Action, CallPlan, Fresh, Given, Kernel
 from memplan.virtual.operators import Operator, describe
-from memplan.virtual.state import (
-    META,
-    allocation_of,
-    is_really_meta,
-    is_virtual,
-    map_leaves,
-    process,
-    tensors_in,
-    thread,
-)
+from memplan.virtual.recorder import allocation_of, is_virtual
+from memplan.virtual.state import META, found, give_up, is_really_meta, map_leaves, tensors_in, thread
 
 aten = torch.ops.aten
 
@@ -73,9 +66,6 @@ class VirtualDispatch(TorchDispatchMode):
         thread.in_kernel = True
         try:
             return func(*args, **kwargs) if operator.is_view else _route(operator, args, kwargs)
-        except CouldNotTellError as error:
-            process.gpu.doubts.append(str(error))  # in case the program catches it and carries on another way
-            raise
         finally:
             thread.in_kernel = False
 
@@ -109,9 +99,7 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
     except RuntimeError as error:
         if operator.overload.namespace == "aten" and not isinstance(error, NotImplementedError):
             raise
-        raise CouldNotTellError(
-            f"{operator.name} has no meta kernel, so memplan cannot tell what it allocates. {ADVICE_ON_KERNELS}"
-        ) from None
+        give_up(Obstacle.NO_META_KERNEL(operator=operator.name))
 
 
 def _involves_gpu(tensors: list[torch.Tensor], device: torch.device | None, kwargs: Any) -> bool:
@@ -143,12 +131,9 @@ def _settings() -> tuple[object, ...]:
 def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
     overload = operator.overload
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
-        raise CouldNotTellError(f"{operator.name} works on a sparse or nested tensor, whose size depends on the data.")
+        give_up(Obstacle.SPARSE_TENSOR(operator=operator.name))
     if overload.namespace not in ("aten", "prims", "fsdp", "_c10d_functional") and overload not in RULES:
-        process.gpu.doubts.append(
-            f"{operator.name} is a custom operator: memplan counts what it returns, but cannot see what else it "
-            f"allocates. {ADVICE_ON_KERNELS}"
-        )
+        found(Doubt.CUSTOM_OPERATOR(operator=operator.name))
     if overload in CHECKS:
         CHECKS[overload](*args)
     key = overload, _signature(args), tuple(kwargs), _signature(list(kwargs.values())), _settings()

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch._ops import OpOverload
 
 from memplan.virtual.contents import values
-from memplan.virtual.state import is_virtual, map_leaves, tensors_in
+from memplan.virtual.recorder import is_virtual
+from memplan.virtual.state import map_leaves, tensors_in
 
 _ON_LISTS = ("aten::_foreach_", "aten::_fused_")
 _MOST_GATHERED_VALUES = 1024

@@ -54,3 +54,7 @@ def decompose(overload: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def _has_kernel(overload: OpOverload, key: torch._C.DispatchKey) -> bool:
     name = overload.name()
     return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_autograd_node() is not None

@@ -5,18 +5,22 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
+_required: set[str] = set()
+_missing: list[str] = []
 
 
-def when_imported(name: str, patch: Callable[[Any], None]) -> None:
+def when_imported(name: str, patch: Callable[[Any], None], is_required: bool = True) -> None:
+    """Unless it is not required, a module that its package turns out to lack counts as missing."""
     if name in sys.modules:
         patch(sys.modules[name])
         return
     _waiting.setdefault(name, []).append(patch)
+    _required.update([name] if is_required else [])
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
 
@@ -49,7 +53,35 @@ class _Loader:
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function or method, if this release has it, by `wrapper(original, *its_arguments)`."""
+    """Replace a function or method by `wrapper(original, *its_arguments)`."""
     original = getattr(owner, name, None)
-    if original is not None:
+    if original is None:
+        _missing.append(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+    else:
         setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+
+def patch(owner: str, names: str, wrapper: Callable[..., Any]) -> None:
+    """`wrap` each of the names in `module` or `module:Class`, once that is imported."""
+    module_name, _, class_name = owner.partition(":")
+
+    def wrap_all(module: Any) -> None:
+        if class_name and not hasattr(module, class_name):
+            return _missing.append(f"{module_name}.{class_name}")
+        for name in names.split():
+            wrap(getattr(module, class_name, module), name, wrapper)
+        return None
+
+    when_imported(module_name, wrap_all)
+
+
+def missing_targets() -> list[str]:
+    """A new release that moves or renames a target would otherwise switch its guard off in silence."""
+    return [*_missing, *sorted(name for name in _required & _waiting.keys() if _is_lacking(name))]
+
+
+def _is_lacking(name: str) -> bool:
+    package = name.rpartition(".")[0]
+    if package not in sys.modules:
+        return bool(package) and _is_lacking(package)
+    return PathFinder.find_spec(name, getattr(sys.modules[package], "__path__", [])) is None

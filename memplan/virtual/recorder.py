@@ -1,17 +1,14 @@
 """The log of allocations and frees."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from memplan.allocator.pool import Placement
 from memplan.kernels import Workspace
 from memplan.records.trace import Origin, Role
-from memplan.virtual.state import allocation_of, tensors_in
-
-if TYPE_CHECKING:
-    from memplan.virtual.contents.values import Recipe
+from memplan.virtual.state import is_really_meta, tensors_in, thread
 
 ANY_NUMBER = 2**62
 
@@ -26,13 +23,26 @@ class Allocation:
         self.number = number
         self.node = node
         """The autograd node whose backward made it, if any."""
-        self.recipe: Recipe | None = None
-        """How to compute its contents, where they are known."""
+        self.recipe: Any = None
+        """How to compute its contents, where they are known: a `contents.values.Recipe`."""
         self.most_marks = ANY_NUMBER
         """The most elements that are not zero."""
 
     def __del__(self) -> None:
         self.recorder.free(self.number)
+
+
+def allocation_of(tensor: torch.Tensor) -> Allocation | None:
+    """The memory behind a virtual tensor, and None for any other tensor."""
+    if not is_really_meta(tensor) or tensor.layout is not torch.strided:
+        return None
+    if (shard := getattr(tensor, "_local_tensor", None)) is not None:  # a DTensor
+        return allocation_of(shard)
+    return getattr(tensor.untyped_storage(), "allocation", None)
+
+
+def is_virtual(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta if thread.is_compiling else allocation_of(tensor) is not None
 
 
 class Recorder:

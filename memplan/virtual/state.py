@@ -1,15 +1,14 @@
-"""What the parts of the virtual GPU share: which tensors are on it, and who is asking."""
+"""What the parts of the virtual GPU share: who is asking, and what has been found."""
 
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, NoReturn
 
 import torch
 
-if TYPE_CHECKING:
-    from memplan.virtual.gpu import VirtualGpu
-    from memplan.virtual.recorder import Allocation
+from memplan.errors import CouldNotTellError
+from memplan.findings import Finding
 
 CUDA = torch.device("cuda", 0)
 META = torch.device("meta")
@@ -29,12 +28,18 @@ class _ThreadState(threading.local):
     """AOTAutograd is tracing, and its meta tensors stand for virtual ones."""
 
 
-class _ProcessState:
-    gpu: "VirtualGpu"
-
-
 thread = _ThreadState()
-process = _ProcessState()
+findings: dict[Finding, None] = {}
+"""Of the job that is running, in the order in which they came."""
+
+
+def found(finding: Finding) -> None:
+    findings[finding] = None
+
+
+def give_up(obstacle: Finding) -> NoReturn:
+    found(obstacle)  # in case the job catches the error and carries on another way
+    raise CouldNotTellError(obstacle) from None
 
 
 @contextmanager
@@ -45,19 +50,6 @@ def flag(name: str) -> Iterator[None]:
         yield
     finally:
         setattr(thread, name, before)
-
-
-def allocation_of(tensor: torch.Tensor) -> "Allocation | None":
-    """The memory behind a virtual tensor, and None for any other tensor."""
-    if not is_really_meta(tensor) or tensor.layout is not torch.strided:
-        return None
-    if (shard := getattr(tensor, "_local_tensor", None)) is not None:  # a DTensor
-        return allocation_of(shard)
-    return getattr(tensor.untyped_storage(), "allocation", None)
-
-
-def is_virtual(tensor: torch.Tensor) -> bool:
-    return tensor.is_meta if thread.is_compiling else allocation_of(tensor) is not None
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

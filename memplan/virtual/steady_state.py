@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from memplan.records.trace import NOTHING
 from memplan.virtual.recorder import Recorder
@@ -11,6 +12,14 @@ from memplan.virtual.recorder import Recorder
 class StepMatch:
     handovers: list[tuple[int, int]]
     growth_bytes: int
+
+
+class SteadyStep(NamedTuple):
+    """The span of events that a long run repeats."""
+
+    start: int
+    stop: int
+    handovers: list[tuple[int, int]]
 
 
 def match_steps(recorder: Recorder, step_start: int, step_end: int | None = None) -> StepMatch:

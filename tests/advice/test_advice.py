@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memplan import Workload
-from memplan.advice.advise import advise
 from memplan.advice.bounds import Shares
 from memplan.advice.combinations import least_disruptive_first
 from memplan.advice.plans import Plan, Traits
 from memplan.advice.remedies import Remedy, remedies_for
+from memplan.api import advise
 
 SMALL = "resnet18 --input-shape 3,64,64"
 LLAMA = "hf:tests/data/configs/llama --seq-len 64"

@@ -16,38 +16,18 @@ import memplan
 from gpu_catalog import load_catalog
 from memplan import Command, Workload
 from memplan.cache import codec, folder, installation
-from memplan.cache.entries import Entries
+from memplan.cache.model_cache import ModelCache
+from memplan.child.worker import worker
 from memplan.records.trace import Detail
-from memplan.tracing import traces, worker
-
-FACTORY = """
-import torch
-from sizes import WIDTH
-def make():
-    return torch.nn.Linear(8, WIDTH)
-"""
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _fresh_worker():
-    """What a worker traces after other tests' factories is not kept."""
-    worker.stop_worker()
+from memplan.tracing import traces
 
 
 @pytest.fixture
 def asked(monkeypatch):
     """The batch sizes that reach a worker."""
-    sizes, request_trace = [], traces.request_trace
-    monkeypatch.setattr(traces, "request_trace", lambda *args: sizes.append(args[1]) or request_trace(*args))
+    sizes, trace_job = [], traces.trace_job
+    monkeypatch.setattr(traces, "trace_job", lambda *args: sizes.append(args[1]) or trace_job(*args))
     return sizes
-
-
-@pytest.fixture
-def factory(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
-    (tmp_path / "net.py").write_text(FACTORY)
-    (tmp_path / "sizes.py").write_text("WIDTH = 1024")
-    return Workload(f"{tmp_path}/net.py:make", input_shape=(8,))
 
 
 def small(**changes):
@@ -60,8 +40,8 @@ def entries():
 
 def is_kept(workload):
     fresh = object()
-    Entries(workload).remembered(lambda: "kept", "question")
-    return Entries(workload).remembered(lambda: fresh, "question") is not fresh
+    ModelCache(workload).remembered(lambda: "kept", "question")
+    return ModelCache(workload).remembered(lambda: fresh, "question") is not fresh
 
 
 def test_a_repeat_gives_the_same_answer_and_starts_no_process(cli):
@@ -101,10 +81,8 @@ def test_no_cache_neither_reads_nor_writes(cli, asked):
 
 
 def test_a_detailed_trace_comes_back_equal():
-    trace, _ = worker.request_trace(
-        small(mode="train", cuda_graph=True), 2, load_catalog().find("t4"), ~Detail.NONE, ""
-    )
-    assert trace.origins and trace.layers and trace.placements
+    trace = traces.trace_job(small(mode="train", strategy="fsdp"), 2, load_catalog().find("t4"), ~Detail.NONE)
+    assert trace.origins and trace.layers and trace.placements and trace.findings
     assert repr(codec.decode(codec.encode(trace))) == repr(trace)
 
 
@@ -122,82 +100,73 @@ def test_damaged_entries_are_worked_out_again(asked):
     assert len(asked) == 5
 
 
-def test_a_factory_is_kept_until_it_reads_a_file(factory, tmp_path, asked):
-    def weights_bytes():
-        return memplan.estimate(factory, 2, "t4").breakdown.parameters_bytes
+def test_a_factory_sees_a_file_that_was_missing_the_last_time(tmp_path):
+    source = """
+import numpy, torch
 
-    assert weights_bytes() == weights_bytes() == 9 * 1024 * 4 and len(asked) == 1
-    memplan.estimate(small(), 2, "t4")
-    assert len(entries()) == 2, "the factory might have patched torch"
-    worker.stop_worker()
-    (tmp_path / "sizes.py").write_text(f"import numpy\nWIDTH = int(numpy.loadtxt('{tmp_path}/width.txt'))")
-    for width in (2048, 4096):
-        (tmp_path / "width.txt").write_text(str(width))
-        assert weights_bytes() == 9 * width * 4
-    worker.stop_worker()
-
-
-@pytest.mark.parametrize(
-    "source",
-    [
-        "import os",
-        "import time",
-        "from pathlib import Path",
-        "import not_installed",
-        "from torch import load",
-        "import torch; torch.jit.load('a')",
-        "WIDTH = len(open('a').read())",
-        "def later():\n import yaml",
-        "import (",
-    ],
-)
-def test_a_factory_that_may_read_anything_is_not_kept(factory, tmp_path, source):
-    assert is_kept(factory)
-    (tmp_path / "sizes.py").write_text(source)
-    assert not is_kept(factory)
-
-
-def test_programs_and_callables_are_not_kept():
-    assert not is_kept(Workload(Command("python train.py"))) and not is_kept(Workload(lambda: None))
+def make():
+    try:
+        return torch.nn.Linear(8, int(numpy.loadtxt(__file__ + ".width")))
+    except OSError:
+        return torch.nn.Linear(8, 1024)
+"""
+    (tmp_path / "net.py").write_text(source)
+    workload = Workload(f"{tmp_path}/net.py:make", input_shape=(8,))
+    assert memplan.estimate(workload, 2, "t4").breakdown.parameters_bytes == 9 * 1024 * 4
+    (tmp_path / "net.py.width").write_text("2048")
+    assert memplan.estimate(workload, 2, "t4").breakdown.parameters_bytes == 9 * 2048 * 4
     assert not entries()
 
 
-def test_every_file_that_defines_a_model_is_in_its_key(tmp_path, monkeypatch):
-    sources = {
-        "nets/__init__.py": "",
-        "nets/big.py": "from . import parts\nimport shared.blocks\nif __name__ == '__main__':\n import os",
-        "nets/parts.py": "from .deep.sizes import *",
-        "nets/deep/sizes.py": "",
-        "shared/blocks.py": "",
-        "llm/config.json": "{}",
-    }
-    monkeypatch.chdir(tmp_path)
-    for name, source in sources.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(source)
-    for name, source in sources.items():
-        workload = Workload("hf:llm" if name.endswith(".json") else "nets.big:make")
-        assert is_kept(workload)
-        (tmp_path / name).write_text(f"{source}\n")
-        assert Entries(workload).remembered(lambda: "fresh", "question") == "fresh"
+def test_a_factory_that_patches_torch_does_not_reach_a_model_that_is_kept():
+    def meddling():
+        import torch
+
+        torch.meddled = True
+        return torch.nn.Linear(8, 8)
+
+    memplan.estimate(Workload(meddling, input_shape=(8,)), 2, "t4")
+    memplan.estimate(small(), 2, "t4")
+    for runs_users_code in (False, True):
+        with worker("a look", runs_users_code=runs_users_code) as child:
+            assert (
+                child.call("builtins:eval", "hasattr(__import__('torch'), 'meddled')", timeout_s=60) == runs_users_code
+            )
+
+
+@pytest.mark.parametrize(
+    "model", [Command("python train.py"), lambda: None, "tests/factories.py:mlp", "tests.factories:mlp"]
+)
+def test_the_users_own_code_is_never_kept(model):
+    assert not is_kept(Workload(model)) and not entries()
+    assert is_kept(small())
+
+
+def test_a_config_is_in_its_models_key(tmp_path):
+    workload = Workload(f"hf:{tmp_path}")
+    for text in ("{}", "{}\n"):
+        (tmp_path / "config.json").write_text(text)
+        assert ModelCache(workload).remembered(text.upper, "question") == text
+    assert len(entries()) == 2
 
 
 def test_a_model_on_the_hub_is_known_by_the_config_that_its_name_stands_for_now(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     workload, repository = Workload("hf:someone/model"), tmp_path / "models--someone--model"
-    assert Entries(workload).remembered(lambda: "missing", "question") and not entries()
+    assert ModelCache(workload).remembered(lambda: "missing", "question") and not entries()
     (repository / "refs").mkdir(parents=True)
     for commit in ("a" * 40, "b" * 40):
         (repository / "snapshots" / commit).mkdir(parents=True)
         (repository / "snapshots" / commit / "config.json").write_text(commit)
         (repository / "refs" / "main").write_text(commit)
-        assert Entries(workload).remembered(commit.upper, "question") == commit.upper()
+        assert ModelCache(workload).remembered(commit.upper, "question") == commit.upper()
     assert len(entries()) == 2
 
 
-def test_what_was_edited_while_it_was_traced_is_not_kept(factory, tmp_path):
-    Entries(factory).remembered(lambda: (tmp_path / "sizes.py").write_text("WIDTH = 1"), "question")
+def test_what_was_edited_while_it_was_traced_is_not_kept(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    ModelCache(Workload(f"hf:{tmp_path}")).remembered(lambda: (tmp_path / "config.json").write_text("[]"), "question")
     assert not entries()
 
 
@@ -221,17 +190,7 @@ def test_the_installation_changes_with_releases_edits_settings_and_memplans_code
     ):
         change()
         seen.append(installation.installation(["lib"]))
-    assert len({found.for_answers for found in seen}) == 6 and len({found.for_traces for found in seen}) == 5
-
-
-def test_no_code_that_a_worker_can_load_is_left_out_of_a_traces_key():
-    listing = (
-        "[getattr(m, '__file__', None) or '' for m in __import__('sys').modules.values() if 'memplan' in m.__name__]"
-    )
-    memplan.estimate(small(mode="train", strategy="ddp"), 2, "t4", layers=True)
-    loaded = worker.ask_worker("Listing", "builtins:eval", listing)
-    assert any(file.endswith("memplan/jobs/step.py") for file in loaded)
-    assert not [file for file in loaded if any(part in file for part in installation.NOT_IN_TRACES)]
+    assert len(set(seen)) == 6
 
 
 @pytest.mark.parametrize("planted", [{"Popen": ["true"]}, {"Path": []}, {"Card": []}, {"tuple": 1, "dict": 2}])

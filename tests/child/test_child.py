@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from memplan import BadInputError
-from memplan.child import Child, ChildDiedError, spares
+from memplan.child import Child, ChildDiedError, pool
 from tests.support.waiting import is_running, wait_until
 
 
@@ -75,13 +75,26 @@ def test_stopping_the_command_leaves_no_child(tmp_path, stop, exit_code):
     assert wait_until(lambda: not is_running(int(pid_file.read_text())))
 
 
-def test_a_spare_has_done_its_imports_and_serves_only_its_own_environment(monkeypatch):
+def test_a_child_started_ahead_has_done_its_imports_and_serves_only_its_own_environment(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 3)
-    monkeypatch.setattr(spares, "KEPT_FOR_S", 3)
+    monkeypatch.setattr(pool, "KEPT_FOR_S", 2)
     has_imported = "'colorsys' in __import__('sys').modules"
-    spares.start_spares({"SETTING": "1"}, "no_such_module", "colorsys")
-    with spares.fresh_child({"SETTING": "1"}) as first, spares.fresh_child({"SETTING": "2"}) as other:
+    pool.start_ahead({"SETTING": "1"}, "no_such_module", "colorsys")
+    with pool.borrowed({"SETTING": "1"}, once=True) as first, pool.borrowed({"SETTING": "2"}, once=True) as other:
         assert first.call("builtins:eval", has_imported, timeout_s=60)
         assert not other.call("builtins:eval", has_imported, timeout_s=60)
-    (replacement,) = spares._spares
-    assert wait_until(lambda: not is_running(replacement.child.pid))
+    assert not first.is_alive
+    (replacement,) = (idle.child for idle in pool._idle if idle.preloaded)
+    assert wait_until(lambda: not is_running(replacement.pid))
+
+
+def test_a_child_is_reused_in_todays_environment_unless_a_library_would_have_read_it(monkeypatch):
+    def borrow():
+        with pool.borrowed({"SETTING": "3"}) as child:
+            return child.pid, child.call("os:getenv", "WIDTH", timeout_s=60)
+
+    first, _ = borrow()
+    monkeypatch.setenv("WIDTH", "7")
+    assert borrow() == (first, "7")
+    monkeypatch.setenv("TIMM_FUSED_ATTN", "0")
+    assert borrow()[0] != first and not is_running(first)

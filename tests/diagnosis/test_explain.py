@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpu_catalog import GIB, MIB
+from memplan import explain
 from memplan.cards.failures import ERROR_PATTERNS
-from memplan.diagnosis.explanation import explain
 from memplan.diagnosis.log import BLOCK_BYTES
 from tests.support.oom_messages import FIGURES, FORMATS, FULL_V100, torch_1_4, torch_2_1
 

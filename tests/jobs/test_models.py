@@ -9,7 +9,7 @@ import pytest
 import memplan
 from gpu_catalog import GIB
 from memplan import BadInputError, Workload
-from memplan.tracing import worker
+from memplan.child import pool
 
 CONFIGS = Path(__file__).parents[1] / "data" / "configs"
 LLAMA = json.loads((CONFIGS / "llama" / "config.json").read_text())
@@ -87,10 +87,10 @@ def test_lora_leaves_almost_no_optimizer_state():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_weights_are_never_materialised(tmp_path):
-    worker.stop_worker()
+    pool.close_idle()
     model = config_folder(tmp_path, model_type="llama", hidden_size=4096, intermediate_size=11008, num_hidden_layers=32)
     assert estimate(model, 1, seq_len=128, mode="infer").breakdown.parameters_bytes > 25 * GIB
-    (child,) = worker._workers.values()
+    (child,) = (idle.child for idle in pool._idle)
     peak_line = next(line for line in Path(f"/proc/{child.pid}/status").read_text().splitlines() if "VmHWM" in line)
     assert int(peak_line.split()[1]) * 1024 < 2 * GIB
 
@@ -190,7 +190,7 @@ def test_a_crash_of_the_worker_is_a_message_and_the_next_question_works():
     ("model", "module", "extra"), [("timm:resnet18", "timm", "timm"), ("hf:x", "transformers", "hf")]
 )
 def test_a_missing_extra_is_named(monkeypatch, model, module, extra):
-    from memplan.jobs import build_job
+    from memplan.jobs.building import build_job
 
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(BadInputError, match=f"its `{extra}` extra"):

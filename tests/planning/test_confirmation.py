@@ -8,7 +8,7 @@ import memplan
 from gpu_catalog import GIB, Architecture, load_catalog
 from memplan import BadInputError, Workload
 from memplan.cards.local_gpu import LocalGpu
-from memplan.measuring import prober as runner
+from memplan.measuring import prober
 
 H100 = LocalGpu("NVIDIA H100 80GB HBM3", Architecture("sm_90"), load_catalog().find("h100").capacity_bytes)
 WORKLOAD = Workload("resnet18", optimizer="sgd")
@@ -18,8 +18,8 @@ CAPPED = {"gpu": "h100", "allocator_cap": "4GiB"}
 @pytest.fixture
 def gpu(monkeypatch):
     def plug_in(card=H100, **behaviour):
-        monkeypatch.setattr(runner, "find_local_gpu", lambda: card)
-        monkeypatch.setattr(runner, "ENTRY_POINT", "tests.support.fake_probes:measure")
+        monkeypatch.setattr(prober, "find_local_gpu", lambda: card)
+        monkeypatch.setattr(prober, "ENTRY_POINT", "tests.support.fake_probes:measure")
         monkeypatch.setenv("FAKE_GPU", json.dumps(behaviour))
 
     return plug_in
@@ -123,7 +123,7 @@ def test_a_stand_in_cannot_overrule_a_predicted_oom(gpu):
 
 def test_a_gpu_that_torch_cannot_use_is_an_error_only_when_insisted_on(monkeypatch, predicted):
     """The real body of the probe, on a machine whose GPU is hidden."""
-    monkeypatch.setattr(runner, "find_local_gpu", lambda: H100)
+    monkeypatch.setattr(prober, "find_local_gpu", lambda: H100)
     found = memplan.fit(WORKLOAD, **CAPPED, probe=None)
     assert found.batch_size == predicted.batch_size and "cannot use it" in found.assumptions[0]
     with pytest.raises(BadInputError, match="cannot use it"):

@@ -7,8 +7,7 @@ import pytest
 
 from gpu_catalog import load_catalog
 from memplan.cards.local_gpu import LocalGpu, find_local_gpus
-from memplan.measuring import gpu_pool as stations
-from memplan.measuring import prober as runner
+from memplan.measuring import gpu_pool, prober
 from tests.cards.test_local_gpu import two_nvidia_cards  # noqa: F401
 from tests.support.profile_samples import entry, write_json
 from tests.support.virtual_probes import started
@@ -27,8 +26,8 @@ def check(cli, monkeypatch, tmp_path):
         LocalGpu(card.name, card.architecture, card.capacity_bytes, {"CUDA_VISIBLE_DEVICES": str(index)})
         for index, card in enumerate(cards)
     ]
-    monkeypatch.setattr(stations, "find_local_gpus", lambda: gpus)
-    monkeypatch.setattr(runner, "ENTRY_POINT", "tests.support.virtual_probes:measure_quickly")
+    monkeypatch.setattr(gpu_pool, "find_local_gpus", lambda: gpus)
+    monkeypatch.setattr(prober, "ENTRY_POINT", "tests.support.virtual_probes:measure_quickly")
     monkeypatch.setenv("PROBE_NOTES", str(tmp_path))
 
     def run(flags, *batches):
@@ -92,7 +91,7 @@ def test_matrix_adds_speed_and_forgets_probes_of_the_users_code(cli, tmp_path):
     done = cli("matrix tests/factories.py:mlp_task alexnet --gpu t4 -b 8 --probe -j 1 --json")
     fp16 = json.loads(done.stdout)["results"][1]
     assert (fp16["step_seconds"], fp16["samples_per_second"], fp16["speed_up"]) == (0.05, 160, 2)
-    assert len(list((tmp_path / "cache" / "probes").iterdir())) == 2
+    assert "Reused 2 " in cli(" ".join(done.args)).stderr and len(started(tmp_path)) == 6
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """What a program sees on the virtual GPU, and what memplan says when it cannot follow one."""
 
+import contextlib
 import copy
 
 import pytest
@@ -142,7 +143,7 @@ def test_of_two_branches_on_the_data_the_larger_counts():
 
     found = run(loss)
     assert found.fits and found.peak_allocated_bytes > 100 * 256 * ROW_BYTES
-    assert any("branches on its data" in note for note in found.assumptions)
+    assert any("Both ways were tried" in note for note in found.assumptions)
 
 
 def test_a_guard_against_bad_data_is_passed():
@@ -192,3 +193,21 @@ def test_an_operator_with_no_meta_kernel_is_named_even_if_the_model_catches_the_
 def test_what_cuda_would_refuse_is_bad_input():
     with pytest.raises(BadInputError, match="same dtype"):
         run(lambda model, x: model(x.half()).sum())
+
+
+def test_a_factory_gets_the_guards_that_a_script_gets():
+    def loss(model, x):
+        with contextlib.suppress(Exception):
+            x.__dlpack__()
+        return plain(model, x)
+
+    found = run(loss)
+    assert found.verdict == "unknown" and "hands a tensor to another library" in found.reason
+
+
+def test_a_factory_that_imports_another_allocator_is_in_doubt_every_time(tmp_path):
+    (tmp_path / "cudf.py").touch()
+    (tmp_path / "net.py").write_text("import cudf, torch\nmake = lambda: torch.nn.Linear(8, 8)")
+    for batch_size in (2, 3):
+        found = memplan.estimate(Workload(f"{tmp_path}/net.py:make", input_shape=(8,)), batch_size, "t4")
+        assert found.verdict == "unknown" and "imports cudf" in found.reason

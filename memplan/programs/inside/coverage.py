@@ -4,17 +4,17 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from memplan.findings import Doubt, Finding, Note
 from memplan.programs.inside.pacing import Pacer
 from memplan.programs.inside.session import Session
 from memplan.programs.protocol import STEADY_STEPS
 from memplan.records.trace import Reach
-from memplan.virtual.contents.invention import ScriptInventor
+from memplan.virtual.contents.invention import Inventor
 
 _TRAINS = re.compile(r"\.backward\(|\boptim\.|Trainer\(")
-_MOST_LISTED = 4
 
 
 def reach(session: Session) -> Reach:
@@ -29,36 +29,30 @@ def lacks_steps(pacer: Pacer, *, needs: int = STEADY_STEPS) -> bool:
     return fewest is not None and is_training and fewest < needs
 
 
-def doubts(session: Session) -> Iterator[str]:
+def doubts(session: Session) -> Iterator[Finding]:
     pacer = session.pacer
-    yield from pacer.doubts
     is_cut = pacer.was_shortened or pacer.was_stopped
     if is_cut and lacks_steps(pacer, needs=2):
-        yield f"An optimizer took {pacer.fewest_steps()} steps, and its second needs the most. Raise --steps."
+        yield Doubt.TOO_FEW_STEPS(steps=pacer.fewest_steps())
     elif session.stands_for_a_long_run and lacks_steps(pacer, needs=2):
-        yield "An optimizer's second step needs more than its first. Take two, or return the function that takes one."
+        yield Doubt.ONLY_ONE_STEP()
     if pacer.was_stopped and not pacer.backward_passes and _TRAINS.search(_main_source()):
-        yield f"It was stopped at {session.stopped_at}, before any training."
+        yield Doubt.STOPPED_BEFORE_TRAINING(session.stopped_at)
     for batch_size, line in pacer.loaders_never_read() if is_cut else ():
         if batch_size > pacer.largest_read_batch:
-            yield f"The loader made at {line}, with its larger batch of {batch_size}, was not reached. Raise --steps."
+            yield Doubt.LARGER_LOADER_UNREAD(line, batch_size=batch_size)
 
 
-def notes(session: Session, inventor: ScriptInventor) -> Iterator[str]:
+def notes(session: Session, inventor: Inventor) -> Iterator[Finding]:
     pacer, overlay = session.pacer, session.overlay
-    if unread := [line for _, line in pacer.loaders_never_read()]:
-        yield f"No batch was read from the loader made at {_listed(unread)}."
-    if inventor.branches:
-        yield f"Branches at {_listed(inventor.branches)} were decided by invented values."
+    if unread := tuple(line for _, line in pacer.loaders_never_read()):
+        yield Note.LOADERS_UNREAD(lines=unread)
     if inventor.total:
-        yield "The losses and metrics that the program printed or logged are invented."
+        yield Note.METRICS_INVENTED()
     if overlay.ever_diverted:
-        yield f"Written to a scratch folder and discarded: {_listed(map(_short, overlay.ever_diverted))}."
+        yield Note.FILES_DISCARDED(files=tuple(map(_short, overlay.ever_diverted)))
     if overlay.ever_spared:
-        yield f"Left in place, though the program deletes or renames it: {_listed(map(_short, overlay.ever_spared))}."
-    if session.dropped:
-        yield f"Skipped, so that no invented weights are saved: {_listed(session.dropped)}."
-    yield from dict.fromkeys(session.notes)
+        yield Note.FILES_SPARED(files=tuple(map(_short, overlay.ever_spared)))
 
 
 def _main_source() -> str:
@@ -67,9 +61,3 @@ def _main_source() -> str:
 
 def _short(path: str) -> str:
     return path.removeprefix(f"{Path.cwd()}{os.sep}")
-
-
-def _listed(items: Iterable[str]) -> str:
-    unique = list(dict.fromkeys(items))
-    more = f" and {len(unique) - _MOST_LISTED} more" if len(unique) > _MOST_LISTED else ""
-    return ", ".join(unique[:_MOST_LISTED]) + more

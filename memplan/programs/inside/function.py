@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from memplan.programs.inside import session
+from memplan.programs.inside.start import sessions
 from memplan.programs.protocol import STEADY_STEPS
 
 if __name__ == "__main__":
     file, *search_path = sys.argv[1:]
     sys.path[:0], sys.argv[1:] = search_path, []
     function, arguments = pickle.loads(Path(file).read_bytes())
-    session.current().stands_for_a_long_run = True
+    sessions[0].stands_for_a_long_run = True
     step = function(*arguments)
     if callable(step) and not isinstance(step, torch.nn.Module):
         for _ in range(STEADY_STEPS):

@@ -8,9 +8,11 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch.utils.data import DataLoader
 
+from memplan.findings import Doubt
 from memplan.programs.inside.pacing import LoopRecord, Pacer, batch_size_of
 from memplan.programs.protocol import STEADY_STEPS
 from memplan.virtual.patching import wrap
+from memplan.virtual.state import found
 from memplan.virtual.user_code import here
 
 _SEARCH_S = 5
@@ -103,10 +105,7 @@ class _Batches:
             if _bytes_in(batch) > largest_bytes:
                 largest, largest_bytes = batch, _bytes_in(batch)
             if time.monotonic() > deadline:
-                self._pacer.doubts.append(
-                    f"The batches at {here()} differ in size, and there was time to look at only {seen:,} of them. "
-                    "Pad them to the largest size for the check."
-                )
+                found(Doubt.BATCHES_UNSEEN(here(), seen=seen))
                 break
         self._pacer.was_shortened = True
         self._batches = iter(lambda: largest, None)

@@ -8,11 +8,13 @@ from pathlib import Path
 import torch
 
 from memplan.errors import BadInputError
-from memplan.measuring.on_gpu import Measurement, unusable_because
-from memplan.programs.inside.crashes import traceback_without_memplan
+from memplan.jobs.measurement import Measurement, unusable_because
 from memplan.programs.inside.session import Session
 from memplan.programs.protocol import Request
+from memplan.records.attempt import Attempt
 from memplan.records.results import Probe, ProbeOutcome
+from memplan.virtual.crashes import traceback_without_memplan
+from memplan.virtual.guards import when_cuda_starts
 
 
 class RealSession(Session):
@@ -23,7 +25,7 @@ class RealSession(Session):
 
     def install(self) -> None:
         # Not at once: the program may yet choose its allocator's settings, or fork.
-        torch.cuda._lazy_call(self._measurement.cap_allocator)
+        when_cuda_starts(self._measurement.cap_allocator)
         super().install()
 
     def has_used_gpu(self) -> bool:
@@ -32,18 +34,16 @@ class RealSession(Session):
     def clock(self) -> int:
         return time.monotonic_ns()
 
-    def fill_report(self, error: BaseException | None) -> None:
+    def attempt(self, error: BaseException | None) -> Attempt:
         if error is None and not self.has_used_gpu():
-            return
+            return Attempt()
         if problem := unusable_because(self._probe):
-            self.report.probe = Probe(batch_size=self._probe.batch_size, outcome=ProbeOutcome.NO_GPU, detail=problem)
-            return
-        marks = max((found.marks for found in self.pacer.optimizers), key=len, default=[])
+            return Attempt(probe=Probe(batch_size=self._probe.batch_size, outcome=ProbeOutcome.NO_GPU, detail=problem))
+        measurement = self._measurement
+        marks = max((record.marks for record in self.pacer.optimizers), key=len, default=[])
         seconds = [(end - start) / 1e9 for start, end in pairwise(marks)]
-        self._measurement.step_seconds = [statistics.median(seconds or [0])] * len(marks)
+        measurement.step_seconds = [statistics.median(seconds or [0])] * len(marks)
         try:
-            self.report.probe = (
-                self._measurement.after_failure(error) if error else self._measurement.result(ProbeOutcome.FITS)
-            )
+            return Attempt(probe=measurement.after_failure(error) if error else measurement.result(ProbeOutcome.FITS))
         except BadInputError as bug:
-            self.report.crash, self.report.traceback = str(bug), traceback_without_memplan(error or bug)
+            return Attempt(crash=str(bug), traceback=traceback_without_memplan(error or bug))

@@ -43,7 +43,8 @@ class Overlay:
         wrap(builtins, "open", self._open)
         io.open = builtins.open
         for name in ("stat", "lstat", "access", "chmod", "utime", "listxattr", "getxattr", "setxattr"):
-            wrap(os, name, self._reading)
+            if hasattr(os, name):  # extended attributes are Linux's
+                wrap(os, name, self._reading)
         wrappers: dict[str, Callable[..., Any]] = {
             "remove unlink rmdir": self._delete,
             "rename replace": self._rename,

@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from memplan.programs.protocol import STEADY_STEPS, Pace
+from memplan.virtual.operators import is_in_backward
 from memplan.virtual.patching import wrap
 
 PATIENCE_S = 20
@@ -47,7 +48,6 @@ class Pacer:
         self.forward_marks: list[int] = []
         self.unread_loaders: dict[int, tuple[ref[Any], str]] = {}
         self.largest_read_batch = 0
-        self.doubts: list[str] = []
         self._depth = self._rounds = 0
         self._phase_start = 0
         """The index of the first optimizer of the training that is under way."""
@@ -67,13 +67,13 @@ class Pacer:
 
     def fewest_steps(self) -> int | None:
         """Among the optimizers in use. One that only wraps another, as SAM does, never steps itself."""
-        stepping = {found.first_parameter for found in self.optimizers if found.marks}
+        stepping = {record.first_parameter for record in self.optimizers if record.marks}
         in_use = [o for o in self.optimizers if o.marks or (o.optimizer() and o.first_parameter not in stepping)]
         least = STEADY_STEPS * self.has_replayed  # a captured step is as steady as it will ever be
-        return min((max(least, len(found.marks)) for found in in_use), default=None)
+        return min((max(least, len(record.marks)) for record in in_use), default=None)
 
     def most_steps(self) -> int:
-        return max((len(found.marks) for found in self.optimizers), default=0)
+        return max((len(record.marks) for record in self.optimizers), default=0)
 
     def loaders_never_read(self) -> list[tuple[int, str]]:
         """Their batch sizes, and the lines that made them."""
@@ -88,20 +88,20 @@ class Pacer:
 
     def _new_optimizer(self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
-        if any(found.marks for found in self.optimizers[self._phase_start :]) and self._trainer_was_asked:
+        if any(record.marks for record in self.optimizers[self._phase_start :]) and self._trainer_was_asked:
             self._phase_start, self._trainer_was_asked = len(self.optimizers), False
         self._record_of(optimizer)
 
     def _record_of(self, optimizer: torch.optim.Optimizer) -> _Optimizer:
-        found = next((found for found in self.optimizers if found.optimizer() is optimizer), None)
-        if found is None:
+        record = next((record for record in self.optimizers if record.optimizer() is optimizer), None)
+        if record is None:
             parameters = [parameter for group in optimizer.param_groups for parameter in group["params"][:1]]
-            self.optimizers.append(found := _Optimizer(ref(optimizer), id(parameters[0]) if parameters else 0))
-        return found
+            self.optimizers.append(record := _Optimizer(ref(optimizer), id(parameters[0]) if parameters else 0))
+        return record
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.pace.is_exact:
-            if min(len(found.marks) for found in [self._record_of(optimizer), *self._stepping()]) >= self.pace.steps:
+            if min(len(record.marks) for record in [self._record_of(optimizer), *self._stepping()]) >= self.pace.steps:
                 self._halt()
         elif self._has_seen_enough():
             # A trainer that is asked to stop takes this one step more, and then the script carries on.
@@ -110,10 +110,10 @@ class Pacer:
             self._trainer_was_asked = True
 
     def _stepping(self) -> list[_Optimizer]:
-        return [found for found in self.optimizers[self._phase_start :] if found.marks]
+        return [record for record in self.optimizers[self._phase_start :] if record.marks]
 
     def _has_seen_enough(self) -> bool:
-        if max((len(found.marks) for found in self._stepping()), default=0) < self._step_limit:
+        if max((len(record.marks) for record in self._stepping()), default=0) < self._step_limit:
             # Such as a sweep, which makes new optimizers for ever.
             return self.steps >= 8 * self.pace.steps and self._seconds_at_work() > PATIENCE_S
         has_more_to_show = (self.fewest_steps() or 0) < STEADY_STEPS or bool(self.loaders_never_read())
@@ -126,7 +126,7 @@ class Pacer:
         self._last_step_time, self._rounds = time.monotonic(), 0
 
     def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        is_outermost = torch._C._current_autograd_node() is None
+        is_outermost = not is_in_backward()
         original(*args, **kwargs)
         if is_outermost:
             self.backward_passes += 1
@@ -144,7 +144,7 @@ class Pacer:
     def _enter(self, module: nn.Module, *_: Any) -> None:
         self._depth += 1
         if self._depth == 1 and next(module.parameters(), None) is not None:
-            if torch._C._current_autograd_node() is not None:  # a checkpoint recomputes
+            if is_in_backward():  # a checkpoint recomputes
                 return
             self.forward_marks.append(self.clock())
             self.evaluations += not torch.is_grad_enabled()

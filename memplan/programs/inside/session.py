@@ -1,4 +1,4 @@
-"""One process of the program, from its import of torch to its report. This part is the same on both GPUs."""
+"""One process of the program, from its import of torch to its end. This part is the same on both GPUs."""
 
 import atexit
 import os
@@ -8,48 +8,34 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from memplan.findings import Obstacle
 from memplan.programs import protocol
 from memplan.programs.inside.checkpoints import guard_checkpoints
 from memplan.programs.inside.loaders import shorten_loaders
 from memplan.programs.inside.loops import shorten_loops
 from memplan.programs.inside.overlay import Overlay
 from memplan.programs.inside.pacing import Pacer
-from memplan.programs.inside.ranks import leave_if_another_rank, run_as_first_rank
-from memplan.programs.protocol import Report, Request
+from memplan.programs.inside.ranks import run_as_first_rank
+from memplan.programs.protocol import Request
+from memplan.records.attempt import Attempt
+from memplan.virtual import guards
 from memplan.virtual.libraries.torchvision import fake_missing_data
 from memplan.virtual.user_code import here
 
 _SECONDS_TO_CLEAN_UP = 3
-_sessions: list["Session"] = []
-
-
-def start(folder: str) -> None:
-    leave_if_another_rank()
-    request = protocol.read_request(Path(folder))
-    if request.probe:
-        from memplan.programs.inside.on_real_gpu import RealSession as Kind
-    else:
-        from memplan.programs.inside.on_virtual_gpu import VirtualSession as Kind  # type: ignore[assignment]
-    _sessions.append(Kind(Path(folder), request))
-    current().install()
-
-
-def current() -> "Session":
-    return _sessions[0]
 
 
 class Session(ABC):
     def __init__(self, folder: Path, request: Request) -> None:
-        self.request, self.report = request, Report()
+        self.request, self._started = request, time.time()
         self.pacer = Pacer(request.pace, self.clock, self._stop)
         self.overlay = Overlay(folder, lambda: self._has_model or self.has_used_gpu())
-        self.notes: list[str] = []
-        self.dropped: dict[str, None] = {}
         self.stopped_at = ""
         self.stands_for_a_long_run = False
         self._folder, self._pid = folder, os.getpid()
@@ -57,13 +43,14 @@ class Session(ABC):
 
     def install(self) -> None:
         self.overlay.install()
-        guard_checkpoints(self.overlay, self.dropped.setdefault)
+        guard_checkpoints(self.overlay)
+        guards.install()
         run_as_first_rank(self.joined_world)
         self.pacer.install()
         shorten_loaders(self.pacer, self.is_growing)
         shorten_loops(self.pacer, self.repeats)
         if self.request.fake_data:
-            fake_missing_data(self.notes, self.pacer.doubts)
+            fake_missing_data()
         register_module_parameter_registration_hook(lambda *_: setattr(self, "_has_model", True))
         sys.excepthook = lambda kind, error, trace: self._end(error)
         atexit.register(self._end)
@@ -73,7 +60,7 @@ class Session(ABC):
     def has_used_gpu(self) -> bool: ...
 
     @abstractmethod
-    def fill_report(self, error: BaseException | None) -> None: ...
+    def attempt(self, error: BaseException | None) -> Attempt: ...
 
     def clock(self) -> int:
         """Marks a moment of the run."""
@@ -110,12 +97,11 @@ class Session(ABC):
 
     def _report(self, error: BaseException | None) -> None:
         self._has_reported = True
-        self.report.was_shortened = self.pacer.was_shortened
         try:
-            self.fill_report(error)
+            attempt = replace(self.attempt(error), was_shortened=self.pacer.was_shortened, started=self._started)
         except Exception as bug:  # without a report, the parent would say that the GPU was never used
-            self.report = Report(obstacle=f"memplan failed on this program, which is a bug to report: {bug!r}")
-        protocol.write_report(self._folder, self.report)
+            attempt = Attempt(obstacles=(Obstacle.BUG(error=repr(bug)),))
+        protocol.write_attempt(self._folder, attempt)
 
     def _leave(self) -> None:
         self.overlay.tidy_up()

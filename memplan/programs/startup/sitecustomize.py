@@ -27,12 +27,12 @@ def _start(torch: ModuleType) -> None:
     try:
         if sys.version_info < (3, 11):  # noqa: UP036
             raise RuntimeError("it needs Python 3.11 or later")
-        from memplan.programs.inside.session import start
+        from memplan.programs.inside.start import start
 
         start(_FOLDER)
     except Exception as error:  # the script must not go on without its guards
         with open(os.path.join(_FOLDER, f"{os.getpid()}.failed"), "w", encoding="utf-8") as file:
-            file.write(f"memplan cannot run in {sys.executable} with torch {torch.__version__}: {error}.")
+            file.write(f"{sys.executable}\n{torch.__version__}\n{error}")
         os._exit(1)
 
 

@@ -18,6 +18,7 @@ from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.timeline import timeline_of
 from memplan.reports.program import render_program
 from memplan.reports.text import batch_text, card_label, describe_workload, printable, size
+from memplan.reports.wording import worded
 
 _LARGEST_TENSORS = 12
 
@@ -30,12 +31,12 @@ def render_page(estimate: Estimate, playback: Playback | None, growth: NeedCurve
     description = describe_workload(workload, estimate.sample, f"batch {batch_text(workload, estimate.batch_size)}")
     return template.render(
         estimate=estimate,
-        fits=fits,
+        fits=list(map(worded, fits)),
         details=description.removeprefix(workload.name).lstrip(":, "),
         verdict=VERDICT_WORDS[estimate.verdict].capitalize() if estimate.verdict else "",
         program=render_program(estimate),
         summary=verdict_text(estimate),
-        assumptions=dict.fromkeys(note for answer in (*fits, estimate) for note in answer.assumptions),
+        assumptions=dict.fromkeys(note for answer in (*fits, estimate) for note in worded(answer).assumptions),
         run=playback and _run(estimate, playback),
         batch_chart=growth and batch_chart(growth, estimate, fits),
     )

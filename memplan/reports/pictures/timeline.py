@@ -14,7 +14,7 @@ _LEAST_WIDTH = 0.1
 _ENDING = "afterwards"
 
 
-class Sample(NamedTuple):
+class Point(NamedTuple):
     phase: str
     bytes_by_role: tuple[int, ...]
     """In the order of `Role`."""
@@ -36,7 +36,7 @@ class Timeline:
     """Positions follow the order of allocations. They are not times."""
 
     positions: list[float]
-    samples: list[Sample]
+    samples: list[Point]
     spans: list[Span]
 
 
@@ -58,15 +58,15 @@ def timeline_of(playback: Playback) -> Timeline:
     return timeline
 
 
-def _highest_of_each(run: list[Sample], count: int) -> list[Sample]:
+def _highest_of_each(run: list[Point], count: int) -> list[Point]:
     """Thinning keeps the peaks and the end."""
     stretches = (run[start : start + count] for start in range(0, len(run), count))
     return [*(max(stretch, key=lambda sample: sample.allocated_bytes) for stretch in stretches), run[-1]]
 
 
-def _samples(playback: Playback) -> list[Sample]:
+def _samples(playback: Playback) -> list[Point]:
     trace = playback.trace
-    samples: list[Sample] = []
+    samples: list[Point] = []
     # A program that never repeats a step is shown whole.
     steady, ending = set(trace.steady_step or trace.warm_up), set(trace.ending)
     by_role, reserved_bytes, phase = dict.fromkeys(Role, 0), 0, str(Phase.FORWARD)
@@ -85,5 +85,5 @@ def _samples(playback: Playback) -> list[Sample]:
             if is_forward or origin.phase in (Phase.BACKWARD, Phase.OPTIMIZER):
                 phase = origin.phase
         if samples or moment.action == "alloc":  # or else zero_grad's many small frees would take up the start
-            samples.append(Sample(phase, tuple(by_role.values()), reserved_bytes))
-    return samples or [Sample(phase, tuple(by_role.values()), reserved_bytes)]
+            samples.append(Point(phase, tuple(by_role.values()), reserved_bytes))
+    return samples or [Point(phase, tuple(by_role.values()), reserved_bytes)]

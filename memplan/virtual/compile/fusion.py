@@ -33,7 +33,7 @@ _WEIGHT_POSITIONS: dict[Any, int] = {aten.convolution.default: 1, aten.convoluti
 _MOST_READS = 4
 
 
-class _Kind(Enum):
+class _Fate(Enum):
     INPUT = auto()
     VIEW = auto()
     FUSED = auto()
@@ -58,7 +58,7 @@ class _Schedule:
         self._module, self._nodes = module, list(module.graph.nodes)
         self._kinds = {node: _kind_of(node) for node in self._nodes}
         for node in self._nodes:
-            for operand in node.all_input_nodes if self._kinds[node] is _Kind.LIBRARY else ():
+            for operand in node.all_input_nodes if self._kinds[node] is _Fate.LIBRARY else ():
                 self._write(operand)
         self._reads: dict[Node, set[Node]] = {}
         """The values in memory that each node is computed from."""
@@ -74,19 +74,19 @@ class _Schedule:
         self._is_channels_last = not any(map(_is_slow_channels_last, self._convolutions))
 
     def _write(self, node: Node) -> None:
-        while self._kinds[node] is _Kind.VIEW:
+        while self._kinds[node] is _Fate.VIEW:
             node = node.all_input_nodes[0]
-        if self._kinds[node] is _Kind.FUSED:
-            self._kinds[node] = _Kind.WRITTEN
+        if self._kinds[node] is _Fate.FUSED:
+            self._kinds[node] = _Fate.WRITTEN
 
     def _plan(self, node: Node) -> None:
         operands = node.all_input_nodes
         self._reads[node] = {read for o in operands for read in ([o] if self._exists[o] else self._reads[o])}
-        if self._kinds[node] is _Kind.FUSED and len(node.users) > 1:
+        if self._kinds[node] is _Fate.FUSED and len(node.users) > 1:
             large_reads = [read for read in self._reads[node] if _elements(read) >= _elements(node)]
-            self._kinds[node] = _Kind.WRITTEN if len(large_reads) > _MOST_READS else _Kind.FUSED
+            self._kinds[node] = _Fate.WRITTEN if len(large_reads) > _MOST_READS else _Fate.FUSED
         kind = self._kinds[node]
-        self._exists[node] = self._exists[operands[0]] if kind is _Kind.VIEW else kind is not _Kind.FUSED
+        self._exists[node] = self._exists[operands[0]] if kind is _Fate.VIEW else kind is not _Fate.FUSED
 
     def run(self, inputs: list[Any]) -> Any:
         """The caller hands over `inputs`, so that saved tensors die as the backward pass is done with them."""
@@ -109,13 +109,13 @@ class _Schedule:
 
     def _overwritten_by(self, node: Node) -> Any:
         """An element-wise kernel works in place on an intermediate of its own size that nothing else will read."""
-        if self._kinds[node] is not _Kind.WRITTEN or _kind_of(node) is not _Kind.FUSED:
+        if self._kinds[node] is not _Fate.WRITTEN or _kind_of(node) is not _Fate.FUSED:
             return None
         dying = (value for value in self._freed_after[node] if value is not node and not _is_input(value))
         return next((value for value in dying if _bytes(value) == _bytes(node)), None)
 
     def _value(self, node: Node, values: dict[Node, Any]) -> Any:
-        if self._kinds[node] is _Kind.WRITTEN or node.op == "get_attr":
+        if self._kinds[node] is _Fate.WRITTEN or node.op == "get_attr":
             return map_leaves(Tensor, _buffer_like, node.meta.get("val", getattr(self._module, str(node.target), None)))
         args: Any
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
@@ -126,20 +126,20 @@ class _Schedule:
         return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def _kind_of(node: Node) -> _Kind:
+def _kind_of(node: Node) -> _Fate:
     if node.op in ("placeholder", "get_attr"):
-        return _Kind.INPUT
+        return _Fate.INPUT
     if node.target is operator.getitem:
-        return _Kind.VIEW
+        return _Fate.VIEW
     if not isinstance(node.target, torch._ops.OpOverload):
-        return _Kind.LIBRARY
+        return _Fate.LIBRARY
     packet = node.target.overloadpacket
     if describe(node.target).is_view:
-        return _Kind.VIEW
+        return _Fate.VIEW
     if packet in _REDUCTIONS or packet in _SCATTERS or "max_pool_with_offsets" in packet.__name__:
-        return _Kind.WRITTEN
+        return _Fate.WRITTEN
     is_fused = torch.Tag.pointwise in node.target.tags or packet in _FUSED_THOUGH_UNTAGGED
-    return _Kind.FUSED if is_fused or node.target.namespace == "prims" else _Kind.LIBRARY
+    return _Fate.FUSED if is_fused or node.target.namespace == "prims" else _Fate.LIBRARY
 
 
 def _is_slow_channels_last(convolution: Node) -> bool:
@@ -168,7 +168,7 @@ def _seen_as_channels_last(tensor: Tensor) -> Tensor:
 
 
 def _is_input(node: Node) -> bool:
-    return _is_input(node.all_input_nodes[0]) if _kind_of(node) is _Kind.VIEW else _kind_of(node) is _Kind.INPUT
+    return _is_input(node.all_input_nodes[0]) if _kind_of(node) is _Fate.VIEW else _kind_of(node) is _Fate.INPUT
 
 
 def _bytes(node: Node) -> int:

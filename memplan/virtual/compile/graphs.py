@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from memplan.child.blame import describe_exception
-from memplan.virtual.state import META, flag, is_virtual, process, thread
+from memplan.findings import Caution, Doubt, Note
+from memplan.virtual.gpu import process
+from memplan.virtual.recorder import is_virtual
+from memplan.virtual.state import META, flag, found, thread
 
 
 def install() -> None:
@@ -91,9 +93,7 @@ class _Compiled:
         gpu = process.gpu
         gpu.uses(compiled=True, graphs=gpu.usage.graphs or self._uses_cuda_graphs)
         if self._uses_cuda_graphs:
-            gpu.doubts.append(
-                "torch.compile captures CUDA graphs of its own in this mode, which memplan cannot follow."
-            )
+            found(Doubt.COMPILER_GRAPHS())
         graph = aot_function(
             call,
             as_inductor_would,  # type: ignore[arg-type]
@@ -106,10 +106,9 @@ class _Compiled:
                 warnings.filterwarnings("error", ".*autograd kernel was not registered")  # its gradient would be lost
                 graph(*(_free_copy(leaf) for leaf in leaves if isinstance(leaf, Tensor)))
         except Exception as error:  # anything that the model does with values, or that AOTAutograd lacks
-            cause = describe_exception(error).partition(":")[0]
-            gpu.note(f"This is the eager figure: the compiled one could not be traced ({cause}), and is mostly lower.")
+            found(Caution.EAGER_FOR_COMPILED(error=type(error).__name__))
             return None
-        gpu.note("The compiled step keeps what AOTAutograd's partitioner saves; fused intermediates count as free.")
+        found(Note.COMPILED())
         return graph
 
 

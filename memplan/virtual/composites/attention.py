@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from memplan.kernels.attention import AttentionKernels
-from memplan.virtual.state import flag, process
+from memplan.virtual.gpu import process
+from memplan.virtual.state import flag
 
 aten = torch.ops.aten
 _HALF_DTYPES = (torch.float16, torch.bfloat16)

@@ -11,7 +11,8 @@ from torch._ops import OpOverload
 
 from gpu_catalog import MIB
 from memplan.records.trace import Role
-from memplan.virtual.state import process, thread
+from memplan.virtual.gpu import process
+from memplan.virtual.state import thread
 
 aten = torch.ops.aten
 

@@ -12,7 +12,8 @@ from memplan.virtual.composites import attention, encoder, recurrent
 from memplan.virtual.contents import values
 from memplan.virtual.kernel import layout_of
 from memplan.virtual.operators import decompose
-from memplan.virtual.state import flag, is_virtual, thread
+from memplan.virtual.recorder import is_virtual
+from memplan.virtual.state import flag, thread
 
 aten = torch.ops.aten
 

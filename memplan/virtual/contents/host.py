@@ -6,14 +6,16 @@ operating system never backs it with memory. Whatever is computed from a hollow 
 
 import mmap
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
-from memplan.errors import CouldNotTellError
+from memplan.findings import Obstacle
+from memplan.virtual.gpu import process
 from memplan.virtual.operators import Operator
-from memplan.virtual.state import META, map_leaves, process
+from memplan.virtual.state import META, give_up, map_leaves
 
 aten = torch.ops.aten
 
@@ -48,7 +50,7 @@ def run_weightless(operator: Operator, args: Any, kwargs: Any, tensors: list[tor
     try:
         return map_leaves(torch.Tensor, _unwritten, overload(*meta_args, **meta_kwargs))
     except NotImplementedError:
-        raise CouldNotTellError(f"The model is built with {overload} on random values, which memplan skips.") from None
+        give_up(Obstacle.BUILT_ON_RANDOM_VALUES(operator=operator.name))
 
 
 def _makes_weights(overload: OpOverload, args: Any, kwargs: Any) -> bool:
@@ -77,3 +79,12 @@ def _unwritten(like: torch.Tensor) -> torch.Tensor:
 def _mark_hollow(tensor: torch.Tensor) -> torch.Tensor:
     tensor.untyped_storage().is_hollow = True  # type: ignore[attr-defined]
     return tensor
+
+
+def is_in_a_constructor() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), torch.nn.Module):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,6 +1,6 @@
-"""Values for what a script reads back from the GPU, and a record of where they could have changed its memory.
+"""Values for what a job reads back from the GPU, and a record of where they could have changed its memory.
 
-A script is costly to run twice. So numbers take turns between two values at each place that reads them, and if the
+A job can be costly to run twice. So numbers take turns between two values at each place that reads them, and if the
 same allocations follow both, the place is settled within one run.
 """
 
@@ -21,13 +21,15 @@ import torch
 from torch import Tensor
 
 from memplan.virtual.contents import values
-from memplan.virtual.contents.readback import Inventor
-from memplan.virtual.state import allocation_of, process
+from memplan.virtual.gpu import process
+from memplan.virtual.patching import wrap
+from memplan.virtual.recorder import allocation_of
 from memplan.virtual.user_code import here, is_user_file
 
 # Like a loss or an accuracy, so that they trip neither a guard against divergence nor an early stop.
 _NUMBERS = (0.7, 0.4)
-_GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand")
+_FAR_NUMBERS = (0.01, 100.0)
+_GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand|nonzero")
 _CLAIMS_AGREEMENT = re.compile(r"\.all\.")
 _HARMLESS_CALLS = re.compile(r"print|log|save|write|format|info|warn|exit|join|append|item|float|Error|Exception|dict")
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
@@ -44,13 +46,19 @@ class _Reads:
     positions: list[int] = field(default_factory=list)
     """How many allocations there had been before each read."""
     is_count: bool = False
+    escapes: bool = False
+    """A model has the values in a form that cannot tell what they decide, such as a list."""
 
 
-class ScriptInventor(Inventor):
+class Inventor:
     """With `high`, each place starts on its other value, and branches that might allocate go the other way."""
 
+    current: "Inventor"
+
     def __init__(self, high: bool) -> None:
-        super().__init__(high)
+        self._high = high
+        self.is_followed = False
+        """Whether the value that is being read will tell when it decides something."""
         self.total = 0
         self.latest: Place = ("", 0, 0)
         self.branches: dict[str, bool] = {}
@@ -69,10 +77,14 @@ class ScriptInventor(Inventor):
         turn, self.latest = self._turns[place] % 2, place
         self._turns[place] += 1
         self.total += 1
+        is_in_model, is_number = _is_in_model(), tensor.is_floating_point() or tensor.is_complex()
+        reads.escapes |= is_in_model and not self.is_followed
+        if is_in_model and not is_number:
+            process.gpu.uses(invented=True)
         if tensor.dtype == torch.bool:
-            value: float = bool(_CLAIMS_AGREEMENT.search(source))
-        elif tensor.is_floating_point() or tensor.is_complex():
-            value = _NUMBERS[turn]
+            value: float = bool(_CLAIMS_AGREEMENT.search(source)) != (self._high and reads.escapes)
+        elif is_number:
+            value = _FAR_NUMBERS[self._high] if reads.escapes else _NUMBERS[turn]
         else:
             # A position must be valid among two classes, and a count may be divided by.
             value, reads.is_count = turn + (not _GIVES_POSITIONS.search(source)), True
@@ -91,13 +103,13 @@ class ScriptInventor(Inventor):
         return outcome != (self._high and might_allocate)
 
     def unsettled_counts(self, *, has_crashed: bool) -> list[str]:
-        """The lines that read a whole number which, for all that this run shows, could be a size."""
+        """The lines that read a value which, for all that this run shows, could be a size."""
         sizes = process.gpu.recorder.sizes
         unsettled = []
         for reads in self._reads.values():
             between = [sizes[start:end] for start, end in pairwise([*reads.positions, len(sizes)])]
             is_settled = not any(between) or any(first and first == second for first, second in pairwise(between))
-            if reads.is_count and reads.matters and (has_crashed or not is_settled):
+            if reads.escapes or (reads.is_count and reads.matters and (has_crashed or not is_settled)):
                 unsettled.append(reads.line)
         return list(dict.fromkeys(unsettled))
 
@@ -155,18 +167,21 @@ def _might_allocate(file: str, line: int) -> bool:
     return False
 
 
-def install(inventor: ScriptInventor) -> None:
-    item, truth = Tensor.item, Tensor.__bool__
+def _followed(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    inventor = Inventor.current
+    before, inventor.is_followed = inventor.total, True
+    try:
+        value = read(tensor)
+    finally:
+        inventor.is_followed = False
+    if inventor.total == before:
+        return value
+    return inventor.branch(value) if isinstance(value, bool) else _tainted(value, inventor.latest)
 
-    def tainting_item(self: Tensor) -> Any:
-        before, number = inventor.total, item(self)
-        if inventor.total == before:
-            return number
-        return inventor.branch(number) if isinstance(number, bool) else _tainted(number, inventor.latest)
 
-    def branching_truth(self: Tensor) -> bool:
-        before, outcome = inventor.total, truth(self)
-        return outcome if inventor.total == before else inventor.branch(outcome)
+def install() -> None:
+    wrap(Tensor, "item", _followed)
+    wrap(Tensor, "__bool__", _followed)
 
     def override(names: str, make: Callable[[Any], Callable[..., Any]]) -> None:
         for name in names.split():
@@ -175,7 +190,7 @@ def install(inventor: ScriptInventor) -> None:
     def counting(method: Any) -> Callable[..., Any]:
         def convert(self: InventedFloat, *digits: Any) -> Any:
             if not digits:
-                inventor.count_from(self.place)
+                Inventor.current.count_from(self.place)
             return method(self, *digits)
 
         return convert
@@ -183,7 +198,7 @@ def install(inventor: ScriptInventor) -> None:
     def comparing(method: Any) -> Callable[..., Any]:
         def compare(self: InventedFloat, other: Any) -> Any:
             outcome = method(self, other)
-            return outcome if outcome is NotImplemented else inventor.branch(outcome)
+            return outcome if outcome is NotImplemented else Inventor.current.branch(outcome)
 
         return compare
 
@@ -191,4 +206,3 @@ def install(inventor: ScriptInventor) -> None:
     override(arithmetic, lambda method: lambda self, *others: _tainted(method(self, *others), self.place))
     override("int trunc floor ceil round", counting)
     override("lt le gt ge", comparing)
-    Tensor.item, Tensor.__bool__ = tainting_item, branching_truth  # type: ignore[assignment, method-assign]

@@ -7,38 +7,12 @@ from torch._ops import OpOverload
 
 from memplan.records.trace import Role
 from memplan.virtual.contents import selections, values
+from memplan.virtual.contents.invention import Inventor
+from memplan.virtual.gpu import process
 from memplan.virtual.kernel import RULES, in_layout
-from memplan.virtual.shims.streams import is_capturing
-from memplan.virtual.state import is_really_meta, map_leaves, process, tensors_in
+from memplan.virtual.state import is_really_meta, map_leaves, tensors_in
 
 aten = torch.ops.aten
-
-
-class Inventor:
-    """Supplies values that depend on weights or data, which the virtual GPU does not have.
-
-    A second run with `high` set shows whether the program's memory depends on them.
-    """
-
-    def __init__(self, high: bool) -> None:
-        self._high = high
-        self.invented: set[str] = set()
-        """`flags`, `counts` or `numbers`, for booleans, integers and floats."""
-
-    def read(self, tensor: torch.Tensor) -> torch.Tensor:
-        known = values.contents(tensor)
-        if known is not None:
-            return known
-        if tensor.dtype == torch.bool:
-            kind, value = "flags", float(self._high)
-        elif tensor.is_floating_point() or tensor.is_complex():
-            kind, value = "numbers", 100.0 if self._high else 0.01
-        else:
-            kind, value = "counts", 2 if self._high else 0
-        self.invented.add(kind)
-        if kind != "numbers":
-            process.gpu.uses(invented=True)
-        return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
 def may_read_contents(operator: OpOverload) -> bool:
@@ -62,14 +36,14 @@ def reads_contents(operator: OpOverload, args: Any, kwargs: Any) -> bool:
 
 def read_back(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     """Run an operator that needs its operands' values."""
-    if is_capturing():
+    if process.gpu.is_capturing:
         raise RuntimeError(f"{operator} waits for the GPU, which is not permitted while a graph is being captured")
     recorder = process.gpu.recorder
     if not _is_shaped_by_data(operator):
         for tensor in filter(is_really_meta, tensors_in(args)):
             if torch.empty_like(tensor).stride() != tensor.stride():  # one with gaps is gathered before it travels
                 recorder.briefly(tensor.nbytes, str(operator))
-        cpu_args, cpu_kwargs = map_leaves(torch.Tensor, process.gpu.inventor.read, (args, kwargs))
+        cpu_args, cpu_kwargs = map_leaves(torch.Tensor, Inventor.current.read, (args, kwargs))
         return operator(*cpu_args, **cpu_kwargs)
     scratch = recorder.allocate(selections.scratch_bytes(operator, args), Role.WORKSPACE, str(operator))
     try:

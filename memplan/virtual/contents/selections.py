@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from memplan.errors import CouldNotTellError
+from memplan.findings import Caution, Obstacle
 from memplan.virtual.contents import values
+from memplan.virtual.gpu import process
 from memplan.virtual.kernel import empty, round_up
-from memplan.virtual.recorder import ANY_NUMBER
+from memplan.virtual.recorder import ANY_NUMBER, allocation_of
 from memplan.virtual.rules.sorting import sorting_bytes
-from memplan.virtual.state import allocation_of, is_really_meta, process, tensors_in
+from memplan.virtual.state import found, give_up, is_really_meta, tensors_in
 
 aten = torch.ops.aten
 MASK_DTYPES = (torch.bool, torch.uint8)
@@ -20,7 +21,7 @@ MASK_DTYPES = (torch.bool, torch.uint8)
 
 def largest_result(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     if operator.name() not in _LARGEST:
-        raise CouldNotTellError(f"The size of the result of {operator} depends on the data, which memplan lacks.")
+        give_up(Obstacle.SIZE_FROM_DATA(operator=str(operator)))
     result = _LARGEST[operator.name()](*args, **kwargs)
     for tensor in filter(is_really_meta, tensors_in([result])):
         process.gpu.recorder.track(tensor, str(operator))
@@ -84,7 +85,7 @@ def _selected(mask: Tensor) -> int:
 
 
 def _at_most(count: int) -> int:
-    process.gpu.note("A selection depends on the data. It is taken to keep all it can, so the figures may be too high.")
+    found(Caution.SELECTION())
     return count
 
 
@@ -110,7 +111,7 @@ def _unique(source: Tensor, dim: int | None = None) -> tuple[Tensor, Tensor, Ten
 
 def _bincount(source: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     if not minlength:
-        raise CouldNotTellError("The size of the result of bincount depends on the data. Give it a minlength.")
+        give_up(Obstacle.BINCOUNT_WITHOUT_LENGTH())
     return empty(minlength, dtype=torch.long if weights is None else weights.dtype)
 
 

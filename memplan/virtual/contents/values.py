@@ -12,7 +12,8 @@ import torch
 from torch._ops import OpOverload
 
 from memplan.virtual.contents.host import is_hollow
-from memplan.virtual.state import allocation_of, is_really_meta, map_leaves, tensors_in
+from memplan.virtual.recorder import allocation_of
+from memplan.virtual.state import is_really_meta, map_leaves, tensors_in
 
 LARGEST_KNOWN_BYTES = 256 * 2**20
 _LARGEST_COPIED_BYTES = 16 * 2**20

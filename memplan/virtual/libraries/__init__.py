@@ -1,1 +1,1 @@
-"""One file for each outside library that is patched."""
+"""One file for each outside library that is patched. None of them imports its library."""

@@ -1,14 +1,16 @@
-"""Stand-ins for torchvision's data sets, where their files are missing. Only the shapes matter."""
+"""torchvision's suppression of boxes, and stand-ins for its data sets where their files are missing."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 
-from memplan.virtual.patching import when_imported, wrap
+from memplan.findings import Doubt, Note
+from memplan.virtual.patching import patch, when_imported, wrap
+from memplan.virtual.recorder import is_virtual
+from memplan.virtual.state import found
 
 _PHOTO_SIZES = ((500, 375), (333, 500))
 _PHOTO_SET_LENGTH = 100_000
@@ -16,7 +18,7 @@ _FLAG = "is_stand_in"
 
 
 @dataclass(frozen=True)
-class _Kind:
+class _DataSet:
     classes: int
     size: tuple[int, int] | None = None
     """None for photos of many sizes."""
@@ -26,21 +28,21 @@ class _Kind:
     has_masks: bool = False
 
 
-_DIGITS = _Kind(10, (28, 28), "L", (60_000, 10_000))
-_KINDS = {
+_DIGITS = _DataSet(10, (28, 28), "L", (60_000, 10_000))
+_DATA_SETS = {
     **dict.fromkeys(("MNIST", "FashionMNIST", "KMNIST", "QMNIST"), _DIGITS),
-    "EMNIST": _Kind(62, (28, 28), "L"),
-    "USPS": _Kind(10, (16, 16), "L", (7291, 2007)),
-    "CIFAR10": _Kind(10, (32, 32), lengths=(50_000, 10_000)),
-    "CIFAR100": _Kind(100, (32, 32), lengths=(50_000, 10_000)),
-    "SVHN": _Kind(10, (32, 32), lengths=(73_257, 26_032)),
-    "STL10": _Kind(10, (96, 96), lengths=(5000, 8000)),
-    "PCAM": _Kind(2, (96, 96)),
-    "EuroSAT": _Kind(10, (64, 64), lengths=(27_000, 27_000)),
-    "CelebA": _Kind(40, (178, 218)),
-    "VOCSegmentation": _Kind(21, has_masks=True),
+    "EMNIST": _DataSet(62, (28, 28), "L"),
+    "USPS": _DataSet(10, (16, 16), "L", (7291, 2007)),
+    "CIFAR10": _DataSet(10, (32, 32), lengths=(50_000, 10_000)),
+    "CIFAR100": _DataSet(100, (32, 32), lengths=(50_000, 10_000)),
+    "SVHN": _DataSet(10, (32, 32), lengths=(73_257, 26_032)),
+    "STL10": _DataSet(10, (96, 96), lengths=(5000, 8000)),
+    "PCAM": _DataSet(2, (96, 96)),
+    "EuroSAT": _DataSet(10, (64, 64), lengths=(27_000, 27_000)),
+    "CelebA": _DataSet(40, (178, 218)),
+    "VOCSegmentation": _DataSet(21, has_masks=True),
     **{
-        name: _Kind(classes)
+        name: _DataSet(classes)
         for name, classes in {
             "ImageFolder": 1000,
             "ImageNet": 1000,
@@ -62,16 +64,25 @@ _KINDS = {
 }
 
 
-def fake_missing_data(notes: list[str], doubts: list[str]) -> None:
-    def patch(datasets: Any) -> None:
-        for name in _KINDS.keys() & vars(datasets).keys():
+def install() -> None:
+    patch("torchvision.ops.boxes", "_batched_nms_vanilla", _suppress_by_class)
+
+
+def _suppress_by_class(original: Callable[..., Any], boxes: torch.Tensor, scores: torch.Tensor, *rest: Any) -> Any:
+    """With unknown classes, the loop over them would take a turn for every box."""
+    return scores.argsort(descending=True) if is_virtual(boxes) else original(boxes, scores, *rest)
+
+
+def fake_missing_data() -> None:
+    def stand_by(datasets: Any) -> None:
+        for name in _DATA_SETS.keys() & vars(datasets).keys():
             kind = getattr(datasets, name)
-            if "__init__" in vars(kind) or not any(base.__name__ in _KINDS for base in kind.__mro__[1:]):
-                wrap(kind, "__init__", partial(_load_or_stand_in, notes, doubts))
+            if "__init__" in vars(kind) or not any(base.__name__ in _DATA_SETS for base in kind.__mro__[1:]):
+                wrap(kind, "__init__", _load_or_stand_in)
             wrap(kind, "__len__", lambda original, self: len(self.targets) if _is_fake(self) else original(self))
             wrap(kind, "__getitem__", lambda original, self, i: (_sample if _is_fake(self) else original)(self, i))
 
-    when_imported("torchvision.datasets", patch)
+    when_imported("torchvision.datasets", stand_by)
 
 
 def _is_fake(dataset: Any) -> bool:
@@ -79,12 +90,10 @@ def _is_fake(dataset: Any) -> bool:
 
 
 def _name_of(dataset: Any) -> str:
-    return next(kind.__name__ for kind in type(dataset).__mro__ if kind.__name__ in _KINDS)
+    return next(kind.__name__ for kind in type(dataset).__mro__ if kind.__name__ in _DATA_SETS)
 
 
-def _load_or_stand_in(
-    notes: list[str], doubts: list[str], original: Callable[..., None], dataset: Any, *args: Any, **kwargs: Any
-) -> None:
+def _load_or_stand_in(original: Callable[..., None], dataset: Any, *args: Any, **kwargs: Any) -> None:
     # A subclass's __init__ calls its parent's, and only the outermost call may stand in.
     if vars(dataset).setdefault("_loading", original) is not original:
         return original(dataset, *args, **kwargs)
@@ -96,16 +105,16 @@ def _load_or_stand_in(
         return original(*call.args, **call.kwargs)
     except (FileNotFoundError, NotADirectoryError, RuntimeError):
         name = _name_of(dataset)
-        _stand_in(dataset, _KINDS[name], options)
+        _stand_in(dataset, _DATA_SETS[name], options)
     finally:
         del dataset._loading
-    notes.append(f"Blank images in {_KINDS[name].classes} classes stood in for the missing {name}.")
-    if not _KINDS[name].size and len({_shape_of(_sample(dataset, 0, size)[0]) for size in _PHOTO_SIZES}) > 1:
-        doubts.append(f"The transform of {name} does not fix the size of its images, so the size was invented.")
+    found(Note.FAKE_DATA(classes=_DATA_SETS[name].classes, name=name))
+    if not _DATA_SETS[name].size and len({_shape_of(_sample(dataset, 0, size)[0]) for size in _PHOTO_SIZES}) > 1:
+        found(Doubt.IMAGE_SIZE_INVENTED(name=name))
     return None
 
 
-def _stand_in(dataset: Any, kind: _Kind, options: dict[str, Any]) -> None:
+def _stand_in(dataset: Any, kind: _DataSet, options: dict[str, Any]) -> None:
     is_training = options.get("train", True) and str(options.get("split", "train")).startswith(("train", "by", "bal"))
     length, (width, height) = kind.lengths[not is_training], kind.size or _PHOTO_SIZES[0]
     targets = [index % kind.classes for index in range(length)]
@@ -133,7 +142,7 @@ def _blank(mode: str, size: tuple[int, int]) -> Any:
 
 
 def _sample(dataset: Any, index: int, size: tuple[int, int] = _PHOTO_SIZES[0]) -> tuple[Any, Any]:
-    kind = _KINDS[_name_of(dataset)]
+    kind = _DATA_SETS[_name_of(dataset)]
     image = _blank(kind.mode, kind.size or size)
     target = _blank("P", size) if kind.has_masks else int(dataset.targets[index])
     if kind.has_masks and dataset.transforms:

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from memplan.virtual.kernel import Kernel, rule
 from memplan.virtual.patching import when_imported
-from memplan.virtual.state import is_virtual
 
 
 def _pool_regions(kernel: Kernel, input: Tensor, regions: Tensor, *_: Any) -> None:
@@ -23,15 +22,6 @@ def _install(ops: Any) -> None:
     for name in ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool"):
         rule(getattr(torch.ops.torchvision, name))(_pool_regions)
         rule(getattr(torch.ops.torchvision, f"_{name}_backward"))(_pool_regions_backward)
-    class_by_class = ops.boxes._batched_nms_vanilla
-
-    def suppress_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Tensor:
-        """With unknown classes, the loop over them would take a turn for every box."""
-        if is_virtual(boxes):
-            return scores.argsort(descending=True)
-        return class_by_class(boxes, scores, classes, iou_threshold)
-
-    ops.boxes._batched_nms_vanilla = suppress_by_class
 
 
 when_imported("torchvision.ops", _install)

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from memplan.virtual.state import is_virtual, tensors_in
+from memplan.virtual.recorder import is_virtual
+from memplan.virtual.state import tensors_in
 
 _KEY = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
 _KEY_SET = torch._C.DispatchKeySet(_KEY)

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from memplan.virtual.gpu import process
 from memplan.virtual.shims import memory_statistics, streams
-from memplan.virtual.state import CUDA, process
+from memplan.virtual.state import CUDA
 from memplan.virtual.user_code import is_user_file
 
 _HostGenerator = torch.Generator

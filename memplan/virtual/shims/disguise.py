@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memplan.virtual.state import CUDA, META, flag, is_really_meta, is_virtual, process, thread
+from memplan.virtual.gpu import process
+from memplan.virtual.recorder import is_virtual
+from memplan.virtual.state import CUDA, META, flag, is_really_meta, thread
 
 _Base: Any = torch._C.TensorBase
 _real_device = _Base.device.__get__

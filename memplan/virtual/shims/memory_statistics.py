@@ -9,7 +9,7 @@ import torch
 from gpu_catalog import format_bytes
 from memplan.allocator import AllocatorSettings, CachingAllocator, DriverAddresses, block_size, make_allocator
 from memplan.allocator.pool import Block
-from memplan.virtual.state import process
+from memplan.virtual.gpu import process
 
 
 class _LiveAllocator:

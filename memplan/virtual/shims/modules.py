@@ -1,9 +1,7 @@
-"""What a whole program needs of the virtual GPU, beyond what memplan's own step does."""
+"""Modules and optimizers: which tensors are whose, and the wrappers that need real GPUs."""
 
 import sys
-import threading
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -11,22 +9,21 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
+from memplan.findings import Caution, Note
 from memplan.records.trace import Role
-from memplan.virtual.gpu import VirtualGpu
+from memplan.virtual.gpu import process
 from memplan.virtual.patching import wrap
-from memplan.virtual.state import map_leaves, process
+from memplan.virtual.state import found, map_leaves
 
 
-def install(gpu: VirtualGpu) -> None:
-    gpu.is_building, gpu.draws_are_data = _is_in_a_constructor, True
-    wrap(threading.Thread, "start", _start_on_gpu)
+def install() -> None:
     wrap(nn.Module, "_apply", _label_weights)
     wrap(nn.Parameter, "__new__", _label_weights)
     nn.Parameter.__new__ = staticmethod(nn.Parameter.__new__)  # type: ignore[method-assign]
     wrap(nn.DataParallel, "forward", _as_the_first_replica)
     wrap(nn.DataParallel, "__init__", _without_comparing_gpus)
     register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(lambda optimizer, *_: gpu.recorder.after_step(optimizer))
+    register_optimizer_step_post_hook(lambda optimizer, *_: process.gpu.recorder.after_step(optimizer))
     # The fused kernels of SyncBatchNorm keep what those of plain batch norm do.
     nn.SyncBatchNorm.forward = nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign]
     for name in ("script", "trace"):
@@ -35,27 +32,6 @@ def install(gpu: VirtualGpu) -> None:
         torch.version.cuda = "13.0"
     vars(torch.backends.cuda).update(is_built=lambda: True)
     vars(torch.backends.cudnn.m).update(is_available=lambda: True, version=lambda: 91900)  # type: ignore[attr-defined]
-
-
-def _is_in_a_constructor() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == "__init__" and isinstance(frame.f_locals.get("self"), nn.Module):
-            return True
-        frame = frame.f_back
-    return False
-
-
-def _start_on_gpu(start: Callable[..., None], thread: threading.Thread) -> None:
-    """Dispatch modes belong to one thread."""
-    run = thread.run
-
-    def run_on_gpu() -> None:
-        with process.gpu.running():
-            run()
-
-    thread.run = run_on_gpu  # type: ignore[method-assign]
-    start(thread)
 
 
 def _label_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +61,7 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
 
 def _run_eagerly(original: Any, obj: Any = None, *args: Any, func: Any = None, **kwargs: Any) -> Any:
     if isinstance(obj or func, nn.Module):
-        process.gpu.note("TorchScript is sized as eager code, which needs as much or more.")
+        found(Caution.EAGER_FOR_TORCHSCRIPT())
     return func if obj is None else obj
 
 
@@ -112,7 +88,7 @@ def _as_the_first_replica(original: Callable[..., Any], parallel: Any, *args: An
     """It is the fullest: it has the whole input, its share of the work, and the gathered output."""
     replicas = len(parallel.device_ids)
     if replicas > 1:
-        process.gpu.note(f"DataParallel over {replicas} GPUs is judged by the first, which is the fullest.")
+        found(Note.DATA_PARALLEL(replicas=replicas))
     args, kwargs = map_leaves(torch.Tensor, lambda t: (t.chunk(replicas)[0] if t.dim() else t).cuda(), (args, kwargs))
     if replicas == 1:
         return parallel.module(*args, **kwargs)

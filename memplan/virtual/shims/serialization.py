@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from memplan.virtual.contents import values
-from memplan.virtual.state import is_virtual
+from memplan.virtual.recorder import is_virtual
 
 _default_restore_location = torch.serialization.default_restore_location
 _Restore = Callable[[torch.UntypedStorage, str], torch.UntypedStorage]

@@ -10,7 +10,8 @@ from typing import Any, Self
 import torch
 
 from memplan.allocator.pool import Placement
-from memplan.virtual.state import CUDA, process
+from memplan.virtual.gpu import process
+from memplan.virtual.state import CUDA
 
 # Torch hands out its streams in rotation.
 _STREAMS_IN_ROTATION = 32
@@ -128,7 +129,7 @@ def set_stream(stream: Stream) -> None:
 
 
 def is_capturing() -> bool:
-    return bool(_placement().graph)
+    return process.gpu.is_capturing
 
 
 def _placement() -> Placement:

@@ -42,7 +42,7 @@ def _restore_torch_defaults() -> None:
         torch.set_default_device(None)
     torch.set_grad_enabled(True)
     torch._C._set_deterministic_algorithms(False)
-    torch.backends.cudnn.enabled = True
+    torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark = True, False
     torch.backends.mha.set_fastpath_enabled(True)
     for kernel in _ATTENTION_KERNELS:
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(True)

@@ -1,0 +1,138 @@
+"""The functions that `memplan` exports. Each asks a lower layer, and has `reports/` put the answer into words."""
+
+import io
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from gpu_catalog import Card
+from memplan.advice.advise import DEFAULT_TOP, advise_on
+from memplan.advice.options import Advice
+from memplan.advice.simulator import hardware_for
+from memplan.cards.targets import Size, resolve_hardware
+from memplan.diagnosis.explanation import Explanation, explain_log
+from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
+from memplan.planning.estimate import estimate_on
+from memplan.planning.fewest_gpus import smallest_world
+from memplan.planning.fit import fit_on
+from memplan.planning.run import batch_size_for, without_batch
+from memplan.records.activity import OnActivity, unheard
+from memplan.records.command import Command
+from memplan.records.counts import checked_count
+from memplan.records.results import Estimate, Fit
+from memplan.records.workload import Workload
+from memplan.reports.explain import worded_explanation
+from memplan.reports.remedies import worded_advice
+from memplan.reports.wording import activity_line, worded
+from memplan.tracing.traces import Traces
+
+OnProgress = Callable[[str], None]
+"""Receives a line that says what is being done."""
+Program = Command | str | Sequence[Any] | Callable[..., Any]
+
+
+def estimate(
+    workload: Workload,
+    batch_size: int,
+    gpu: str | Card | None = None,
+    *,
+    gpu_mem: str | float | None = None,
+    allocator_cap: Size | None = None,
+    reserve: Size = 0,
+    margin: float | None = None,
+    layers: bool = False,
+    probe: bool | None = False,
+    probe_timeout: float = DEFAULT_TIMEOUT_S,
+    on_progress: OnProgress | None = None,
+) -> Estimate:
+    """Predict the memory of one batch size, and judge it on a card.
+
+    With neither `gpu` nor `gpu_mem` the card is the local one; if there is none, the verdict is None.
+    `probe=True` also runs the batch on the local GPU, and `probe=None` does so if there is one.
+    Raises BadInputError for a question that makes no sense, or a model that fails.
+    """
+    batch_size = checked_count("--batch-size", batch_size)
+    hardware = resolve_hardware(workload, gpu, gpu_mem, allocator_cap, reserve, margin)
+    prober = Prober.if_wanted(probe, workload, probe_timeout, _in_words(on_progress))
+    return worded(estimate_on(hardware, Traces(workload, with_layers=layers), batch_size, prober))
+
+
+def fit(
+    workload: Workload,
+    gpu: str | Card | None = None,
+    *,
+    gpu_mem: str | float | None = None,
+    allocator_cap: Size | None = None,
+    reserve: Size = 0,
+    margin: float | None = None,
+    multiple_of: int = 1,
+    probe: bool | None = False,
+    probe_timeout: float = DEFAULT_TIMEOUT_S,
+    on_progress: OnProgress | None = None,
+) -> Fit:
+    """Find the limit on a card, and recommend a batch size that is safe for a long run.
+
+    With neither `gpu` nor `gpu_mem` the card is the local one.
+    `probe=True` confirms the answer on the local GPU, and `probe=None` does so if there is one.
+    Raises BadInputError for a question that makes no sense, or a model that fails.
+    """
+    hardware = resolve_hardware(workload, gpu, gpu_mem, allocator_cap, reserve, margin)
+    prober = Prober.if_wanted(probe, workload, probe_timeout, _in_words(on_progress))
+    return worded(fit_on(hardware, Traces(workload), multiple_of, prober))
+
+
+def run(program: Program, gpu: str | Card | None = None, *, batch_size: int | None = None, **options: Any) -> Estimate:
+    """Run a command line or a function on the virtual GPU, in a process of its own, and judge it on a card.
+
+    A function that returns another is taken to return its training step, which is then called three times.
+    `batch_size` is for a program that takes one. The other options are those of `estimate`.
+    """
+    workload = Workload(program if isinstance(program, Command) else Command(program))
+    return without_batch(estimate(workload, batch_size_for(workload, batch_size), gpu, **options))
+
+
+def fewest_gpus(workload: Workload, batch_size: int, gpu: str | Card | None = None, **options: Any) -> Estimate:
+    """The estimate for the smallest FSDP world in which this batch per GPU fits. Its size is `workload.gpus` there.
+
+    Past one node, worlds are whole nodes of 8. If none fits, the estimate is for the largest that was tried.
+    The other options are those of `estimate`.
+    """
+    found = smallest_world(workload, lambda sharded: estimate(sharded, batch_size, gpu, **{**options, "probe": False}))
+    wants_probe = found.fits and options.get("probe", False) is not False
+    return estimate(found.workload, batch_size, gpu, **options) if wants_probe else found
+
+
+def advise(
+    workload: Workload,
+    batch_size: int,
+    gpu: str | Card | None = None,
+    *,
+    gpu_mem: str | float | None = None,
+    allocator_cap: Size | None = None,
+    reserve: Size = 0,
+    margin: float | None = None,
+    top: int = DEFAULT_TOP,
+    on_progress: OnProgress | None = None,
+) -> Advice:
+    """Judge one batch size and, unless it fits, find up to `top` fixes and the smallest card that would do.
+
+    With neither `gpu` nor `gpu_mem` the card is the local one.
+    Raises BadInputError for a question that makes no sense, or a model that fails.
+    """
+    find_hardware = partial(
+        hardware_for, gpu=gpu, gpu_mem=gpu_mem, allocator_cap=allocator_cap, reserve=reserve, margin=margin
+    )
+    return worded_advice(advise_on(workload, batch_size, find_hardware, top, _in_words(on_progress)))
+
+
+def explain(log: str | os.PathLike[str] | io.BufferedReader) -> Explanation:
+    """Find the out-of-memory error in a text, in the file at a `Path`, or in a binary stream.
+
+    Raises BadInputError for a file that cannot be read.
+    """
+    return worded_explanation(explain_log(log))
+
+
+def _in_words(on_progress: OnProgress | None) -> OnActivity:
+    return (lambda activity: on_progress(activity_line(activity))) if on_progress else unheard

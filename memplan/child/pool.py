@@ -1,0 +1,94 @@
+"""Idle children, kept because importing torch takes longer than most of their work does."""
+
+import atexit
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from memplan.child.process import Child
+
+KEPT_FOR_S = 300.0
+_MOST_STARTED_AHEAD = 2
+_SETTINGS = tuple("ACCELERATE_ CUBLAS CUDNN DISABLE_ FSDP_ PEFT_ PYTORCH_ TIMM_ TORCH TRANSFORMERS_ USE_".split())  # noqa: SIM905
+
+
+def library_settings() -> dict[str, str]:
+    """The environment variables by which libraries choose kernels and implementations."""
+    return {name: value for name, value in sorted(os.environ.items()) if name.startswith(_SETTINGS)}
+
+
+@dataclass(eq=False)
+class _Idle:
+    child: Child
+    settings: dict[str, str]
+    """Libraries read these as they are imported, so the child can serve no others."""
+    preloaded: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        self.expiry = threading.Timer(KEPT_FOR_S, _dismiss, [self])
+        self.expiry.daemon = True
+
+
+_lock = threading.RLock()
+_idle: list[_Idle] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)  # a forked copy of this process must not share their pipes
+
+
+@contextmanager
+def borrowed(environment: Mapping[str, str], *, once: bool = False) -> Iterator[Child]:
+    """An idle child with this environment, or else a new one. With `once` it ends with the block."""
+    settings, child = library_settings(), _take(environment) or Child(environment)
+    try:
+        yield child
+    finally:
+        child.close() if once else _keep(_Idle(child, settings, ()))
+
+
+def start_ahead(environment: Mapping[str, str], *modules: str) -> None:
+    """They only import, which takes nothing from a GPU. With few cores they would slow the real work, so none start."""
+    with _lock:
+        for _ in range(min(_MOST_STARTED_AHEAD, (os.cpu_count() or 1) - 2) - len(_serving(environment))):
+            child = Child(environment)
+            child.preload(*modules)
+            _keep(_Idle(child, library_settings(), modules))
+
+
+@atexit.register
+def close_idle() -> None:
+    """A busy child ends by itself when this process does."""
+    for idle in list(_idle):
+        _dismiss(idle)
+
+
+def _serving(environment: Mapping[str, str]) -> list[_Idle]:
+    for idle in list(_idle):
+        if not idle.child.is_alive or idle.settings != library_settings():
+            _dismiss(idle)
+    return [idle for idle in _idle if idle.child.environment == environment]
+
+
+def _take(environment: Mapping[str, str]) -> Child | None:
+    with _lock:
+        if not (serving := _serving(environment)):
+            return None
+        _idle.remove(idle := serving[0])
+        idle.expiry.cancel()
+        if idle.preloaded:
+            start_ahead(environment, *idle.preloaded)
+        return idle.child
+
+
+def _keep(idle: _Idle) -> None:
+    _idle.append(idle)
+    idle.expiry.start()
+
+
+def _dismiss(idle: _Idle) -> None:
+    with _lock:
+        if idle in _idle:
+            _idle.remove(idle)
+            idle.expiry.cancel()
+            idle.child.close()

@@ -1,0 +1,37 @@
+"""Calls into a worker: a child that sees no real GPU, and can hold the virtual one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from memplan.child.pool import borrowed
+from memplan.child.process import Child, ChildDiedError
+from memplan.errors import CouldNotTellError
+from memplan.findings import Obstacle
+
+VIRTUAL_GPU_VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HIP_VISIBLE_DEVICES": "-1",
+    "USE_HUB_KERNELS": "NO",
+    "TORCHDYNAMO_DISABLE": "1",
+}
+
+
+TIME_LIMIT_S = 600
+
+
+@contextmanager
+def worker(job: str, *, runs_users_code: bool = False) -> Iterator[Child]:
+    """The user's code can patch torch, so workers that have run it are kept apart from those whose work is cached."""
+    environment = {**VIRTUAL_GPU_VARIABLES, "OMP_NUM_THREADS": "1", "MEMPLAN_RUNS_USERS_CODE": str(runs_users_code)}
+    with lost_as_finding(job), borrowed(environment) as child:
+        yield child
+
+
+@contextmanager
+def lost_as_finding(job: str) -> Iterator[None]:
+    try:
+        yield
+    except ChildDiedError as error:
+        raise CouldNotTellError(Obstacle.PROCESS_DIED(job=job, how=str(error))) from None
+    except TimeoutError:
+        raise CouldNotTellError(Obstacle.WORKER_TIMED_OUT(job=job, seconds=TIME_LIMIT_S)) from None

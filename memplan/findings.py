@@ -1,0 +1,220 @@
+"""What limits an answer, as records. Lower layers make them, `planning/verdict.py` weighs them, `reports/` words them.
+
+A kind is called to make one: `Doubt.CUSTOM_OPERATOR(operator="mine.fused")`. Its class says which way it can move the
+answer, and its sentence in `reports/sentences.py` says which figures it has.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+
+class Kind(Enum):
+    def __call__(self, where: str = "", **figures: Any) -> "Finding":
+        return Finding(self, where, tuple(figures.items()))
+
+
+class Doubt(Kind):
+    """The real job could be larger than its figures. While one is open, the verdict is never `fits`."""
+
+    # The virtual GPU
+    CUSTOM_OPERATOR = auto()
+    COMPILER_GRAPHS = auto()
+    OTHER_ALLOCATOR = auto()
+    PATCH_MISSING = auto()
+    SIZES_INVENTED = auto()
+    STEP_GROWS = auto()
+    # A program
+    TOO_FEW_STEPS = auto()
+    ONLY_ONE_STEP = auto()
+    STOPPED_BEFORE_TRAINING = auto()
+    LARGER_LOADER_UNREAD = auto()
+    BATCHES_UNSEEN = auto()
+    IMAGE_SIZE_INVENTED = auto()
+    SEVERAL_PROCESSES = auto()
+    LEAK = auto()
+    # The card
+    SIZE_LIMIT = auto()
+    ALLOCATOR_OPTIONS = auto()
+    LACKS_BF16 = auto()
+    # Real runs
+    UNCONFIRMED = auto()
+    PROBE_SIZE_LIMIT = auto()
+    PROBE_CONTRADICTS = auto()
+    LOG_CONTRADICTS = auto()
+    # An entry of a profile
+    REFUSED = auto()
+    UNREAD_FLAGS = auto()
+    UNREAD_VALUE = auto()
+    NO_MODEL = auto()
+    SEVERAL_MODELS = auto()
+    MODEL_UNRESOLVED = auto()
+    MODEL_UNKNOWN = auto()
+    NO_BATCH_SIZE = auto()
+    BATCH_SIZE_UNRESOLVED = auto()
+    VALIDATION_BATCH = auto()
+    COMMAND_MISSES_BATCH = auto()
+    HERE_DOCUMENT = auto()
+    DEEPSPEED = auto()
+    JOBS_SHARE_A_GPU = auto()
+
+
+class Obstacle(Kind):
+    """A doubt that ends a trace. A probe needs no trace, so it can answer in spite of one."""
+
+    NO_META_KERNEL = auto()
+    SPARSE_TENSOR = auto()
+    SIZE_FROM_DATA = auto()
+    BINCOUNT_WITHOUT_LENGTH = auto()
+    BUILT_ON_RANDOM_VALUES = auto()
+    TRITON_KERNEL = auto()
+    TENSOR_HANDED_OVER = auto()
+    CUDA_EXTENSION = auto()
+    KERNELS_PACKAGE = auto()
+    BEYOND_VIRTUAL_GPU = auto()
+    FAILS_ON_INVENTED = auto()
+    MISSING_DATA = auto()
+    NEVER_USED_GPU = auto()
+    NO_TORCH = auto()
+    BLACK_BOX = auto()
+    UNGUARDED_PROCESS = auto()
+    UNUSABLE_INTERPRETER = auto()
+    PROCESS_DIED = auto()
+    WORKER_TIMED_OUT = auto()
+    PROGRAM_TIMED_OUT = auto()
+    BATCH_HAS_NO_EFFECT = auto()
+    NOT_CALIBRATED = auto()
+    NO_REFERENCE_FITS = auto()
+    BUG = auto()
+
+
+class Caution(Kind):
+    """Something is taken at its largest, so the real job could be smaller than its figures."""
+
+    SELECTION = auto()
+    EAGER_FOR_COMPILED = auto()
+    EAGER_FOR_TORCHSCRIPT = auto()
+    QUANTIZATION_IGNORED = auto()
+    PRECISION_UNRESOLVED = auto()
+    PRECISIONS_DISAGREE = auto()
+    NO_PRECISION = auto()
+    HALF_AS_AUTOCAST = auto()
+    OPTIMIZER_AS_ADAMW = auto()
+    NO_OPTIMIZER = auto()
+    WHOLE_BATCH_ON_EACH = auto()
+
+
+class Note(Kind):
+    """How the figures came about. It moves them neither way."""
+
+    # The model
+    OWN_CHECKPOINTING = auto()
+    BLOCKS_CHECKPOINTED = auto()
+    LORA = auto()
+    SHARDED = auto()
+    FSDP_CASTS = auto()
+    FSDP_AUTOCASTS = auto()
+    BOXES = auto()
+    OTHER_HEAD = auto()
+    TEXT_ONLY = auto()
+    # The virtual GPU
+    COMPILED = auto()
+    DATA_PARALLEL = auto()
+    BRANCHES_INVENTED = auto()
+    BOTH_WAYS_TRIED = auto()
+    # A program
+    METRICS_INVENTED = auto()
+    LOADERS_UNREAD = auto()
+    FILES_DISCARDED = auto()
+    FILES_SPARED = auto()
+    SAVE_SKIPPED = auto()
+    FAKE_DATA = auto()
+    LARGEST_PROCESS = auto()
+    OWN_ALLOCATOR_OPTIONS = auto()
+    LEAK = auto()
+    # The card
+    GENERIC_CARD = auto()
+    CARD_FIGURES = auto()
+    AMD_UNMEASURED = auto()
+    NCCL = auto()
+    MARGIN = auto()
+    CUDNN_BENCHMARK = auto()
+    EXTENT = auto()
+    EVERY_CARD_OF_SIZE = auto()
+    NO_CARD_OF_SIZE = auto()
+    CARDS_WITHOUT_BF16 = auto()
+    WARIEST_CARD = auto()
+    NO_SAFE_MULTIPLE = auto()
+    # Real runs
+    STAND_IN = auto()
+    BLACK_BOX_STAND_IN = auto()
+    ONE_RANK_PROBED = auto()
+    UNCONFIRMED = auto()
+    # A log
+    EVERY_LIKELY_CARD = auto()
+    OTHER_PROCESSES_STAY = auto()
+    CAP_STAYS = auto()
+    VAGUE_ERROR = auto()
+    ALLOCATOR_RETRIES = auto()
+    KILLED_BY_ANYONE = auto()
+    WHOSE_MEMORY = auto()
+    # An entry of a profile
+    RUNS_COMMAND = auto()
+    FLAGS_OF_OWN_MODEL = auto()
+    FUSER = auto()
+    SHARDS_BY_BLOCK = auto()
+    SYNTHETIC_LOADER = auto()
+    NO_SHELL_ARGUMENTS = auto()
+    SHELL_DEFAULT = auto()
+
+
+class Reason(Kind):
+    """Why a verdict or a decision is what it is."""
+
+    LEAK = auto()
+    SIZE_LIMIT = auto()
+    SMALLEST_IS_TIGHT = auto()
+    SMALLEST_FAILS = auto()
+    # Real runs
+    PROBE_RAN_OUT = auto()
+    PROBE_SIZE_LIMIT = auto()
+    ONLY_ON_STAND_IN = auto()
+    NO_PROBE_IS_SAFE = auto()
+    NO_PROBE_RAN = auto()
+    # A log
+    HOST_RAN_OUT = auto()
+    OTHER_BACKEND = auto()
+    CARD_NOT_IN_LOG = auto()
+    # An entry of a profile
+    SKIPPED = auto()
+    NOT_ENABLED = auto()
+    USES_NO_GPU = auto()
+    NO_FP16_FLAG = auto()
+    KEPT_UNREAD = auto()
+    KEPT_IN_LIST = auto()
+    NO_SAFE_BATCH = auto()
+    BATCH_NOT_EDITABLE = auto()
+    SHARES_BATCH = auto()
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    where: str = ""
+    """The user's line at which it arose, if it has one."""
+    figures: tuple[tuple[str, Any], ...] = ()
+
+    @property
+    def is_doubt(self) -> bool:
+        return isinstance(self.kind, Doubt | Obstacle)
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self.figures)[name]
+
+
+Findings = tuple[Finding, ...]
+
+
+def doubts_among(findings: Iterable[Finding]) -> Findings:
+    return tuple(finding for finding in findings if finding.is_doubt)

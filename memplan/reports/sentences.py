@@ -1,0 +1,256 @@
+"""The sentence for each kind of finding: a template over its figures, or a function of the finding."""
+
+from collections.abc import Callable
+
+from gpu_catalog import MIB, format_bytes
+from memplan.findings import Caution, Doubt, Finding, Kind, Note, Obstacle, Reason
+
+_ON_KERNELS = "Switch to PyTorch's own operators for the check, or measure it on a real GPU with --probe."
+_CANNOT_FOLLOW = f"(at {{where}}), which memplan cannot follow. {_ON_KERNELS}"
+_SHORTFALL = "it needs {needed_bytes:size} of the {available_bytes:size} available"
+_SIZE_LIMIT = (
+    "A kernel's size limit, not memory, is in the way: {operator} takes at most {bound:,} {unit}, "
+    "and batch {batch_size:,} gives it {used:,}."
+)
+_PROBE_SIZE_LIMIT = "A kernel's size limit, not memory, stopped batch {batch_size}: {detail}"
+_UNCONFIRMED_BECAUSE = {
+    "precision": "the local {gpu} does not support {detail}",
+    "size": "{subject} is bigger than the local {gpu} ({detail})",
+    "hopeless": "it is too far from fitting to be worth a probe",
+    "gpu": "{gpu} is here, but {detail}",
+    "probe": "the probe of batch {subject} {detail}",
+}
+_RISKS = {
+    "any": "any job",
+    "cudnn": "cuDNN's choice of plans",
+    "cudnn_benchmark": "the plans that cuDNN's benchmark finds fastest",
+    "near_architecture": "kernels measured on a neighbouring architecture",
+    "far_architecture": "kernels measured on another architecture",
+    "amd": "AMD's kernels, which were not measured",
+    "capacity": "a capacity that is only assumed",
+    "compiled": "what the compiler fuses",
+    "invented": "branches on invented values",
+}
+
+
+def counted(kinds: tuple[tuple[str, int], ...]) -> str:
+    return ", ".join(f"{count} x {name}" for name, count in kinds)
+
+
+def _growth(size_bytes: int) -> str:
+    return format_bytes(size_bytes) if size_bytes >= MIB else f"{size_bytes:,} bytes"
+
+
+def _leak(leak: Finding) -> str:
+    planned, oom_step = leak["steps_planned"], leak["oom_step"]
+    if planned and not 0 < oom_step <= planned:
+        outlook = f"each of {planned:,} steps"
+    else:
+        end = (
+            f", and would run out at about step {oom_step:,}{f' of {planned:,}' if planned else ''}" if oom_step else ""
+        )
+        outlook = f"every step{end}"
+    in_trainer = " (in a Trainer, set eval_accumulation_steps)" if leak["in_evaluation"] else ""
+    advice = "" if leak.kind is Note.LEAK else f" Keep .item() or .cpu() of them instead{in_trainer}."
+    return (
+        f"Memory grows by {_growth(leak['step_bytes'])} with {outlook}: tensors made at {leak.where} are kept.{advice}"
+    )
+
+
+def _unconfirmed(found: Finding) -> str:
+    return (
+        f"The answer is unconfirmed: {_UNCONFIRMED_BECAUSE[found['cause']].format(**dict(found.figures)).rstrip('.')}."
+    )
+
+
+def _margin(margin: Finding) -> str:
+    shares = ", ".join(f"{share:.1%} for {_RISKS[risk]}" for risk, share in margin["shares"])
+    return f"The safety margin holds back {shares}{', and room for a larger CUDA context' * margin['for_context']}."
+
+
+def _extent(extent: Finding) -> str:
+    run = f"{extent['steps']} training steps" if extent["trains"] else "inference under no_grad"
+    if extent["is_program"]:
+        run = f"the program as far as it ran, with its steady step taken {extent['steps']} times"
+    return f"The job is {run}{', with no other process on the card' * extent['is_alone']}."
+
+
+def _nccl(nccl: Finding) -> str:
+    evidence = "assumed: only one rank alone was measured" if nccl["ranks"] > 1 else "measured on one H100"
+    return f"The CUDA context includes {format_bytes(nccl['size_bytes'])} for NCCL ({evidence})."
+
+
+def _missing_data(found: Finding) -> str:
+    advice = "" if found["is_faked"] else "--fake-data stands in for ImageFolder and torchvision's downloadable sets. "
+    return f"Data is missing: {found['error']}. {advice}For other data, give the script a few samples of the real size."
+
+
+SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
+    Doubt.CUSTOM_OPERATOR: "{operator} is a custom operator: memplan counts what it returns, but cannot see what else "
+    f"it allocates. {_ON_KERNELS}",
+    Doubt.COMPILER_GRAPHS: "torch.compile captures CUDA graphs of its own in this mode, which memplan cannot follow.",
+    Doubt.OTHER_ALLOCATOR: "It imports {library}, whose GPU memory memplan cannot see. Use `fit --probe --black-box`.",
+    Doubt.PATCH_MISSING: "memplan relies on {target}, which this release of its library lacks. Use one that has it.",
+    Doubt.SIZES_INVENTED: "Its memory depends on numbers in its data, which were invented at {where}.",
+    Doubt.STEP_GROWS: lambda found: (
+        f"Memory grows by {_growth(found['step_bytes'])} with every step, so a long run would fail. "
+        "Is a tensor being kept?"
+    ),
+    Doubt.TOO_FEW_STEPS: "An optimizer took {steps} steps, and its second needs the most. Raise --steps.",
+    Doubt.ONLY_ONE_STEP: "An optimizer's second step needs more than its first. Take two, or return the function that "
+    "takes one.",
+    Doubt.STOPPED_BEFORE_TRAINING: "It was stopped at {where}, before any training.",
+    Doubt.LARGER_LOADER_UNREAD: "The loader made at {where}, with its larger batch of {batch_size}, was not reached. "
+    "Raise --steps.",
+    Doubt.BATCHES_UNSEEN: "The batches at {where} differ in size, and there was time to look at only {seen:,} of them. "
+    "Pad them to the largest size for the check.",
+    Doubt.IMAGE_SIZE_INVENTED: "The transform of {name} does not fix the size of its images, so the size was invented.",
+    Doubt.SEVERAL_PROCESSES: "Several processes use the GPU at once, and memplan sizes only one.",
+    Doubt.ALLOCATOR_OPTIONS: "The allocator model does not follow {options:list}.",
+    Doubt.LACKS_BF16: "The program uses bf16, which {card} lacks: it fails there, or is emulated.",
+    Doubt.PROBE_CONTRADICTS: "Batch {batch_size} failed on the GPU, against the prediction.",
+    Doubt.LOG_CONTRADICTS: "Batch {batch_size} of this workload is predicted to fit, yet the job failed, so it holds "
+    "more than was described. Check the precision, optimizer and input size, and look for tensors kept between steps.",
+    Doubt.REFUSED: "{error}",
+    Doubt.UNREAD_FLAGS: "memplan cannot account for {flags:list} (--ignore-flag passes a harmless flag).",
+    Doubt.UNREAD_VALUE: "memplan cannot account for {argument}.",
+    Doubt.NO_MODEL: "It names no model.",
+    Doubt.SEVERAL_MODELS: "It names several models: {names:list}.",
+    Doubt.MODEL_UNRESOLVED: "Its model, {name}, is known only when it runs.",
+    Doubt.MODEL_UNKNOWN: "{name} is not a model of {libraries:either} that memplan can build.",
+    Doubt.NO_BATCH_SIZE: "It gives no batch size.",
+    Doubt.BATCH_SIZE_UNRESOLVED: "Its batch size, {argument}, is known only when it runs.",
+    Doubt.VALIDATION_BATCH: "memplan cannot account for {argument}, which may exceed the training batch.",
+    Doubt.COMMAND_MISSES_BATCH: "Its command in the config has no {{batch}} or {{args}}, so it would miss the batch "
+    "size.",
+    Doubt.HERE_DOCUMENT: "It is in a here-document, which memplan does not read.",
+    Doubt.DEEPSPEED: "It runs under DeepSpeed, which memplan does not follow.",
+    Doubt.JOBS_SHARE_A_GPU: "Its plan runs {jobs} jobs at once, which may share a GPU.",
+    Obstacle.NO_META_KERNEL: "{operator} has no meta kernel, so memplan cannot tell what it allocates. " + _ON_KERNELS,
+    Obstacle.SPARSE_TENSOR: "{operator} works on a sparse or nested tensor, whose size depends on the data.",
+    Obstacle.SIZE_FROM_DATA: "The size of the result of {operator} depends on the data, which memplan lacks.",
+    Obstacle.BINCOUNT_WITHOUT_LENGTH: "The size of the result of bincount depends on the data. Give it a minlength.",
+    Obstacle.BUILT_ON_RANDOM_VALUES: "The model is built with {operator} on random values, which memplan skips.",
+    Obstacle.TRITON_KERNEL: f"It launches the Triton kernel {{name}} {_CANNOT_FOLLOW}",
+    Obstacle.TENSOR_HANDED_OVER: f"It hands a tensor to {{library}} {_CANNOT_FOLLOW}",
+    Obstacle.CUDA_EXTENSION: f"It builds the CUDA extension {{name}} {_CANNOT_FOLLOW}",
+    Obstacle.KERNELS_PACKAGE: f"It needs {{name}}, whose kernels memplan cannot follow. {_ON_KERNELS}",
+    Obstacle.BEYOND_VIRTUAL_GPU: f"It needs what the virtual GPU lacks: {{error}}. {_ON_KERNELS}",
+    Obstacle.FAILS_ON_INVENTED: "It fails on invented values, read at {where}: {error}",
+    Obstacle.MISSING_DATA: _missing_data,
+    Obstacle.NEVER_USED_GPU: "The program never used the GPU. Does it need a flag such as --cuda?",
+    Obstacle.NO_TORCH: "The program never used the GPU. It did not import torch, or ended abruptly. Other frameworks "
+    "need `fit --probe --black-box`.",
+    Obstacle.BLACK_BOX: "A black box is not traced.",
+    Obstacle.UNGUARDED_PROCESS: "{name} loaded torch without memplan, and was stopped. memplan gets in through "
+    "PYTHONPATH, so add to that variable and do not replace it, and leave out -I, -E and -S.",
+    Obstacle.UNUSABLE_INTERPRETER: "memplan cannot run in {python} with torch {torch}: {error}.",
+    Obstacle.PROCESS_DIED: "The process for {job} {how}.",
+    Obstacle.WORKER_TIMED_OUT: "The process for {job} took more than {seconds:g} seconds.",
+    Obstacle.PROGRAM_TIMED_OUT: "It was still running after {seconds:g} seconds; --timeout allows more.",
+    Obstacle.BATCH_HAS_NO_EFFECT: "Its memory stops growing with {{batch}}. Has it enough samples for a large batch?",
+    Obstacle.NOT_CALIBRATED: "{gpu} could not be measured: {detail}",
+    Obstacle.NO_REFERENCE_FITS: "No reference workload fits on {gpu}. Are other processes using it?",
+    Obstacle.BUG: "memplan failed on this program, which is a bug to report: {error}",
+    Caution.SELECTION: "A selection depends on the data. It is taken to keep all it can, so the figures may be "
+    "too high.",
+    Caution.EAGER_FOR_COMPILED: "This is the eager figure: the compiled one could not be traced ({error}), and is "
+    "mostly lower.",
+    Caution.EAGER_FOR_TORCHSCRIPT: "TorchScript is sized as eager code, which needs as much or more.",
+    Caution.QUANTIZATION_IGNORED: "The config's quantization is ignored: weights are counted at the chosen precision.",
+    Caution.PRECISION_UNRESOLVED: "{argument} could be anything, so it is sized for fp32.",
+    Caution.PRECISIONS_DISAGREE: "Its precision flags disagree, so it is sized for fp32.",
+    Caution.NO_PRECISION: "No precision is given, so it is sized for fp32.",
+    Caution.HALF_AS_AUTOCAST: "Half precision is sized as autocast, which needs more than half weights do.",
+    Caution.OPTIMIZER_AS_ADAMW: "{argument} is sized as AdamW, which keeps at least as much state.",
+    Caution.NO_OPTIMIZER: "No optimizer is given, so it is sized for AdamW.",
+    Caution.WHOLE_BATCH_ON_EACH: "It spans several GPUs, so it is sized as DDP with the whole batch on each.",
+    Note.OWN_CHECKPOINTING: "Checkpointing is model.{call}.",
+    Note.BLOCKS_CHECKPOINTED: lambda found: (
+        f"Checkpointing is torch.utils.checkpoint, not reentrant, around: {counted(found['blocks'])}."
+    ),
+    Note.LORA: "LoRA adapters of rank {rank} train on every linear layer; the rest is frozen.",
+    Note.SHARDED: lambda found: (
+        f"fully_shard wraps {counted(found['blocks'])}{', and ' * bool(found['blocks'])}the whole model, "
+        "built on the meta device."
+    ),
+    Note.FSDP_CASTS: "Mixed precision is FSDP's policy, with gradients reduced in fp32.",
+    Note.FSDP_AUTOCASTS: "Mixed precision is autocast, as the model has batch norm.",
+    Note.BOXES: "Each image has {boxes} boxes, and all have one shape. A batch that mixes landscape with portrait is "
+    "padded to a square, and needs more: group images by their aspect ratio.",
+    Note.OTHER_HEAD: "The model is sized as {sized_as}; its config names {named}.",
+    Note.TEXT_ONLY: "The model also takes images or audio, which need more. To count them, write a factory.",
+    Note.COMPILED: "The compiled step keeps what AOTAutograd's partitioner saves; fused intermediates count as free.",
+    Note.DATA_PARALLEL: "DataParallel over {replicas} GPUs is judged by the first, which is the fullest.",
+    Note.BRANCHES_INVENTED: "Branches at {lines:few} were decided by invented values.",
+    Note.BOTH_WAYS_TRIED: "Both ways were tried at {where}, and the larger that runs is shown.",
+    Note.METRICS_INVENTED: "The losses and metrics that the program printed or logged are invented.",
+    Note.LOADERS_UNREAD: "No batch was read from the loader made at {lines:few}.",
+    Note.FILES_DISCARDED: "Written to a scratch folder and discarded: {files:few}.",
+    Note.FILES_SPARED: "Left in place, though the program deletes or renames it: {files:few}.",
+    Note.SAVE_SKIPPED: "{call} was skipped, so that no invented weights are saved.",
+    Note.FAKE_DATA: "Blank images in {classes} classes stood in for the missing {name}.",
+    Note.LARGEST_PROCESS: "{processes} processes used the GPU, and the largest is shown.",
+    Note.OWN_ALLOCATOR_OPTIONS: "The allocator runs with the program's own settings: {options}.",
+    Note.GENERIC_CARD: "The card is a generic recent one ({architecture}), with a cautious {context_bytes:size} for "
+    "the CUDA context.",
+    Note.CARD_FIGURES: "{card} has {capacity_bytes:size} ({capacity_evidence}), of which the CUDA context takes "
+    "{context_bytes:size} ({context_evidence}). {remark}",
+    Note.AMD_UNMEASURED: "No AMD card was measured: its kernels are taken to need what NVIDIA's do.",
+    Note.NCCL: _nccl,
+    Note.MARGIN: _margin,
+    Note.CUDNN_BENCHMARK: "cuDNN's benchmark briefly borrows whatever memory is free; the peaks leave that out.",
+    Note.EXTENT: _extent,
+    Note.EVERY_CARD_OF_SIZE: "The answer holds on every catalogued {gigabytes:g} GB card ({cards:list}). --gpu sizes "
+    "for just one.",
+    Note.NO_CARD_OF_SIZE: "No catalogued card of {gigabytes:g} GB runs {precision}, so PyTorch is taken to see "
+    "{share:.0%} of that size.",
+    Note.CARDS_WITHOUT_BF16: "The program uses bf16, which leaves out {cards:list}.",
+    Note.WARIEST_CARD: "{card}, with its margin of {margin:.1%}, decides the recommendation.",
+    Note.NO_SAFE_MULTIPLE: "No multiple of {multiple} is safe, so the recommendation is not one.",
+    Note.STAND_IN: "{gpu}, capped at {cap_bytes:size}, stood in for {card}. Their kernels may differ, so the lower of "
+    "prediction and probe counts.",
+    Note.BLACK_BOX_STAND_IN: "{gpu}, capped at {cap_bytes:size}, stood in for {card}. Their kernels may differ.",
+    Note.ONE_RANK_PROBED: "The probe ran one rank with no peers. Its kernels are real, and NCCL's share is assumed.",
+    Note.EVERY_LIKELY_CARD: "The answer holds on each card that the log could be from ({cards:list}). --gpu sizes for "
+    "just one.",
+    Note.OTHER_PROCESSES_STAY: "Other processes keep the {size_bytes:size} that they hold in the log.",
+    Note.CAP_STAYS: "The allocator is capped at {cap_bytes:size}, as in the log.",
+    Note.VAGUE_ERROR: "The library fails like this when it cannot get memory, but also with a wrong install or an "
+    "unsupported input.",
+    Note.ALLOCATOR_RETRIES: "This is a warning: the allocator then frees its cache and tries again, so the job may "
+    "have gone on.",
+    Note.KILLED_BY_ANYONE: "A kill is mostly the system's answer to full RAM, but a person or a scheduler can send one "
+    "too.",
+    Note.WHOSE_MEMORY: "It does not say whose memory ran out.",
+    Note.RUNS_COMMAND: "It is judged by running: {command}",
+    Note.FLAGS_OF_OWN_MODEL: "The model in the config is taken to account for {flags:list}.",
+    Note.FUSER: "{flag} is not followed: the figures are those of the eager step.",
+    Note.SHARDS_BY_BLOCK: "FSDP is taken to shard block by block.",
+    Note.SYNTHETIC_LOADER: "Its synthetic loader first runs the model in fp32 on 244x244 images, so it is sized "
+    "for that.",
+    Note.NO_SHELL_ARGUMENTS: '"$@" is taken to be empty.',
+    Note.SHELL_DEFAULT: "${name} is taken to have its default.",
+    Reason.SMALLEST_IS_TIGHT: f"Even batch {{batch_size}} is inside the safety margin: {_SHORTFALL}.",
+    Reason.SMALLEST_FAILS: f"Not even batch {{batch_size}} fits: {_SHORTFALL}.",
+    Reason.PROBE_RAN_OUT: "It ran out of memory in step {step}.",
+    Reason.ONLY_ON_STAND_IN: "It ran, but only on a stand-in.",
+    Reason.NO_PROBE_IS_SAFE: "No batch leaves the safety margin.",
+    Reason.NO_PROBE_RAN: "Not even batch 1 ran on the GPU.",
+    Reason.HOST_RAN_OUT: "It was the host's memory that ran out, which `fit` does not size.",
+    Reason.OTHER_BACKEND: "memplan sizes jobs for NVIDIA and AMD cards, and this is {backend}.",
+    Reason.CARD_NOT_IN_LOG: "The log does not tell which card this was. Name it with --gpu.",
+    Reason.SKIPPED: lambda found: found["remark"] or "The config skips it.",
+    Reason.NOT_ENABLED: "It is not enabled.",
+    Reason.USES_NO_GPU: "It does not use the GPU.",
+    Reason.NO_FP16_FLAG: "No flag is known that switches it to fp16.",
+    Reason.KEPT_UNREAD: "It is kept, since memplan cannot read all of it.",
+    Reason.KEPT_IN_LIST: "Take it out of its list or loop, whose others can run.",
+    Reason.NO_SAFE_BATCH: "No batch is known to be safe.",
+    Reason.BATCH_NOT_EDITABLE: "Its batch size is not written where memplan can change it; {batch_size} is safe.",
+    Reason.SHARES_BATCH: "It shares its batch size with {entry}.",
+    **dict.fromkeys((Doubt.LEAK, Note.LEAK, Reason.LEAK), _leak),
+    **dict.fromkeys((Doubt.SIZE_LIMIT, Reason.SIZE_LIMIT), _SIZE_LIMIT),
+    **dict.fromkeys((Doubt.PROBE_SIZE_LIMIT, Reason.PROBE_SIZE_LIMIT), _PROBE_SIZE_LIMIT),
+    **dict.fromkeys((Doubt.UNCONFIRMED, Note.UNCONFIRMED), _unconfirmed),
+}

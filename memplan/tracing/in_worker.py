@@ -1,0 +1,67 @@
+"""One attempt at a named model. It imports torch, and runs in a worker."""
+
+import gc
+from contextlib import nullcontext
+from dataclasses import replace
+
+from gpu_catalog import Card
+from memplan.errors import BadInputError
+from memplan.findings import Doubt
+from memplan.jobs.job import Job
+from memplan.jobs.step import Loop, job_for
+from memplan.records.attempt import Attempt
+from memplan.records.trace import Detail, Role
+from memplan.records.workload import Workload
+from memplan.virtual.distributed import fake_process_group
+from memplan.virtual.isolation import isolated
+from memplan.virtual.layers import layer_usage
+from memplan.virtual.recording import Recording
+from memplan.virtual.state import found
+from memplan.virtual.steady_state import SteadyStep, match_steps
+
+_MOST_STEPS = 5
+# Such as a list of detached losses, which would take a million steps to matter.
+_HARMLESS_GROWTH_BYTES = 64
+
+
+def attempt_model(workload: Workload, batch_size: int, card: Card, detail: Detail, invent_high: bool) -> Attempt:
+    recording, activity = Recording(card, invent_high=invent_high), f"Building {workload.name}"
+    with (
+        isolated(),
+        fake_process_group(workload.ranks) if workload.ranks else nullcontext(),
+        recording.running() as gpu,
+    ):
+        try:
+            with gpu.weightless():
+                job = job_for(workload)
+            activity = f"Running {workload.name} at batch {batch_size} on {job.sample}"
+            return _record(recording, job, workload, batch_size, detail)
+        except BadInputError as error:
+            return Attempt(crash=str(error))
+        except (Exception, SystemExit) as error:  # the model's own code may raise anything
+            failed = recording.failed(error)
+            return replace(failed, crash=failed.crash and f"{activity} failed: {failed.crash}", traceback="")
+
+
+def _record(recording: Recording, job: Job, workload: Workload, batch_size: int, detail: Detail) -> Attempt:
+    recorder = recording.gpu.recorder
+    with recording.origins.watching() if detail else nullcontext():
+        recording.origins.name_modules(job.model)
+        loop = Loop(job, workload, batch_size)
+        for number in range(loop.unsettled_steps + _MOST_STEPS):
+            is_settled, start = number and not loop.unsettled_steps, len(recorder.events)
+            loop.step()
+            recorder.label([*job.model.parameters(), *job.model.buffers()], Role.PARAMETERS)
+            gc.collect(1)  # tensors in reference cycles would otherwise die at arbitrary moments
+            if is_settled and not (match := match_steps(recorder, start)).growth_bytes:
+                break
+    if match.growth_bytes > _HARMLESS_GROWTH_BYTES:
+        found(Doubt.STEP_GROWS(step_bytes=match.growth_bytes))
+    recording.gpu.uses(ranks=workload.ranks)
+    return recording.succeeded(
+        batch_size,
+        SteadyStep(start, len(recorder.events), match.handovers),
+        sample=job.sample,
+        layers=layer_usage(job.model, recorder) if Detail.LAYERS in detail else (),
+        origins=tuple(recorder.origins) if Detail.ORIGINS in detail else (),
+    )

@@ -1,0 +1,60 @@
+"""Traces a job, named or a program. It runs once, unless invented values leave a question that a second run answers."""
+
+from functools import partial
+
+from gpu_catalog import Card
+from memplan.child.worker import TIME_LIMIT_S, worker
+from memplan.findings import Doubt, Note, Obstacle
+from memplan.records.attempt import Attempt
+from memplan.records.trace import Detail, Trace
+from memplan.records.workload import Workload
+from memplan.tracing.program import ProgramAttempts
+
+
+def trace_job(workload: Workload, batch_size: int, card: Card, detail: Detail) -> Trace:
+    command = workload.command
+    run = (
+        ProgramAttempts(command, batch_size, card)
+        if command
+        else partial(_in_worker, workload, batch_size, card, detail)
+    )
+    attempt = run(invent_high=False)
+    if not attempt.obstacles and (attempt.unsettled_counts or attempt.unsettled_branches):
+        attempt = _reconcile(attempt, run(invent_high=True))
+    attempt.raise_if_failed()
+    assert attempt.trace is not None
+    return attempt.trace
+
+
+def _in_worker(workload: Workload, batch_size: int, card: Card, detail: Detail, *, invent_high: bool) -> Attempt:
+    with worker(workload.name, runs_users_code=not workload.reference.libraries) as child:
+        arguments = workload, batch_size, card, detail, invent_high
+        attempt: Attempt = child.call("memplan.tracing.in_worker:attempt_model", *arguments, timeout_s=TIME_LIMIT_S)
+        findings = attempt.trace.findings if attempt.trace else attempt.obstacles
+        if any(finding.kind is Doubt.OTHER_ALLOCATOR for finding in findings):
+            child.close()  # an import is seen only the first time in each process
+        return attempt
+
+
+def _reconcile(first: Attempt, second: Attempt) -> Attempt:
+    """Choose between two runs that were given different values for what the job read back."""
+    counts, branches = (", ".join(lines) for lines in (first.unsettled_counts, first.unsettled_branches))
+    finished = [attempt for attempt in (first, second) if not attempt.has_failed]
+    if not finished:
+        is_own_bug = first.crash == second.crash
+        return (
+            first
+            if is_own_bug
+            else Attempt(obstacles=(Obstacle.FAILS_ON_INVENTED(counts or branches, error=first.crash),))
+        )
+    if len(finished) == 2 and _allocate_alike(first, second):
+        return first
+    largest = max(finished, key=lambda attempt: attempt.highest_bytes)
+    return largest.adding(Doubt.SIZES_INVENTED(counts) if counts else Note.BOTH_WAYS_TRIED(branches))
+
+
+def _allocate_alike(first: Attempt, second: Attempt) -> bool:
+    """As far as both got: a run can be stopped by the clock."""
+    assert first.trace and second.trace
+    pairs = zip(first.trace.sizes, second.trace.sizes, strict=False)
+    return all(one == other for one, other in pairs) and first.highest_bytes == second.highest_bytes

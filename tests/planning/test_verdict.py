@@ -1,0 +1,49 @@
+"""The one function that decides, on hand-made grounds."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from memplan.findings import Caution, Doubt, Note, Obstacle, Reason
+from memplan.planning.verdict import judge
+from memplan.records.results import Grounds, Standing
+
+FAILS, SURVIVES, SAFE = Standing
+standings = st.sampled_from([None, *Standing])
+findings = st.lists(
+    st.sampled_from([kind() for kinds in (Doubt, Obstacle, Caution, Note, Reason) for kind in kinds]), max_size=4
+)
+any_grounds = st.builds(Grounds, findings.map(tuple), standings, standings)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "replayed", "probed", "verdict"),
+    [
+        ([], SAFE, None, "fits"),
+        ([Note.LORA, Caution.SELECTION], SAFE, None, "fits"),
+        ([], SURVIVES, None, "tight"),
+        ([Doubt.CUSTOM_OPERATOR], FAILS, None, "oom"),
+        ([Obstacle.TRITON_KERNEL], None, None, "unknown"),
+        ([Obstacle.TRITON_KERNEL], None, SAFE, "fits"),
+        ([Obstacle.TRITON_KERNEL, Note.STAND_IN], None, SAFE, "unknown"),
+        ([Obstacle.TRITON_KERNEL, Doubt.UNREAD_FLAGS], None, SAFE, "unknown"),
+        ([], SURVIVES, SAFE, "fits"),
+        ([], FAILS, SAFE, "fits"),
+        ([Doubt.SIZES_INVENTED], FAILS, SAFE, "unknown"),
+        ([Note.STAND_IN], FAILS, SAFE, "oom"),
+        ([Note.STAND_IN], SURVIVES, SAFE, "tight"),
+        ([Reason.LEAK], FAILS, SAFE, "oom"),
+    ],
+)
+def test_examples(kinds, replayed, probed, verdict):
+    assert judge(Grounds(tuple(kind() for kind in kinds), replayed, probed)) == verdict
+
+
+@given(any_grounds, st.sampled_from(Doubt))
+def test_nothing_fits_while_there_is_a_doubt(grounds, kind):
+    assert judge(grounds.adding(kind())) in ("unknown", "oom")
+
+
+@given(findings, standings)
+def test_a_probe_that_ran_out_of_memory_always_counts(findings, replayed):
+    assert judge(Grounds(tuple(findings), replayed, FAILS)) == "oom"
