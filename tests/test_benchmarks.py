@@ -1,7 +1,7 @@
 """The published figures are worked out correctly from rows that all load."""
 
-from benchmarks.rows import Row, load_rows
-from benchmarks.scores import Score, limits_table, rival_bytes, score
+from benchmarks.accuracy.rows import Row, load_rows
+from benchmarks.accuracy.scores import Score, limits_table, rival_bytes, score
 
 SEARCH = Row("limits", {"model": "resnet18", "cap_bytes": 2**30, "batch_fits": 100, "batch_fails": 104})
 

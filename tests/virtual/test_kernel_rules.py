@@ -1,4 +1,4 @@
-"""The virtual GPU against allocations recorded on an H100. `python -m benchmarks.compare` shows any difference."""
+"""The virtual GPU against allocations recorded on an H100. `benchmarks.kernels.compare` shows any difference."""
 
 import gzip
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.history import first_difference, load_recordings, peak_bytes
+from benchmarks.kernels.history import first_difference, load_recordings, peak_bytes
 from gpu_catalog import MIB, Architecture
 from memplan.child import Child
 from memplan.kernels import ConvolutionWorkspace
@@ -26,7 +26,7 @@ NOT_FOLLOWED = re.compile(r"autocast_rms_norm|attention_head(192|256)-bf16-flash
 @pytest.fixture(scope="module")
 def virtual():
     with Child({"CUDA_VISIBLE_DEVICES": ""}) as child:
-        yield lambda name: child.call("benchmarks.compare:virtual_history", name, timeout_s=300)
+        yield lambda name: child.call("benchmarks.kernels.compare:virtual_history", name, timeout_s=300)
 
 
 @pytest.mark.parametrize("name", [name for name in RECORDINGS if not NOT_FOLLOWED.match(name)])

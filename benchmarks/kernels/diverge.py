@@ -1,13 +1,13 @@
 """Run workloads on a real GPU and on the virtual one, and show the first operator at which their allocations part.
 
-python -m benchmarks.diverge resnet50,precision=fp16,batch_size=8 [MORE...] [--save FILE]
+python -m benchmarks.kernels.diverge resnet50,precision=fp16,batch_size=8 [MORE...] [--save FILE]
 """
 
 import argparse
 from pathlib import Path
 
-from benchmarks.history import describe_difference, save_recordings
-from benchmarks.record import record_all
+from benchmarks.kernels.history import describe_difference, save_recordings
+from benchmarks.kernels.record import record_all
 from memplan.cards.local_gpu import find_local_gpu
 from memplan.child import Child
 from memplan.child.process import VIRTUAL_GPU_VARIABLES
@@ -20,13 +20,15 @@ def main() -> None:
     options = parser.parse_args()
     gpu = find_local_gpu()
     if gpu is None:
-        raise SystemExit("This needs a GPU. `python -m benchmarks.compare` works from recordings.")
+        raise SystemExit("This needs a GPU. `python -m benchmarks.kernels.compare` works from recordings.")
     recorded = record_all(options.workloads)
     if options.save:
         save_recordings(options.save, recorded, gpu.name)
     with Child(VIRTUAL_GPU_VARIABLES) as child:
         for name, real in recorded.items():
-            virtual = child.call("benchmarks.compare:virtual_history", name, gpu.architecture.name, timeout_s=600)
+            virtual = child.call(
+                "benchmarks.kernels.compare:virtual_history", name, gpu.architecture.name, timeout_s=600
+            )
             print(describe_difference(name, real, virtual) or f"{name}: identical", flush=True)
 
 

@@ -1,6 +1,6 @@
 """What PyTorch's MemTracker and torchinfo predict for the measured rows. It adds the rows that `rivals.json` lacks.
 
-    pip install torchinfo && python -m benchmarks.rivals
+    pip install torchinfo && python -m benchmarks.accuracy.rivals
 
 Like memplan they get no GPU, so they run on fake CPU tensors, under autocast where the row has it.
 For a search they are asked about the batch that failed.
@@ -18,7 +18,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from benchmarks.rows import RIVALS_FILE, Row, load_rows
+from benchmarks.accuracy.rows import RIVALS_FILE, Row, load_rows
 from memplan import Workload
 from memplan.jobs import Job, build_job
 from memplan.jobs.job import WEIGHT_DTYPES

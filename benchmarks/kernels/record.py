@@ -1,6 +1,6 @@
 """Record the cases on a real GPU, for the tests and for `compare`.
 
-python -m benchmarks.record [PATTERN] [--output FILE]
+python -m benchmarks.kernels.record [PATTERN] [--output FILE]
 """
 
 import argparse
@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from benchmarks import cases
-from benchmarks.history import RECORDINGS, Event, comparable, save_recordings
+from benchmarks.kernels import cases
+from benchmarks.kernels.history import RECORDINGS, Event, comparable, save_recordings
 
 _ALLOCATING_HELPERS = re.compile(r"empty|empty_strided|empty_like|resize_")
 # The size of these workspaces is cuDNN's choice, and is tested apart.

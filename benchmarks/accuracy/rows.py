@@ -8,8 +8,8 @@ from typing import Any
 
 from memplan import Command, Workload
 
-ROOT = Path(__file__).parents[1]
-FOLDER = ROOT / "benchmarks" / "measurements"
+ROOT = Path(__file__).parents[2]
+FOLDER = Path(__file__).with_name("measurements")
 RIVALS_FILE = FOLDER / "rivals.json"
 _DEFAULTS = {field.name: field.default for field in fields(Workload)}
 
@@ -52,7 +52,7 @@ class Row:
     @property
     def name(self) -> str:
         if "command" in self.figures:
-            return " ".join(self["command"]).removeprefix("benchmarks/")
+            return " ".join(self["command"]).removeprefix("benchmarks/accuracy/")
         words = [Path(self["model"]).name]
         for key, value in self._settings().items():
             text = "x".join(map(str, value)) if key == "input_shape" else value

@@ -12,9 +12,9 @@ import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.plot import write_plot
-from benchmarks.rows import ROOT, load_rows
-from benchmarks.scores import limits_table, peaks_table, rivals_table, score, worst_table
+from benchmarks.accuracy.plot import write_plot
+from benchmarks.accuracy.rows import ROOT, load_rows
+from benchmarks.accuracy.scores import limits_table, peaks_table, rivals_table, score, worst_table
 
 _PAGE = ROOT / "docs" / "accuracy.md"
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from itertools import accumulate, groupby
 from pathlib import Path
 
-RECORDINGS = Path(__file__).parents[1] / "tests" / "data" / "kernels.json.gz"
+RECORDINGS = Path(__file__).parents[2] / "tests" / "data" / "kernels.json.gz"
 SMALLEST_BYTES = 300_000
 
 Event = tuple[int, str]

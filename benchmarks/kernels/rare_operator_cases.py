@@ -11,7 +11,7 @@ from torch import Tensor, fft, linalg, nn
 from torch.distributions import Categorical
 from torch.nn.utils import parametrizations
 
-from benchmarks.operator_cases import indices, values
+from benchmarks.kernels.operator_cases import indices, values
 
 _matrix, _totals = partial(values, 2000, 512), partial(torch.zeros, 500, 512, device="cuda")
 _complex, _mask = partial(values, dtype=torch.complex64), partial(torch.ones, dtype=torch.bool, device="cuda")

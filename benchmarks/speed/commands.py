@@ -1,6 +1,6 @@
 """Time and host memory of commands, against a bare import of torch and torchvision in the same run.
 
-python -m benchmarks.speed [ROUNDS]
+python -m benchmarks.speed.commands [ROUNDS]
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """Ask for an estimate of every torchvision classifier and of a seeded sample of timm's models.
 
-python -m benchmarks.model_zoo [--timm N]
+python -m benchmarks.accuracy.model_zoo [--timm N]
 """
 
 import argparse

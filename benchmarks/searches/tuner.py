@@ -1,6 +1,6 @@
 """`memplan.fit(probe=True)` beside Lightning's Tuner, on a real GPU under an allocator cap.
 
-    python -m benchmarks.tuner --jobs 4 --output tuner.jsonl
+    python -m benchmarks.searches.tuner --jobs 4 --output tuner.jsonl
 
 Each tool answers each workload in a fresh process, and `seconds` is that whole process, imports included.
 The two runs of a workload start one after the other, so they meet the same load. memplan's cache is off.
@@ -54,7 +54,7 @@ def ask_memplan(workload: Workload, cap_bytes: int) -> Row:
 def ask_here(tool: str, case: str) -> Row:
     if tool == "memplan":
         return ask_memplan(*CASES[case])
-    from benchmarks.lightning_search import ask_tuner
+    from benchmarks.searches.lightning_search import ask_tuner
 
     return ask_tuner(*CASES[case])
 
@@ -66,7 +66,7 @@ def ask_in_process(tool: str, case: str, deadline: float, threads: int) -> Row:
     if started >= deadline:
         return row | {"error": "no time was left to start it"}
     process = subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.tuner", "--one", tool, case],
+        [sys.executable, "-m", "benchmarks.searches.tuner", "--one", tool, case],
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -119,7 +119,9 @@ def main() -> None:
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     deadline, threads = time.monotonic() + options.time_limit, max(1, (os.cpu_count() or 1) // options.jobs)
     # Or the first runs would pay for reading the libraries from disk.
-    subprocess.run([sys.executable, "-c", "import benchmarks.lightning_search, torchvision, timm"], check=False)
+    subprocess.run(
+        [sys.executable, "-c", "import benchmarks.searches.lightning_search, torchvision, timm"], check=False
+    )
     rows = []
     with options.output.open("w") as output, ThreadPoolExecutor(options.jobs) as pool:
         runs = [pool.submit(ask_in_process, tool, case, deadline, threads) for case in options.cases for tool in TOOLS]

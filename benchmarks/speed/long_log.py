@@ -1,4 +1,4 @@
-"""Time and memory of `memplan explain` on a 500 MB log. Run: python -m benchmarks.long_log"""
+"""Time and memory of `memplan explain` on a 500 MB log. Run: python -m benchmarks.speed.long_log"""
 
 import resource
 import subprocess

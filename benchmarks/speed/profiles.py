@@ -1,6 +1,6 @@
 """How `check` scales with the number of entries, and how long a matrix takes, with no cache.
 
-python -m benchmarks.profiles [check] [matrix]
+python -m benchmarks.speed.profiles [check] [matrix]
 """
 
 import json

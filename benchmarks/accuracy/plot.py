@@ -7,7 +7,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import FormatStrFormatter, NullFormatter
 
-from benchmarks.scores import Score, rival_bytes
+from benchmarks.accuracy.scores import Score, rival_bytes
 from gpu_catalog import GIB
 
 _STYLES: dict[str, dict[str, Any]] = {

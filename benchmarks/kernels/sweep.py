@@ -1,6 +1,6 @@
 """Measure cuDNN's workspace for seeded convolutions of every shape class, and say how well the rules match.
 
-python -m benchmarks.sweep [--count N] [--first-layers] [--save FILE]
+python -m benchmarks.kernels.sweep [--count N] [--first-layers] [--save FILE]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Run the batch that memplan recommends with no GPU for 300 steps on a real one, under the same cap.
 
-python -m benchmarks.long_runs [--jobs N] [--output FILE]
+python -m benchmarks.searches.long_runs [--jobs N] [--output FILE]
 """
 
 import argparse

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from benchmarks import operator_cases, rare_operator_cases
+from benchmarks.kernels import operator_cases, rare_operator_cases
 from memplan import Workload
 from memplan.jobs.step import Loop, job_for
 

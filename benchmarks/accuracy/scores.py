@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tabulate import tabulate
 
 import memplan
-from benchmarks.rows import RIVALS_FILE, Row
+from benchmarks.accuracy.rows import RIVALS_FILE, Row
 
 RIVALS = ("MemTracker", "torchinfo")
 _FIGURES = {"allocated": "peak_allocated_bytes", "reserved": "peak_reserved_bytes"}

@@ -1,6 +1,6 @@
 """Run the recorded cases on the virtual GPU, and show where their allocations first part from the real ones.
 
-python -m benchmarks.compare [PATTERN]
+python -m benchmarks.kernels.compare [PATTERN]
 """
 
 import argparse
@@ -8,8 +8,8 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks import cases
-from benchmarks.history import RECORDINGS, Event, comparable, describe_difference, load_recordings
+from benchmarks.kernels import cases
+from benchmarks.kernels.history import RECORDINGS, Event, comparable, describe_difference, load_recordings
 from gpu_catalog import Architecture, load_catalog
 from memplan.kernels import ConvolutionWorkspace
 from memplan.virtual.gpu import VirtualGpu

@@ -1,0 +1,1 @@
+"""The time and host memory that commands take."""
