@@ -1,6 +1,5 @@
 """Reads a catalog file: TOML with one table for each card."""
 
-import codecs
 import difflib
 import re
 import tomllib
@@ -12,6 +11,7 @@ from typing import Any
 from gpu_catalog.architecture import Architecture
 from gpu_catalog.card import Card, CatalogError, Evidence
 from gpu_catalog.sizes import MIB, parse_bytes
+from gpu_catalog.text import ESCAPES_AS_WINDOWS_1252, decode
 
 FORMAT_VERSION = 1
 LARGEST_FILE_BYTES = MIB
@@ -45,19 +45,11 @@ def read_text(path: Path) -> str:
     if len(data) > LARGEST_FILE_BYTES:
         raise CatalogError(f"{path} is larger than the {LARGEST_FILE_BYTES // MIB} MiB that a catalog may be.")
     try:
-        tomllib.loads(text := re.sub(r"\r\n?", "\n", _decode(data)))
+        text = re.sub(r"\r\n?", "\n", decode(data)).translate(ESCAPES_AS_WINDOWS_1252)
+        tomllib.loads(text)
         return text
     except (ValueError, RecursionError) as error:
         raise CatalogError(f"{path} is not valid TOML: {error}.") from None
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return data.decode("cp1252")
 
 
 def _card(card_id: str, table: Any, known: Card | None) -> Card:

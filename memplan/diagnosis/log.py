@@ -31,7 +31,9 @@ class DamagedLogError(BadInputError):
 
 
 def read_blocks(stream: BufferedReader, name: str) -> Iterator[bytes]:
-    """The messages are ASCII, so dropping zero bytes reads UTF-16 too, even where it was appended to a UTF-8 file."""
+    """A log has no one encoding to decode it by: programs append UTF-8 and UTF-16 to the same file, and rotation leaves
+    runs of zeros. The messages are ASCII, so they are looked for in the bytes that are not zero.
+    """
     start = stream.peek(8)
     for magic, complaint in _NOT_LOGS.items():
         if start.startswith(magic):

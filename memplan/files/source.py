@@ -1,6 +1,5 @@
 """A text file as it was saved, so that an edit keeps its encoding and its line endings."""
 
-import codecs
 import re
 from bisect import bisect_left
 from collections.abc import Mapping
@@ -9,18 +8,11 @@ from pathlib import Path
 from typing import Self
 
 from gpu_catalog import MIB
+from gpu_catalog.text import decode, encode_like
 from memplan.errors import BadInputError
 from memplan.files.location import Location, Spot
 
 LARGEST_FILE_BYTES = 4 * MIB
-# UTF-32 comes first because its mark starts with that of UTF-16.
-_ENCODINGS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-    b"": "utf-8",
-}
 
 
 class Source:
@@ -28,17 +20,14 @@ class Source:
 
     def __init__(self, path: Path, data: bytes) -> None:
         self.path = path
-        self._mark = next(mark for mark in _ENCODINGS if data.startswith(mark))
-        self._encoding = _ENCODINGS[self._mark]
-        # A byte of some other code page can only be in a comment or a name, and passes through as it is.
-        self._errors = "surrogateescape" if self._encoding == "utf-8" else "surrogatepass"
+        self._data = data
         try:
-            self._saved = data.removeprefix(self._mark).decode(self._encoding, self._errors)
+            self._saved = decode(data)
         except UnicodeDecodeError as error:
-            raise BadInputError(f"{path} is not valid {self._encoding.upper()}: {error.reason}.") from None
+            raise BadInputError(f"{path} is not valid {error.encoding.upper()}: {error.reason}.") from None
         self.text = re.sub(r"\r\n?", "\n", self._saved)
         if "\0" in self.text:
-            raise self.error(self.text.index("\0"), "this is not text, or it is UTF-16 with no byte order mark")
+            raise self.error(self.text.index("\0"), "this is not text: it has a zero byte")
 
     @classmethod
     def read(cls, path: Path, largest_bytes: int = LARGEST_FILE_BYTES) -> Self:
@@ -67,7 +56,7 @@ class Source:
             if start >= done:
                 parts += [self._saved[done:start], replacements[spot].replace("\n", newline)]
                 done = end
-        return self._mark + "".join([*parts, self._saved[done:]]).encode(self._encoding, self._errors)
+        return encode_like(self._data, "".join([*parts, self._saved[done:]]))
 
     @cached_property
     def _line_ends(self) -> list[int]:

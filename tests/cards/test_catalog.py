@@ -71,7 +71,7 @@ def test_bad_sizes(text):
         parse_bytes(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_user_adds_a_card_however_the_file_is_saved(own_file, encoding, newline):
     own_file.write_text(OWN_CARD, encoding=encoding, newline=newline)

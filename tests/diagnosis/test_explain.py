@@ -208,6 +208,10 @@ def test_a_mangled_message_never_crashes(noise, start, end):
     [
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
+        lambda text: text.encode("utf-32"),
+        lambda text: b"odd" + text.encode("utf-16"),
+        lambda text: "earlier\n".encode("utf-16") + text.encode(),
+        lambda text: bytes(100_000) + text.encode(),
         lambda text: b"caf\xe9 " + text.encode("utf-8-sig"),
         lambda text: text.replace(" ", "\xa0").encode(),
         lambda text: text.replace("GiB", "\x1b[1;31mGiB\x1b[0m").encode(),
