@@ -11,7 +11,7 @@ from memplan.errors import BadInputError
 from memplan.files.source import Source
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.invocation import Changes, Invocation
-from memplan.profiles.json_tree import skip_gap
+from memplan.profiles.tree import skip_gap
 
 
 class Format(NamedTuple):

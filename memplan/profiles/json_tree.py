@@ -1,97 +1,72 @@
 """Parses JSON as people write it, with comments and trailing commas. The standard parser gives no offsets."""
 
 import json
-import re
-from collections.abc import Iterator
+from typing import Any
+
+from lark import Lark, Token, UnexpectedInput
 
 from memplan.errors import BadInputError
-from memplan.files.location import Location
 from memplan.files.source import Source
-from memplan.profiles.tree import DEEPEST_NESTING, Node
+from memplan.profiles.tree import DEEPEST_NESTING, GAP, Node
 
-_GAP = re.compile(r"(?:\s+|(?://|#)[^\n]*|/\*.*?\*/)*+", re.DOTALL)
-_STRING = re.compile(r'"(?:[^"\\\n]|\\.)*+"')
-_NUMBER = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|Infinity|NaN)")
-_CONSTANTS = {"true": True, "false": False, "null": None}
+_GRAMMAR = r"""
+?value: object | array | STRING | NUMBER | CONSTANT
+object: "{" (pair ",")* pair? "}"
+array: "[" (value ",")* value? "]"
+pair: STRING ":" value
+
+STRING: /"(?:[^"\\\n]|\\.)*+"/
+NUMBER: /[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|Infinity|NaN)/
+CONSTANT: "true" | "false" | "null"
+"""
+_PARSER = Lark(f"{_GRAMMAR}%ignore /{GAP}/", start="value", parser="lalr", lexer="basic", keep_all_tokens=True)
+# By the first of these tokens that the parser would have accepted.
+_EXPECTED = {
+    "NUMBER": "a JSON value",
+    "STRING": "text in straight double quotes, on one line",
+    "COLON": "a colon",
+    "RBRACE": "a comma or }",
+    "RSQB": "a comma or ]",
+}
 
 
 def parse_json(source: Source) -> Node:
-    return _Parser(source).document()
+    parser, depth = _PARSER.parse_interactive(source.text), 0
+    try:
+        for token in parser.iter_parse():
+            depth -= token.value in ("]", "}")
+            if depth > DEEPEST_NESTING:
+                raise source.error(token.start_pos or 0, f"values are nested more than {DEEPEST_NESTING} deep")
+            depth += token.value in ("[", "{")
+        return _node(source, parser.feed_token(Token("$END", "", len(source.text))))
+    except UnexpectedInput as error:
+        raise _unexpected(source, error.pos_in_stream or 0, parser.accepts()) from None
 
 
-def skip_gap(text: str, offset: int) -> int:
-    """The offset of the next character that is neither space nor comment."""
-    gap = _GAP.match(text, offset)
-    assert gap is not None
-    return gap.end()
+def _node(source: Source, parsed: Any, key: Any = None) -> Node:
+    parts: list[Any] = [parsed] if isinstance(parsed, Token) else parsed.children
+    members = parts[1:-1:2]  # within the brackets, and between the commas
+    value: dict[str, Node] | list[Node] | str | bool | None
+    if parts[0] == "[":
+        value = [_node(source, member) for member in members]
+    elif parts[0] == "{":
+        pairs = (member.children for member in members)
+        value = {_literal(source, name): _node(source, child, name) for name, _, child in pairs}
+    else:
+        value = str(parsed) if parsed.type == "NUMBER" else _literal(source, parsed)
+    return Node(value, source.locate((key or parts[0]).start_pos), parts[0].start_pos, parts[-1].end_pos)
 
 
-class _Parser:
-    def __init__(self, source: Source) -> None:
-        self._source, self._text, self._at = source, source.text, 0
+def _literal(source: Source, token: Any) -> Any:
+    try:
+        return json.loads(token, strict=False)
+    except ValueError:
+        raise source.error(token.start_pos, r"a backslash in text must be written twice, as \\") from None
 
-    def document(self) -> Node:
-        root = self._value(0, None)
-        if self._peek():
-            raise self._expected("the end of the file")
-        return root
 
-    def _value(self, depth: int, key_location: Location | None) -> Node:
-        first, start = self._peek(), self._at
-        if depth > DEEPEST_NESTING:
-            raise self._source.error(start, f"values are nested more than {DEEPEST_NESTING} deep")
-        value: dict[str, Node] | list[Node] | str | bool | None
-        if first == "[":
-            value = [self._value(depth + 1, None) for _ in self._members("]")]
-        elif first == "{":
-            value = dict(self._pair(depth + 1) for _ in self._members("}"))
-        else:
-            value = self._string() if first == '"' else self._literal()
-        return Node(value, key_location or self._source.locate(start), start, self._at)
-
-    def _members(self, closer: str) -> Iterator[None]:
-        """Yields each time that a member is next to be read."""
-        self._at += 1
-        while self._peek() != closer:
-            yield
-            if self._peek() == ",":
-                self._at += 1
-            elif self._peek() != closer:
-                raise self._expected(f"a comma or {closer}")
-        self._at += 1
-
-    def _pair(self, depth: int) -> tuple[str, Node]:
-        location, key = self._source.locate(self._at), self._string()
-        if self._peek() != ":":
-            raise self._expected("a colon")
-        self._at += 1
-        return key, self._value(depth, location)
-
-    def _string(self) -> str:
-        match = _STRING.match(self._text, self._at)
-        if match is None:
-            raise self._expected("text in straight double quotes, on one line")
-        try:
-            text: str = json.loads(match[0], strict=False)
-        except ValueError:
-            raise self._source.error(self._at, r"a backslash in text must be written twice, as \\") from None
-        self._at = match.end()
-        return text
-
-    def _literal(self) -> str | bool | None:
-        if number := _NUMBER.match(self._text, self._at):
-            self._at = number.end()
-            return number[0]
-        for spelling, constant in _CONSTANTS.items():
-            if self._text.startswith(spelling, self._at):
-                self._at += len(spelling)
-                return constant
-        raise self._expected("a JSON value")
-
-    def _peek(self) -> str:
-        self._at = skip_gap(self._text, self._at)
-        return self._text[self._at : self._at + 1]
-
-    def _expected(self, what: str) -> BadInputError:
-        found = self._text[self._at : self._at + 20].partition("\n")[0]
-        return self._source.error(self._at, f"expected {what}, but {f'found {found!r}' if found else 'the file ends'}")
+def _unexpected(source: Source, offset: int, accepted: set[str]) -> BadInputError:
+    found = source.text[offset : offset + 20].partition("\n")[0]
+    if found.startswith('"'):  # it is meant as text, so the fault is in how it ends
+        accepted.discard("NUMBER")
+    expected = next((words for name, words in _EXPECTED.items() if name in accepted), "the end of the file")
+    return source.error(offset, f"expected {expected}, but {f'found {found!r}' if found else 'the file ends'}")

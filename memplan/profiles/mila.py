@@ -12,9 +12,9 @@ from memplan.files.source import Source
 from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.flags import Meaning, is_harmless, meaning_of
 from memplan.profiles.invocation import MOST_RUNS, Argument, Changes, Invocation, Word
-from memplan.profiles.json_tree import parse_json, skip_gap
+from memplan.profiles.json_tree import parse_json
 from memplan.profiles.launchers import find_launch
-from memplan.profiles.tree import Node
+from memplan.profiles.tree import Node, skip_gap
 
 # By the folder of the suite's program, since a profile in fp32 need not mention the switch.
 _FP16_FLAGS = {"image_classification/scaling/": "--fp16 1"}

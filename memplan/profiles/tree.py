@@ -1,10 +1,13 @@
 """JSON or YAML, with the place of every value."""
 
+import re
 from dataclasses import dataclass, field
 
 from memplan.files.location import Location
 
 DEEPEST_NESTING = 32
+GAP = r"(?:\s+|(?:\/\/|#)[^\n]*|\/\*[\s\S]*?\*\/)++"
+"""Space and comments. The slashes are escaped for the grammar of JSON."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,3 +32,9 @@ class Node:
     def get(self, key: str) -> "Node":
         found = self.value.get(key) if isinstance(self.value, dict) else None
         return found or Node(None, self.location)
+
+
+def skip_gap(text: str, offset: int) -> int:
+    """The offset of the next character that is neither space nor comment."""
+    gap = re.compile(GAP).match(text, offset)
+    return gap.end() if gap else offset

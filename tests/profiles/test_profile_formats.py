@@ -2,13 +2,16 @@
 
 import json
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from memplan import BadInputError
+from memplan.files.location import Spot
 from memplan.files.source import LARGEST_FILE_BYTES, Source
+from memplan.profiles.json_tree import parse_json
 from tests.support.profile_samples import entry, read, summary
 
 SAMPLES = {
@@ -19,11 +22,27 @@ SAMPLES = {
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_encodings_and_line_endings(name, encoding, newline):
     (found,) = read(name, SAMPLES[name].replace("\n", newline).encode(encoding))
     assert (found.workload.model, found.batch_size, found.run.location.line) == ("alexnet", 48, 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_an_edit_keeps_the_mark_the_byte_order_and_the_line_endings(encoding, mark):
+    source = Source(Path("p.sh"), f"{mark}# é😀\r\nB=48\n# 浪\r".encode(encoding))
+    assert source.text == "# é😀\nB=48\n# 浪\n"
+    assert source.edited({Spot(7, 9): "8"}) == f"{mark}# é😀\r\nB=8\n# 浪\r".encode(encoding)
+
+
+@given(st.sampled_from([b"", b"\xef\xbb\xbf"]), st.binary().map(lambda data: data.replace(b"\0", b"")))
+def test_an_edit_keeps_the_bytes_of_any_code_page(mark, noise):
+    source = Source(Path("p.sh"), mark + "é ".encode() + noise + b" B=48")
+    end = len(source.text)
+    assert source.text.startswith("é ")
+    assert source.edited({Spot(end - 2, end): "8"}) == mark + "é ".encode() + noise + b" B=8"
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -41,7 +60,17 @@ def test_with_no_suffix_the_content_tells_the_format(name):
         ("p.json", '{"name": "a"}', "a list of entries"),
         ("p.json", "[" * 100_000, "nested more than 32"),
         ("p.json", json.dumps([entry("a", **{f"x{n}": [1, 2] for n in range(40)})]), "over 20,000 runs"),
-        ("p.json", "[1]".encode("utf-16-le"), "UTF-16 with no byte order mark"),
+        ("p.json", b"[\n1]\0", "p.json:2: this is not text"),
+        ("p.json", "[1]".encode("utf-16")[:-1], "p.json is not valid UTF-16"),
+        ("p.json", "[1\n2]", "p.json:2: expected a comma or ], but found '2]'"),
+        ("p.json", "[1,\n,]", "p.json:2: expected a JSON value"),
+        ("p.json", "[\nTrue]", "p.json:2: expected a JSON value, but found 'True]'"),
+        ("p.json", "[{\n'a': 1}]", "p.json:2: expected text in straight double quotes"),
+        ("p.json", '[\n"a\nb"]', "p.json:2: expected text in straight double quotes, on one line"),
+        ("p.json", '[{"a"\n1}]', "p.json:2: expected a colon"),
+        ("p.json", '[\n"C:\\data"]', "p.json:2: a backslash in text must be written twice"),
+        ("p.json", "[{}]\n,", "p.json:2: expected the end of the file"),
+        ("p.json", "[\n/* never closed ]", "p.json:2: expected a JSON value"),
         ("p.yaml", "a:\n  argv: [\n", "p.yaml:3: not valid YAML"),
         ("p.yaml", "a: " + "[" * 1000, "nested more than 32"),
         ("p.yaml", "a: !!python/object/apply:os.system [x]", "does not read the YAML tag"),
@@ -86,6 +115,63 @@ def test_damage_is_read_or_refused_but_never_crashes(name, data):
     noise = data.draw(st.text("\"'[]{}()$&*!:,#\\\n =-a1", max_size=4))
     with suppress(BadInputError):
         assert read(name, text[:start] + noise + text[start + data.draw(st.integers(0, 5)) :])
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.text('"\\/*#,]}'),
+    lambda values: st.lists(values, max_size=4) | st.dictionaries(st.text(max_size=4), values, max_size=4),
+    max_leaves=20,
+)
+
+
+def tree_of(text):
+    return parse_json(Source(Path("p.json"), text.encode()))
+
+
+def plain(node):
+    if isinstance(node.value, dict):
+        return {key: plain(child) for key, child in node.value.items()}
+    return [plain(child) for child in node.value] if isinstance(node.value, list) else node.value
+
+
+def by_the_standard_parser(text):
+    return json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
+
+
+@given(JSON_VALUES, st.sampled_from([None, 0, 2, "\t"]), st.booleans())
+def test_json_reads_as_the_standard_parser_does_and_each_value_knows_its_place(value, indent, ensure_ascii):
+    text = json.dumps(value, indent=indent, ensure_ascii=ensure_ascii)
+    pending = [tree_of(text)]
+    assert plain(pending[0]) == by_the_standard_parser(text)
+    while pending:
+        node = pending.pop()
+        written = text[node.start : node.end]
+        assert written == written.strip() and by_the_standard_parser(written) == plain(node)
+        assert node.location.line == text.count("\n", 0, node.start) + 1
+        if isinstance(node.value, dict | list):
+            pending += node.value.values() if isinstance(node.value, dict) else node.value
+
+
+@given(JSON_VALUES, st.sampled_from(["\n", ' // "a", ]\n', " # {\n", " /* ,\n*/ ", "\xa0"]))
+def test_comments_and_trailing_commas_change_no_json_value(value, gap):
+    text = json.dumps([value], indent=0)
+    loose = text.replace("\n]", ",\n]").replace("\n}", ",\n}").replace("\n", gap)
+    assert plain(tree_of(gap + loose + gap)) == by_the_standard_parser(text)
+
+
+def test_json_numbers_are_kept_as_they_were_typed():
+    numbers = ["+1", ".5", "1.", "007", "1e+5", "NaN", "-Infinity"]
+    assert plain(tree_of(f"[{','.join(numbers)}]")) == numbers
+
+
+def test_a_json_member_is_on_the_line_of_its_key():
+    assert tree_of('{\n"a":\n\n1}').get("a").location.line == 2
+
+
+def test_json_may_be_nested_32_deep_and_no_more():
+    assert tree_of("[" * 32 + "1" + "]" * 32).end == 65
+    with pytest.raises(BadInputError, match="nested more than 32"):
+        tree_of("[" * 33 + "1" + "]" * 33)
 
 
 def test_json_lists_make_a_run_each_unless_they_cannot_matter():
