@@ -1,17 +1,25 @@
 """What the first release wrote, read and offered still works. Nothing in `data/schema-1` is ever regenerated."""
 
+import dataclasses
 import inspect
 import json
 import pkgutil
+import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import typer
 
-from memplan.cli.profile import app
+import memplan
+from gpu_catalog import GIB, CatalogError
+from memplan.cli import app
+from memplan.testing import assert_fits
 
 STORED = Path(__file__).parent / "data" / "schema-1"
 INTERFACE = json.loads((STORED / "interface.json").read_text())
+# Read off the first release too, and never regenerated either.
+DETAILS = json.loads(STORED.with_name("schema-1-details.json").read_text())
 SMALL = "resnet18 --input-shape 3,32,32 --gpu t4"
 
 
@@ -46,6 +54,7 @@ def test_every_json_key_is_still_there(cli, command):
     name = command.removeprefix("profile ").split()[0]
     promised, today = json.loads((STORED / f"{name}.json").read_text()), json.loads(cli(f"{command} --json").stdout)
     assert shape_of(promised) - shape_of(today) == set()
+    assert (today["schema"], today.get("verdict")) == (promised["schema"], promised.get("verdict"))
 
 
 def test_a_stored_config_catalog_and_baseline_open_whole(cli):
@@ -59,14 +68,17 @@ def test_a_stored_config_catalog_and_baseline_open_whole(cli):
         assert new["gpu"] != "lab-card" or new["available_bytes"] == old["available_bytes"]
 
 
-@pytest.mark.parametrize(("name", "flags"), INTERFACE["flags"].items(), ids=list(INTERFACE["flags"]))
-def test_every_flag_is_still_taken_and_in_the_help(cli, name, flags):
+def parameters_of(name):
     command = typer.main.get_command(app)
     for word in name.split():
         command = command.commands[word]
-    taken = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
+    return {flag: parameter for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
+
+
+@pytest.mark.parametrize(("name", "flags"), INTERFACE["flags"].items(), ids=list(INTERFACE["flags"]))
+def test_every_flag_is_still_taken_and_in_the_help(cli, name, flags):
     text = cli(f"{name} --help").stdout
-    assert set(flags.split()) <= taken & set(text.replace(",", " ").split())
+    assert set(flags.split()) <= parameters_of(name).keys() & set(text.replace(",", " ").split())
     assert "None" not in text and "<" not in text
 
 
@@ -76,3 +88,63 @@ def test_every_python_name_still_takes_its_arguments_in_their_order(name, parame
     today = inspect.signature(found).parameters if promised else {}
     positional = [key for key, parameter in today.items() if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
     assert set(promised) <= set(today) and positional[: len(promised)] == promised[: len(positional)]
+
+
+@pytest.mark.parametrize("name", DETAILS["flag_defaults"])
+def test_every_flag_keeps_its_default(name):
+    promised, today = DETAILS["flag_defaults"][name], parameters_of(name)
+    assert {flag: today[flag].default for flag in promised if not today[flag].required} == promised
+
+
+@pytest.mark.parametrize("name", DETAILS["signatures"])
+def test_every_argument_keeps_its_kind_and_default_and_no_new_one_is_required(name):
+    promised, today = DETAILS["signatures"][name], inspect.signature(pkgutil.resolve_name(name)).parameters
+    kinds = {key: parameter.kind.name.lower() for key, parameter in today.items()}
+    defaults = {key: parameter.default for key, parameter in today.items() if parameter.default is not parameter.empty}
+    described = {key: kinds[key] + (f" = {json.dumps(defaults[key])}" if key in defaults else "") for key in promised}
+    assert described == promised
+    assert [key for key in today.keys() - promised.keys() - defaults.keys() if not kinds[key].startswith("var_")] == []
+
+
+@pytest.mark.parametrize("name", DETAILS["attributes"])
+def test_every_class_keeps_its_attributes_and_methods(name):
+    found = pkgutil.resolve_name(name)
+    fields = [field.name for field in dataclasses.fields(found)] if dataclasses.is_dataclass(found) else []
+    assert set(DETAILS["attributes"][name].split()) - {*dir(found), *fields} == set()
+
+
+def test_constants_and_the_members_of_enums_keep_their_values():
+    assert {name: pkgutil.resolve_name(name) for name in DETAILS["values"]} == DETAILS["values"]
+
+
+def test_every_name_is_still_exported():
+    names = [name.split(":") for name in INTERFACE["python"] if not name.startswith("memplan.testing")]
+    assert [name for module, name in names if name not in pkgutil.resolve_name(module).__all__] == []
+
+
+def test_bad_input_is_still_a_value_error():
+    assert issubclass(memplan.BadInputError, ValueError) and issubclass(CatalogError, ValueError)
+
+
+WORKLOAD = memplan.Workload("resnet18", input_shape=(3, 32, 32))
+PROGRAM = [sys.executable, "-c", "import torch; torch.nn.Linear(8, 8).cuda()(torch.ones(8).cuda()).sum().backward()"]
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [
+        partial(memplan.fewest_gpus, WORKLOAD, 8),
+        partial(memplan.run, PROGRAM),
+        partial(assert_fits, WORKLOAD, batch_size=8),
+        partial(assert_fits, PROGRAM),
+    ],
+    ids=["fewest_gpus", "run", "assert_fits-workload", "assert_fits-program"],
+)
+def test_the_options_of_estimate_are_still_passed_on(ask):
+    """No signature shows these, since they go through `**options`."""
+    options = {"margin": 0.25, "layers": True, "probe": False, "probe_timeout": 60, "on_progress": print}
+    found = ask(gpu_mem="9GiB", reserve="1GiB", **options)
+    assert (found.capacity_bytes, found.available_bytes, found.margin) == (9 * GIB, 8 * GIB, 0.25)
+    assert found.layers or found.workload.command
+    with pytest.raises(memplan.BadInputError, match="lots"):
+        ask(gpu="t4", allocator_cap="lots")
