@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.kernels.history import first_difference, load_recordings, peak_bytes
-from gpu_catalog import MIB, Architecture
+from gpu_catalog import Architecture
 from memplan.child import Child
 from memplan.kernels import ConvolutionWorkspace
 
@@ -18,9 +18,23 @@ APPROXIMATE = re.compile(
     r"(embedding|long_sort|bce|l1|mse|group_norm|adaptive_max_pool|batch_norm-bf16)-|timm:(levit|beit)|whisper"
 )
 RECURRENT = re.compile(r"(lstm|gru|rnn)_")
-# Later releases of torch autocast rms_norm, and the recorded one does not. With too little work to fill the card, flash
-# attention splits the keys and takes up to some 40 MiB for it, which has no rule.
-NOT_FOLLOWED = re.compile(r"autocast_rms_norm|attention_head(192|256)-bf16-flash")
+# Later releases of torch autocast rms_norm, and the recorded one does not.
+NOT_FOLLOWED = re.compile(r"autocast_rms_norm")
+# Known faults, each as the share of the real peak that is predicted. One that is mended leaves this table.
+TOO_LOW = {
+    # For one layer of LSTM in fp16, the real peak has a part that grows with the sequence, which has no rule.
+    "lstm_one_layer-fp16-infer": 0.69,
+    "lstm_one_layer-fp16-train": 0.74,
+    "lstm_longer-fp16-infer": 0.49,
+    "lstm_longer-fp16-train": 0.59,
+    "lstm_batch_first-fp16-infer": 0.71,
+    "lstm_batch_first-fp16-train": 0.77,
+    # With too little work to fill the card, flash attention splits the keys and takes up to some 40 MiB for it.
+    "attention_head192-bf16-flash": 0.88,
+    "attention_head256-bf16-flash": 0.88,
+}
+# The most that these may be of the real peak.
+TOO_HIGH = {"rare_prod": 2.2, "rare_qr": 1.65, "rare_bce_weight": 1.65, "rare_renorm": 1.6, "rare_eigh3": 1.5}
 
 
 @pytest.fixture(scope="module")
@@ -32,14 +46,21 @@ def virtual():
 @pytest.mark.parametrize("name", [name for name in RECORDINGS if not NOT_FOLLOWED.match(name)])
 def test_the_virtual_gpu_allocates_what_the_real_one_did(virtual, name):
     real, found = RECORDINGS[name], virtual(name)
-    if RECURRENT.match(name):
-        assert peak_bytes(real) * 0.95 - 32 * MIB <= peak_bytes(found) <= peak_bytes(real) * 1.6 + 32 * MIB
+    share = peak_bytes(found) / peak_bytes(real)
+    if name in TOO_LOW:
+        assert share == pytest.approx(TOO_LOW[name], abs=0.01)
+    elif RECURRENT.match(name):
+        assert 0.94 <= share <= (1.6 if name.startswith("rnn_large") else 1.4)
     elif name.startswith("rare_"):
-        assert peak_bytes(real) * 0.93 <= peak_bytes(found) <= peak_bytes(real) * 2.2
+        assert 0.94 <= share <= TOO_HIGH.get(name, 1.35)
     elif APPROXIMATE.match(name):
-        assert peak_bytes(found) == pytest.approx(peak_bytes(real), rel=0.01)
+        assert share == pytest.approx(1, abs=0.01)
     else:
         assert first_difference(real, found) is None
+
+
+def test_all_recordings_are_here():
+    assert len(RECORDINGS) >= 842 and RECORDINGS.keys() >= {*TOO_LOW, *TOO_HIGH}
 
 
 def test_convolution_rules_match_most_of_a_recorded_sweep():
