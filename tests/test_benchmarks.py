@@ -1,6 +1,6 @@
 """The published figures are worked out correctly from rows that all load."""
 
-from benchmarks.accuracy.rows import Row, load_rows
+from benchmarks.accuracy.rows import ROOT, Row, load_rows
 from benchmarks.accuracy.scores import Score, limits_table, rival_bytes, score
 
 SEARCH = Row("limits", {"model": "resnet18", "cap_bytes": 2**30, "batch_fits": 100, "batch_fails": 104})
@@ -9,7 +9,12 @@ SEARCH = Row("limits", {"model": "resnet18", "cap_bytes": 2**30, "batch_fits": 1
 def test_every_row_is_a_workload_with_a_name_of_its_own():
     rows = load_rows()
     assert len({(row.set, row.name, row.workload) for row in rows}) == len(rows) > 200
-    assert rival_bytes().keys() <= {row.name for row in rows if row.is_plain}
+    assert len(rival_bytes()) >= 92 and rival_bytes().keys() <= {row.name for row in rows if row.is_plain}
+
+
+def test_every_script_that_a_row_names_is_there():
+    scripts = [ROOT / row["command"][0] for row in load_rows() if "command" in row.figures]
+    assert len(scripts) >= 9 and all(script.is_file() for script in scripts)
 
 
 def test_a_limit_within_the_bracket_has_no_error():
@@ -25,4 +30,4 @@ def test_unsafe_and_untold_searches_are_counted():
 
 def test_a_measured_row_is_predicted_closely():
     row = next(row for row in load_rows() if row.set == "peaks" and row["model"] == "resnet18")
-    assert abs(score(row).error("allocated")) < 5
+    assert abs(score(row).error("allocated")) < 0.5

@@ -118,6 +118,8 @@ def test_invariants(requests, alloc_conf, addresses, cap_bytes):
         elif request > 0 and (block := allocator.allocate(block_size(request))):
             assert size_of(block) >= request
             live.append(block)
+        elif request > 0:  # rounding up to segments or pages never adds as much as 40 MiB
+            assert allocator.reserved_bytes + request + 40 * MIB > cap_bytes, "refused, though there was room"
         blocks = sorted([*live, *allocator.small.blocks, *allocator.large.blocks], key=address_of)
         assert all(address_of(a) + size_of(a) <= address_of(b) for a, b in pairwise(blocks))
         assert sum(map(size_of, live)) == allocator.allocated_bytes <= allocator.reserved_bytes <= cap_bytes

@@ -104,6 +104,10 @@ def test_wordings_with_figures(message, mebibytes):
     assert figures_of(explain(message)) == expected
 
 
+def test_the_message_that_others_are_compared_with_is_read_whole():
+    assert figures_of(explain(OOM)) == pytest.approx(FULL_V100, rel=0.005)
+
+
 def test_every_wording_has_a_sample():
     samples = [sample.lower() for sample in (*WITHOUT_FIGURES, *WITH_FIGURES)]
     assert [wording.pattern for wording in ERROR_PATTERNS if not any(map(wording.regex.search, samples))] == []
@@ -322,7 +326,8 @@ def test_with_the_model_it_goes_on_to_fit(cli):
 
 def test_the_fit_keeps_to_the_room_that_the_log_shows(cli):
     crowded = torch_1_4(64 * MIB, 15.77 * GIB, 9 * MIB, 4 * GIB, 4 * GIB)
-    assert json.loads(cli("explain --model resnet18 --json", crowded).stdout)["fit"]["available_bytes"] < 5.1 * GIB
+    found = json.loads(cli("explain --model resnet18 --json", crowded).stdout)["fit"]
+    assert 4 * GIB < found["available_bytes"] < 5.1 * GIB and found["batch_size"] > 0
 
 
 def test_a_batch_that_was_seen_to_fail_is_never_said_to_fit(cli):

@@ -22,13 +22,14 @@ def replay(of, architecture="sm_90"):
 
 def test_a_convolution_does_without_a_workspace_that_does_not_fit():
     found = replay(trace([100 * MIB, CONVOLUTION], [0, 1, ~1]))
-    assert found.run(UNLIMITED).peak_allocated_bytes > 148 * MIB
+    assert 148 * MIB < found.run(UNLIMITED).peak_allocated_bytes <= 151 * MIB
     squeezed = found.run(120 * MIB)
     assert (squeezed.survived, squeezed.peak_allocated_bytes, squeezed.abandoned) == (True, 100 * MIB, {CONVOLUTION})
 
 
 def test_on_amd_cards_the_workspace_is_required():
-    assert not replay(trace([100 * MIB, CONVOLUTION], [0, 1, ~1]), "gfx90a").survives(120 * MIB)
+    found = replay(trace([100 * MIB, CONVOLUTION], [0, 1, ~1]), "gfx90a")
+    assert found.survives(160 * MIB) and not found.survives(120 * MIB)
 
 
 def test_the_blas_workspace_follows_the_architecture():

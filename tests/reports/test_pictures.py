@@ -131,7 +131,7 @@ def test_the_page_in_a_browser(cli, tmp_path, visit):
     step, batch = (set(page.locator(f"#{chart} svg text").all_text_contents()) for chart in ("step", "batch"))
     assert {"forward", "backward", "optimizer", "Activations", "Optimizer state", "t4", "14.56 GiB"} <= step
     assert {"Batch size", "t4"} <= batch and any(label.startswith("a10") for label in batch)
-    assert all(chart.bounding_box()["height"] > 250 for chart in page.locator("svg").all())
+    assert [chart.bounding_box()["height"] > 250 for chart in page.locator("svg").all()] == [True, True]
     assert page.locator("#tensors tbody tr").first.inner_text().split()[:4] == ["2.20", "GiB", "conv1", "float32[9000,"]
     assert "t4 has 14.56 GiB" in page.inner_text("#assumptions")
     page.set_viewport_size({"width": 400, "height": 800})
@@ -142,6 +142,7 @@ def test_the_page_of_a_fit_has_every_card(cli, tmp_path, visit):
     found = json.loads(cli(f"fit {MLP} --gpu a100-40gb,t4 --json --html", tmp_path / "page.html").stdout)
     page = visit(tmp_path / "page.html")
     assert f"batch {found['batch_size']}" in page.inner_text("header")
+    assert [row["gpu"] for row in found["results"]] == ["a100-40gb", "t4"]
     for row in found["results"]:
         assert f"{row['gpu']}, limit {row['max_batch_size']:,}" in page.text_content("#batch")
 
