@@ -101,6 +101,13 @@ def test_max_split_size_keeps_a_large_block_whole():
     assert allocator.allocate(120 * MIB) is not None
 
 
+@pytest.mark.parametrize("alloc_conf", [None, "expandable_segments:True"])
+@pytest.mark.parametrize(("cap_bytes", "blocks"), [(200 * MIB, 10), (200 * MIB - 1, 9)])
+def test_the_cap_can_be_filled_to_the_byte(alloc_conf, cap_bytes, blocks):
+    allocator = new_allocator(alloc_conf, cap_bytes)
+    assert sum(allocator.allocate(20 * MIB) is not None for _ in range(11)) == blocks
+
+
 @given(
     requests=st.lists(
         st.one_of(st.integers(1, 2 * MIB), st.integers(1, 90 * MIB), st.integers(-50, -1)), min_size=20, max_size=120
