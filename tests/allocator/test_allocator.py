@@ -108,13 +108,18 @@ def test_the_cap_can_be_filled_to_the_byte(alloc_conf, cap_bytes, blocks):
     assert sum(allocator.allocate(20 * MIB) is not None for _ in range(11)) == blocks
 
 
+def bytes_up_to(mebibytes):
+    """Drawn in MiB, since from a wide range Hypothesis mostly draws small numbers."""
+    return st.builds(lambda whole, less: whole * MIB - less, st.integers(1, mebibytes), st.integers(0, MIB - 1))
+
+
 @given(
     requests=st.lists(
-        st.one_of(st.integers(1, 2 * MIB), st.integers(1, 90 * MIB), st.integers(-50, -1)), min_size=20, max_size=120
+        st.one_of(st.integers(1, 2 * MIB), bytes_up_to(90), st.integers(-50, -1)), min_size=20, max_size=120
     ),
     alloc_conf=st.sampled_from([None, "expandable_segments:True", "max_split_size_mb:32"]),
     addresses=st.sampled_from([DriverAddresses, OldestFirst]),
-    cap_bytes=st.integers(0, 400 * MIB),
+    cap_bytes=bytes_up_to(400),
 )
 def test_invariants(requests, alloc_conf, addresses, cap_bytes):
     """A negative request frees one of the live blocks."""
