@@ -101,13 +101,25 @@ def test_max_split_size_keeps_a_large_block_whole():
     assert allocator.allocate(120 * MIB) is not None
 
 
+@pytest.mark.parametrize("alloc_conf", [None, "expandable_segments:True"])
+@pytest.mark.parametrize(("cap_bytes", "blocks"), [(200 * MIB, 10), (200 * MIB - 1, 9)])
+def test_the_cap_can_be_filled_to_the_byte(alloc_conf, cap_bytes, blocks):
+    allocator = new_allocator(alloc_conf, cap_bytes)
+    assert sum(allocator.allocate(20 * MIB) is not None for _ in range(11)) == blocks
+
+
+def bytes_up_to(mebibytes):
+    """Drawn in MiB, since from a wide range Hypothesis mostly draws small numbers."""
+    return st.builds(lambda whole, less: whole * MIB - less, st.integers(1, mebibytes), st.integers(0, MIB - 1))
+
+
 @given(
     requests=st.lists(
-        st.one_of(st.integers(1, 2 * MIB), st.integers(1, 90 * MIB), st.integers(-50, -1)), min_size=20, max_size=120
+        st.one_of(st.integers(1, 2 * MIB), bytes_up_to(90), st.integers(-50, -1)), min_size=20, max_size=120
     ),
     alloc_conf=st.sampled_from([None, "expandable_segments:True", "max_split_size_mb:32"]),
     addresses=st.sampled_from([DriverAddresses, OldestFirst]),
-    cap_bytes=st.integers(0, 400 * MIB),
+    cap_bytes=bytes_up_to(400),
 )
 def test_invariants(requests, alloc_conf, addresses, cap_bytes):
     """A negative request frees one of the live blocks."""
@@ -118,6 +130,8 @@ def test_invariants(requests, alloc_conf, addresses, cap_bytes):
         elif request > 0 and (block := allocator.allocate(block_size(request))):
             assert size_of(block) >= request
             live.append(block)
+        elif request > 0:  # rounding up to segments or pages never adds as much as 40 MiB
+            assert allocator.reserved_bytes + request + 40 * MIB > cap_bytes, "refused, though there was room"
         blocks = sorted([*live, *allocator.small.blocks, *allocator.large.blocks], key=address_of)
         assert all(address_of(a) + size_of(a) <= address_of(b) for a, b in pairwise(blocks))
         assert sum(map(size_of, live)) == allocator.allocated_bytes <= allocator.reserved_bytes <= cap_bytes
