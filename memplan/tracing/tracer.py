@@ -1,5 +1,6 @@
 """Traces a job, named or a program. It runs once, unless invented values leave a question that a second run answers."""
 
+from collections.abc import Callable
 from functools import partial
 
 from gpu_catalog import Card
@@ -8,16 +9,14 @@ from memplan.findings import Doubt, Note, Obstacle
 from memplan.records.attempt import Attempt
 from memplan.records.trace import Detail, Trace
 from memplan.records.workload import Workload
-from memplan.tracing.program import ProgramAttempts
 
 
 def trace_job(workload: Workload, batch_size: int, card: Card, detail: Detail) -> Trace:
-    command = workload.command
-    run = (
-        ProgramAttempts(command, batch_size, card)
-        if command
-        else partial(_in_worker, workload, batch_size, card, detail)
-    )
+    run: Callable[..., Attempt] = partial(_in_worker, workload, batch_size, card, detail)
+    if workload.command:
+        from memplan.tracing.program import ProgramAttempts  # which would slow down a cached answer
+
+        run = ProgramAttempts(workload.command, batch_size, card)
     attempt = run(invent_high=False)
     if not attempt.obstacles and (attempt.unsettled_counts or attempt.unsettled_branches):
         attempt = _reconcile(attempt, run(invent_high=True))

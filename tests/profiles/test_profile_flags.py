@@ -3,6 +3,7 @@
 import pytest
 
 from memplan import BadInputError
+from memplan.reports.wording import sentence, sentences
 from tests.support.profile_samples import read
 
 
@@ -56,7 +57,7 @@ def test_spellings_of_model_and_batch(flags):
         ("--img-size 384 --crop-size 176", "input_shape", (3, 384, 384)),
         ("--channels-last", "channels_last", True),
         ("--grad-checkpointing", "checkpointing", True),
-        ("--grad-accum-steps 8", "accumulate", 2),
+        ("--grad-accum-steps 8", "accumulate", 8),
         ("--test-only", "mode", "infer"),
         ("--gpus 4", "strategy", "ddp"),
         ("--strategy fsdp --devices 8", "gpus", 8),
@@ -103,13 +104,13 @@ def test_a_flag_sets_its_field(flags, field, value):
     ],
 )
 def test_a_flag_that_could_change_memory_is_named_as_a_doubt(flags):
-    assert flags.removeprefix("--pretrained ").replace("=", " ").split()[0] in " ".join(
+    assert flags.removeprefix("--pretrained ").replace("=", " ").split()[0] in sentences(
         only(f"--model resnet50 -b 8 {flags}").doubts
     )
 
 
 def test_open_points_are_printed():
-    notes = " ".join(only("--model resnet50 -b 8 --devices 0,1").notes)
+    notes = sentences(only("--model resnet50 -b 8 --devices 0,1").findings)
     assert all(reading in notes for reading in ("fp32", "AdamW", "DDP"))
 
 
@@ -124,7 +125,7 @@ def test_a_near_miss_is_bad_input(name):
 )
 def test_another_model_is_unknown(name):
     found = only(f"--model {name} -b 8")
-    assert found.workload is None and name in found.doubts[0]
+    assert found.workload is None and name in sentence(found.doubts[0])
 
 
 def test_a_name_that_only_timm_has_is_timms():

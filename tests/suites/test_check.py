@@ -74,8 +74,8 @@ def test_a_precision_that_the_card_lacks_is_unknown(cli, tmp_path):
 
 
 def test_equal_entries_are_traced_once(check, monkeypatch):
-    asked, request_trace = [], traces.request_trace
-    monkeypatch.setattr(traces, "request_trace", lambda *args: asked.append(args[1]) or request_trace(*args))
+    asked, trace_job = [], traces.trace_job
+    monkeypatch.setattr(traces, "trace_job", lambda *args: asked.append(args[1]) or trace_job(*args))
     assert check("", *(entry(f"copy{number}", lr=number) for number in range(200))).returncode == 0
     assert len(asked) == len(set(asked)) <= 5
 

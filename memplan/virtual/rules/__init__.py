@@ -1,6 +1,7 @@
 """One small rule for each operator whose CUDA kernel uses memory differently from its meta kernel.
 
-Each follows allocations recorded on a real GPU; `benchmarks/cases.py` lists the programs. Every file here is loaded.
+Each follows allocations recorded on a real GPU; `benchmarks/kernels/cases.py` lists the programs.
+Every file here is loaded.
 """
 
 from importlib import import_module
