@@ -3,14 +3,12 @@
 import io
 import os
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from gpu_catalog import Card
 from memplan.advice.advise import DEFAULT_TOP, advise_on
 from memplan.advice.options import Advice
-from memplan.advice.simulator import hardware_for
-from memplan.cards.targets import Size, resolve_hardware
+from memplan.cards.targets import CardChoice, Size
 from memplan.diagnosis.explanation import Explanation, explain_log
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
 from memplan.planning.estimate import estimate_on
@@ -53,7 +51,7 @@ def estimate(
     Raises BadInputError for a question that makes no sense, or a model that fails.
     """
     batch_size = checked_count("--batch-size", batch_size)
-    hardware = resolve_hardware(workload, gpu, gpu_mem, allocator_cap, reserve, margin)
+    hardware = CardChoice(gpu, gpu_mem, allocator_cap, reserve, margin).hardware_if_any(workload)
     prober = Prober.if_wanted(probe, workload, probe_timeout, _in_words(on_progress))
     return worded(estimate_on(hardware, Traces(workload, with_layers=layers), batch_size, prober))
 
@@ -77,7 +75,7 @@ def fit(
     `probe=True` confirms the answer on the local GPU, and `probe=None` does so if there is one.
     Raises BadInputError for a question that makes no sense, or a model that fails.
     """
-    hardware = resolve_hardware(workload, gpu, gpu_mem, allocator_cap, reserve, margin)
+    hardware = CardChoice(gpu, gpu_mem, allocator_cap, reserve, margin).hardware_if_any(workload)
     prober = Prober.if_wanted(probe, workload, probe_timeout, _in_words(on_progress))
     return worded(fit_on(hardware, Traces(workload), multiple_of, prober))
 
@@ -120,10 +118,8 @@ def advise(
     With neither `gpu` nor `gpu_mem` the card is the local one.
     Raises BadInputError for a question that makes no sense, or a model that fails.
     """
-    find_hardware = partial(
-        hardware_for, gpu=gpu, gpu_mem=gpu_mem, allocator_cap=allocator_cap, reserve=reserve, margin=margin
-    )
-    return worded_advice(advise_on(workload, batch_size, find_hardware, top, _in_words(on_progress)))
+    card = CardChoice(gpu, gpu_mem, allocator_cap, reserve, margin)
+    return worded_advice(advise_on(workload, batch_size, card, top, _in_words(on_progress)))
 
 
 def explain(log: str | os.PathLike[str] | io.BufferedReader) -> Explanation:

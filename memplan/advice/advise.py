@@ -10,7 +10,8 @@ from memplan.advice.combinations import Combination, least_disruptive_first
 from memplan.advice.options import Advice, Change, Fix, Option
 from memplan.advice.plans import Plan, Traits
 from memplan.advice.remedies import Remedy, remedies_for
-from memplan.advice.simulator import FindHardware, Simulator
+from memplan.advice.simulator import Simulator
+from memplan.cards.targets import CardChoice
 from memplan.errors import BadInputError
 from memplan.planning.replays import doubts_about
 from memplan.planning.search import first_passing
@@ -24,20 +25,18 @@ DEFAULT_TOP = 4
 _STRONGEST = -1
 
 
-def advise_on(
-    workload: Workload, batch_size: int, find_hardware: FindHardware, top: int, on_activity: OnActivity
-) -> Advice:
+def advise_on(workload: Workload, batch_size: int, card: CardChoice, top: int, on_activity: OnActivity) -> Advice:
     if workload.command:
         raise BadInputError(
             "advise cannot change a program. Give it a model, or let `fit` find the program's batch size."
         )
-    asked, top = Plan(workload, checked_count("--batch-size", batch_size)), checked_count("--top", top)
+    asked, top = Plan(workload, checked_count("--batch-size", batch_size), card), checked_count("--top", top)
     traces = Traces(workload, with_layers=True)
-    simulator = Simulator(traces, find_hardware)
+    simulator = Simulator(traces)
     found = replace(simulator.estimate(asked), layers=())
     if found.fits or found.breakdown is None:
         return Advice(found, doubts=found.reasons)
-    cards = [target.card for target in find_hardware(workload, None).targets]
+    cards = [target.card for target in asked.hardware.targets]
     trace = traces.traced(cards[0], asked.batch_size)
     if doubts := doubts_about(trace, workload):
         return Advice(found, doubts=doubts)
@@ -63,7 +62,7 @@ class _FixSearch:
         """Of the same maker, whose software the job is known to run on."""
         capacity_bytes = self._found.capacity_bytes or 0
         for card in sorted(load_catalog(), key=lambda card: card.capacity_bytes):
-            plan = replace(self._asked, card=card)
+            plan = replace(self._asked, card=replace(self._asked.card, gpu=card.id, gpu_mem=None))
             is_candidate = card.capacity_bytes > capacity_bytes and card.architecture.is_amd == self._traits.is_amd
             if is_candidate and self._simulator.fits(plan) and (option := self._proven(plan, ["larger_card"])):
                 yield option

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from gpu_catalog import Card
 from memplan.advice.bounds import state_share
+from memplan.cards.targets import CardChoice, Hardware
 from memplan.kernels import ConvolutionWorkspace
 from memplan.records.flags import flag, workload_flags
 from memplan.records.results import Estimate
@@ -17,8 +18,11 @@ from memplan.records.workload import Workload
 class Plan:
     workload: Workload
     batch_size: int
-    card: Card | None = None
-    """Another card than the one asked about."""
+    card: CardChoice
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.card.hardware(self.workload)
 
     @property
     def global_batch_size(self) -> int:
@@ -30,8 +34,8 @@ class Plan:
     def flags_since(self, asked: "Plan") -> tuple[str, ...]:
         """Appended to the command that describes `asked`, these make it describe this plan."""
         batch_size = None if self.batch_size == asked.batch_size else self.batch_size
-        workload = workload_flags(self.workload, asked.workload)
-        return *flag("batch_size", batch_size), *workload, *flag("gpu", self.card and self.card.id)
+        gpu = None if self.card == asked.card else self.card.gpu
+        return *flag("batch_size", batch_size), *workload_flags(self.workload, asked.workload), *flag("gpu", gpu)
 
 
 @dataclass(frozen=True)

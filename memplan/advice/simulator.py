@@ -1,13 +1,9 @@
 """Judges plans just as `estimate` would, sharing what traces it can."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
-from gpu_catalog import Card
 from memplan.advice.plans import Plan
-from memplan.cards.targets import NO_CARD_NAMED, Hardware, resolve_hardware
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.planning.estimate import estimate_on
 from memplan.planning.replays import adapted, grounds_of, replay_on, standing_of
@@ -16,20 +12,16 @@ from memplan.records.results import Estimate, Verdict
 from memplan.records.workload import Workload
 from memplan.tracing.traces import Traces
 
-FindHardware = Callable[[Workload, Card | None], Hardware]
-"""For a workload, on the card asked about or on another."""
-
 
 class Simulator:
-    def __init__(self, asked: Traces, find_hardware: FindHardware) -> None:
-        self._find_hardware = find_hardware
+    def __init__(self, asked: Traces) -> None:
         self._traces = {replace(asked.workload, alloc_conf=None): asked}
 
     def fits(self, plan: Plan) -> bool | None:
         """None where the model does not allow the plan, or memplan cannot follow it."""
         workload, traces = plan.workload, self._traces_of(plan.workload)
         try:
-            for target in adapted(self._find_hardware(workload, plan.card), traces, plan.batch_size).targets:
+            for target in adapted(plan.hardware, traces, plan.batch_size).targets:
                 replay = replay_on(target, traces.traced(target.card, plan.batch_size), workload)
                 if judge(grounds_of(replay, target, workload, standing_of(replay, target))) is not Verdict.FITS:
                     return False
@@ -38,20 +30,10 @@ class Simulator:
         return True
 
     def estimate(self, plan: Plan) -> Estimate:
-        hardware = self._find_hardware(plan.workload, plan.card)
-        return estimate_on(hardware, self._traces_of(plan.workload), plan.batch_size)
+        return estimate_on(plan.hardware, self._traces_of(plan.workload), plan.batch_size)
 
     def _traces_of(self, workload: Workload) -> Traces:
         """The allocator's options change the replay and not the trace, so they share one store of traces."""
         traces = copy.copy(self._traces.setdefault(replace(workload, alloc_conf=None), Traces(workload)))
         traces.workload = workload
         return traces
-
-
-def hardware_for(
-    workload: Workload, other: Card | None, gpu: str | Card | None, gpu_mem: str | float | None, **limits: Any
-) -> Hardware:
-    hardware = resolve_hardware(workload, other or gpu, None if other else gpu_mem, **limits)
-    if hardware is None:
-        raise BadInputError(NO_CARD_NAMED)
-    return hardware

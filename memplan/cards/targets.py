@@ -2,8 +2,8 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from numbers import Integral, Real
-from typing import Any
 
 from gpu_catalog import (
     GIB,
@@ -55,8 +55,8 @@ class Target:
         """This target as a program that makes this use of CUDA finds it."""
         fraction_bytes = usage.memory_fraction and int(usage.memory_fraction * self.card.capacity_bytes)
         caps = [cap for cap in (self.allocator_cap_bytes, fraction_bytes) if cap is not None]
-        changes: dict[str, Any] = {"allocator_cap_bytes": min(caps, default=None), "usage": usage}
-        return replace(self, communication_bytes=_nccl_bytes(usage.ranks), **changes)
+        cap_bytes = min(caps, default=None)
+        return replace(self, allocator_cap_bytes=cap_bytes, communication_bytes=_nccl_bytes(usage.ranks), usage=usage)
 
     @property
     def overhead_bytes(self) -> int:
@@ -74,7 +74,8 @@ class Target:
         if self.chosen_margin is not None:
             return int(self.cap_bytes * (1 - self.chosen_margin))
         doubt_bytes = 0 if self.card.overhead_evidence is Evidence.MEASURED else _OVERHEAD_DOUBT_BYTES
-        return int(self._cap_given(self.overhead_bytes + doubt_bytes) * (1 - self._default_margin))
+        default_margin = sum(risks_of(self.card, self.usage).values())
+        return int(self._cap_given(self.overhead_bytes + doubt_bytes) * (1 - default_margin))
 
     @property
     def margin(self) -> float:
@@ -83,10 +84,6 @@ class Target:
     @property
     def available_bytes(self) -> int:
         return min(self.cap_bytes + self.overhead_bytes, self.card.capacity_bytes - self.reserve_bytes)
-
-    @property
-    def _default_margin(self) -> float:
-        return sum(risks_of(self.card, self.usage).values())
 
     def _cap_given(self, overhead_bytes: int) -> int:
         room_bytes = max(0, self.card.capacity_bytes - overhead_bytes - self.reserve_bytes)
@@ -105,29 +102,49 @@ class Hardware:
         return next(target for target in self.targets if target.card.id == card_id)
 
 
-def resolve_hardware(
-    workload: Workload,
-    gpu: str | Card | None,
-    gpu_mem: str | float | None,
-    allocator_cap: Size | None,
-    reserve: Size,
-    margin: float | None,
-) -> Hardware | None:
-    """None if no card is named and this machine has no GPU."""
-    if gpu is not None and gpu_mem is not None:
-        raise BadInputError("Name the card with gpu or with gpu_mem, not both.")
-    if margin is not None and not (isinstance(margin, Real) and 0 <= margin < 1):
-        raise BadInputError(f"The margin is a share of the memory, at least 0 and under 1 (100%), not {margin!r}.")
-    cap_bytes = None if allocator_cap is None else _bytes("--allocator-cap", allocator_cap)
-    reserve_bytes = _bytes("--reserve", reserve)
-    cards, notes = _cards_of_size(str(gpu_mem), workload) if gpu_mem is not None else (_named_or_local(gpu), [])
-    if not cards and cap_bytes is not None:
-        cards = [replace(generic_card(cap_bytes + reserve_bytes + 2 * GIB), name="generic card")]
-    for card in cards:
-        _check_usable(card, workload, reserve_bytes)
-    targets = [Target(card, reserve_bytes, cap_bytes, margin, _nccl_bytes(workload.ranks)) for card in cards]
-    targets.sort(key=lambda target: target.cap_bytes)
-    return Hardware(tuple(targets), None if gpu_mem is None else str(gpu_mem), tuple(notes)) if targets else None
+@dataclass(frozen=True)
+class CardChoice:
+    """As the user gave it: a card, or a size, or with neither the local GPU; and how much of it a job may use."""
+
+    gpu: str | Card | None = None
+    gpu_mem: str | float | None = None
+    allocator_cap: Size | None = None
+    reserve: Size = "0"
+    margin: float | None = None
+
+    @cached_property
+    def label(self) -> str:
+        """The same however the card or size was spelled."""
+        if self.gpu_mem is None:
+            return self.hardware(Workload("any")).targets[0].card.id
+        gigabytes = parse_sold_size(str(self.gpu_mem))
+        return str(self.gpu_mem).replace(" ", "") if gigabytes is None else f"{gigabytes:g}GB"
+
+    def hardware(self, workload: Workload) -> Hardware:
+        if found := self.hardware_if_any(workload):
+            return found
+        raise BadInputError(NO_CARD_NAMED)
+
+    def hardware_if_any(self, workload: Workload) -> Hardware | None:
+        """None if no card is named and this machine has no GPU."""
+        margin, size = self.margin, None if self.gpu_mem is None else str(self.gpu_mem)
+        if self.gpu is not None and size is not None:
+            raise BadInputError("Name the card with gpu or with gpu_mem, not both.")
+        if margin is not None and not (isinstance(margin, Real) and 0 <= margin < 1):
+            raise BadInputError(f"The margin is a share of the memory, at least 0 and under 1 (100%), not {margin!r}.")
+        cap_bytes = None if self.allocator_cap is None else _bytes("--allocator-cap", self.allocator_cap)
+        reserve_bytes = _bytes("--reserve", self.reserve)
+        try:
+            cards, notes = (_named_or_local(self.gpu), []) if size is None else _cards_of_size(size, workload)
+        except CatalogError as error:
+            raise BadInputError(str(error)) from None
+        if not cards and cap_bytes is not None:
+            cards = [replace(generic_card(cap_bytes + reserve_bytes + 2 * GIB), name="generic card")]
+        for card in cards:
+            _check_usable(card, workload, reserve_bytes)
+        targets = [Target(card, reserve_bytes, cap_bytes, margin, _nccl_bytes(workload.ranks)) for card in cards]
+        targets.sort(key=lambda target: target.cap_bytes)
+        return Hardware(tuple(targets), size, tuple(notes)) if targets else None
 
 
 def endless_target(workload: Workload) -> Target:
@@ -148,10 +165,7 @@ def _bytes(flag: str, size: Size) -> int:
 def _named_or_local(gpu: str | Card | None) -> list[Card]:
     if isinstance(gpu, Card):
         return [gpu]
-    try:
-        catalog = load_catalog()
-    except CatalogError as error:
-        raise BadInputError(str(error)) from None
+    catalog = load_catalog()
     if gpu is None:
         local = find_local_gpu()
         return [local.card_in(catalog)] if local else []
@@ -170,10 +184,7 @@ def _mistaken_for_a_card(text: str) -> str:
 
 
 def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[Finding]]:
-    try:
-        gigabytes, catalog = parse_sold_size(size), load_catalog()
-    except CatalogError as error:
-        raise BadInputError(str(error)) from None
+    gigabytes, catalog = parse_sold_size(size), load_catalog()
     if gigabytes is None:
         return [generic_card(parse_bytes(size))], []
     cards = [card for card in catalog.sold_as(gigabytes) if workload.number_format in card.precisions]

@@ -12,7 +12,7 @@ from memplan.cli.exit_codes import exit_code
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
 from memplan.cli.outputs import Outputs, Rendering
-from memplan.cli.survey_options import IgnoreFlags, Setup, survey_options
+from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, survey_options
 from memplan.config.reader import Config, matches
 from memplan.errors import BadInputError, did_you_mean
 from memplan.files.source import Source
@@ -32,14 +32,14 @@ _FORMATS: dict[str, Rendering[Check]] = {
 }
 
 
-@with_options(setup=survey_options)
+@with_options(options=survey_options)
 def command(
     files: Annotated[
         list[Path] | None,
         Argument(metavar="[FILE]...", help="JSON, YAML or shell profiles. The default is the config's."),
     ] = None,
     *,
-    setup: Setup,
+    options: SurveyOptions,
     allow_tight: Annotated[bool, Option("--allow-tight", help="Pass entries inside the safety margin.")] = False,
     allow_unknown: Annotated[bool, Option("--allow-unknown", help="Pass entries that cannot be judged.")] = False,
     ignore_flag: IgnoreFlags = None,
@@ -55,7 +55,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Fail if any entry of a profile would run out of memory. Each is judged on every card."""
-    config = setup.ignoring(ignore_flag)
+    config = options.ignoring(ignore_flag)
     paths = list({path.resolve(): path for path in files or config.files()}.values())
     if not paths:
         raise BadInputError("Name the profiles to check, or list them under `profiles` in memplan.toml.")
@@ -66,8 +66,8 @@ def command(
         max_growth=None if max_growth is None else _parse_growth(max_growth, baseline),
     )
     earlier = read_baseline(baseline) if baseline else None
-    sources, cards = [Source.read(path) for path in paths], {path: setup.cards(path) for path in paths}
-    with setup.survey(card for group in cards.values() for card in group) as survey:
+    sources, cards = [Source.read(path) for path in paths], {path: options.cards(path) for path in paths}
+    with options.survey(card for group in cards.values() for card in group) as survey:
         profiles = [read_profile(source, config) for source in sources]
         cases = [
             Case(path, entry, card)

@@ -6,11 +6,16 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from memplan.cards.targets import resolve_hardware
+from memplan.cards.targets import CardChoice
 from memplan.cli.exit_codes import exit_code
-from memplan.cli.one_card import BatchSize, OneCard, one_card_options
 from memplan.cli.option_groups import with_options
-from memplan.cli.options import Json, Limits, ProbeTimeout, limit_options, workload_options
+from memplan.cli.options import (
+    BatchSize,
+    Json,
+    ProbeTimeout,
+    one_card_options,
+    workload_options,
+)
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
@@ -18,19 +23,18 @@ from memplan.planning.estimate import estimate_on
 from memplan.records.counts import checked_count
 from memplan.records.results import Verdict
 from memplan.records.workload import Workload
-from memplan.reports.commands import advise_command, next_step
+from memplan.reports.commands import advise_hint
 from memplan.reports.estimate import render_estimate
 from memplan.reports.wording import worded
 from memplan.tracing.traces import Traces
 
 
-@with_options(card=one_card_options, workload=workload_options, limits=limit_options, pictures=picture_options)
+@with_options(card=one_card_options, workload=workload_options, pictures=picture_options)
 def command(
     batch_size: BatchSize,
     *,
-    card: OneCard,
+    card: CardChoice,
     workload: Workload,
-    limits: Limits,
     layers: Annotated[bool, Option("--layers", help="Also give parameters and activations by module.")] = False,
     depth: Annotated[int, Option(min=1, metavar="N", help="How deep --layers goes in the report.")] = 2,
     probe: Annotated[bool, Option("--probe/--no-probe", help="Also run the batch on the local GPU.")] = False,
@@ -40,12 +44,12 @@ def command(
 ) -> None:
     """Say whether one batch size fits, and where the memory goes."""
     batch_size = checked_count("--batch-size", batch_size)
-    hardware = resolve_hardware(workload, **vars(card), **vars(limits))
+    hardware = card.hardware_if_any(workload)
     traces = Traces(workload, with_layers=layers, detailed=pictures.are_wanted)
     with progress(f"Tracing {workload.name}") as on_activity:
         found = estimate_on(hardware, traces, batch_size, Prober.if_wanted(probe, workload, probe_timeout, on_activity))
     typer.echo(json.dumps(worded(found).to_dict(), indent=2) if as_json else render_estimate(found, depth))
     if found.verdict in (Verdict.OOM, Verdict.TIGHT):
-        typer.echo(f"\n{next_step(advise_command(workload, batch_size, **vars(card), **vars(limits)))}", err=as_json)
+        typer.echo(f"\n{advise_hint(workload, batch_size, card)}", err=as_json)
     pictures.write(found, hardware, traces)
     raise typer.Exit(exit_code([found.verdict]))

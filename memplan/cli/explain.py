@@ -1,9 +1,10 @@
 """`memplan explain`"""
 
-import inspect
 import json
 import os
 import sys
+from dataclasses import replace
+from functools import wraps
 from io import BufferedReader
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -12,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 from gpu_catalog import MIB
+from memplan.cards.targets import CardChoice
 from memplan.cli.exit_codes import COULD_NOT_TELL, SUCCESS
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, workload_options
@@ -22,25 +24,16 @@ from memplan.diagnosis.refit import Refit, refit
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 from memplan.records.workload import Workload
-from memplan.reports.commands import advise_command, next_step, shell_line
+from memplan.reports.commands import advise_hint, shell_line
 from memplan.reports.explain import explanation_to_dict, render_explanation
 from memplan.reports.text import printable, sections
 
-_Model = Annotated[str | None, Option("--model", metavar="MODEL", help="The job's model, to go on to `fit`.")]
 _SIZED_BY_FIT = (Cause.TOO_LARGE, Cause.FRAGMENTATION, Cause.MEMORY_CAP)
 
 
+@wraps(workload_options)
 def _workload_if_named(**flags: Any) -> Workload | None:
     return None if flags["model"] is None else workload_options(**flags)
-
-
-# The usual flags of a workload, but here the model is one of them, and may be left out.
-_workload_if_named.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [
-        parameter.replace(annotation=_Model, default=None) if name == "model" else parameter
-        for name, parameter in inspect.signature(workload_options).parameters.items()
-    ]
-)
 
 
 @with_options(workload=_workload_if_named)
@@ -52,6 +45,7 @@ def command(
     batch_size: Annotated[int | None, Option("--batch-size", "-b", metavar="N", help="The batch that failed.")] = None,
     gpu: Annotated[str | None, Option(metavar="CARD", help="The card, where the log does not settle it.")] = None,
     workload: Workload | None,
+    model: Annotated[str | None, Option("--model", metavar="MODEL", help="The job's model, to go on to `fit`.")] = None,
     as_json: Json = False,
 ) -> None:
     """Find the out-of-memory error in a log, and say why it happened. Exits 3 if there is none."""
@@ -92,17 +86,9 @@ def _command_to_run(found: Explanation, after: Refit, workload: Workload | None)
     failed = after.estimate
     if failed is None or failed.verdict not in ("oom", "tight"):
         return ""
-    is_generic = failed.gpu == "generic"
-    return next_step(
-        advise_command(
-            failed.workload,
-            failed.batch_size,
-            gpu=None if is_generic else failed.gpu,
-            gpu_mem=_mebibytes(failed.capacity_bytes) if is_generic else None,
-            reserve=_mebibytes(found.other_processes_bytes),
-            allocator_cap=_mebibytes(found.allowed_bytes),
-        )
-    )
+    card = CardChoice(gpu_mem=_mebibytes(failed.capacity_bytes)) if failed.gpu == "generic" else CardChoice(failed.gpu)
+    cap, reserve = _mebibytes(found.allowed_bytes), _mebibytes(found.other_processes_bytes) or "0"
+    return advise_hint(failed.workload, failed.batch_size, replace(card, allocator_cap=cap, reserve=reserve))
 
 
 def _mebibytes(size_bytes: int | None) -> str | None:

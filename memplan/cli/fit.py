@@ -1,13 +1,13 @@
 """`memplan fit`"""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from memplan.cards.targets import resolve_hardware
+from memplan.cards.targets import CardChoice
 from memplan.cli.exit_codes import exit_code
 from memplan.cli.flag_order import cards_as_typed, in_typed_order
 from memplan.cli.option_groups import with_options
@@ -15,7 +15,6 @@ from memplan.cli.options import (
     CardNames,
     CardSizes,
     Json,
-    Limits,
     ProbeTimeout,
     ProgramOptions,
     limit_options,
@@ -39,7 +38,7 @@ def command(
     gpu_mem: CardSizes = None,
     *,
     workload: Workload,
-    limits: Limits,
+    limits: CardChoice,
     multiple_of: Annotated[int, Option(metavar="N", help="Recommend a multiple of this.")] = 1,
     fewest_gpus_for: Annotated[
         int | None, Option(metavar="BATCH", help="Find how many cards FSDP needs for this batch per GPU instead.")
@@ -58,7 +57,7 @@ def command(
 
     In place of MODEL, end with a script: -- python train.py -b {batch}
     """
-    cards = cards_as_typed(context, gpu, gpu_mem) or [(None, None)]
+    cards = cards_as_typed(context, gpu, gpu_mem, limits) or [limits]
     if workload.command:
         workload, probe = Workload(replace(workload.command, black_box=black_box, **vars(how))), bool(probe)
     elif flags := in_typed_order(context, "--steps", "--fake-data", "--timeout", "--black-box"):
@@ -69,11 +68,11 @@ def command(
         if len(cards) > 1 or pictures.are_wanted:
             raise BadInputError("--fewest-gpus-for takes one card, and draws no pictures.")
         with progress(f"Tracing {workload.name}"):
-            options = {"gpu_mem": cards[0][1], "probe": bool(probe), "probe_timeout": probe_timeout, **vars(limits)}
-            world = fewest_gpus(workload, fewest_gpus_for, cards[0][0], **options)
+            options = {**asdict(cards[0]), "probe": bool(probe), "probe_timeout": probe_timeout}
+            world = fewest_gpus(workload, fewest_gpus_for, **options)
         typer.echo(json.dumps(world.to_dict(), indent=2) if as_json else render_world(world))
         raise typer.Exit(exit_code([world.verdict]))
-    rows = [resolve_hardware(workload, name, size, **vars(limits)) for name, size in cards]
+    rows = [card.hardware_if_any(workload) for card in cards]
     traces = Traces(workload, detailed=pictures.are_wanted)
     with progress(f"Tracing {workload.name}") as on_activity:
         prober = Prober.if_wanted(probe, workload, probe_timeout, on_activity)

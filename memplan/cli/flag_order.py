@@ -1,13 +1,15 @@
 """The order in which flags were typed. It settles `--fp16 --precision bf16`, which are two flags for one thing."""
 
+from dataclasses import replace
 from itertools import islice, takewhile
 from typing import Any
 
 import typer
 
+from memplan.cards.targets import CardChoice
 from memplan.cli.help import SectionedHelp
 
-_KEY, _PROGRAM_KEY = "memplan.records.flags", "memplan.program"
+_KEY, _PROGRAM_KEY = "memplan.flags", "memplan.program"
 
 
 class OrderedCommand(SectionedHelp):
@@ -35,12 +37,12 @@ def in_typed_order(context: typer.Context, *flags: str) -> list[str]:
 
 
 def cards_as_typed(
-    context: typer.Context, names: list[str] | None, sizes: list[str] | None
-) -> list[tuple[str | None, str | None]]:
-    """A `(name, size)` for each card, one of them None. Each flag may list several, with commas."""
+    context: typer.Context, names: list[str] | None, sizes: list[str] | None, limits: CardChoice
+) -> list[CardChoice]:
+    """Each flag may list several, with commas."""
     values = {"--gpu": iter(names or []), "--gpu-mem": iter(sizes or [])}
     cards = [
-        (part, None) if flag == "--gpu" else (None, part)
+        replace(limits, gpu=part) if flag == "--gpu" else replace(limits, gpu_mem=part)
         for flag in in_typed_order(context, *values)
         for text in islice(values[flag], 1)  # none is left if the word was another flag's value
         for part in map(str.strip, text.split(","))

@@ -1,19 +1,19 @@
 """`memplan matrix`"""
 
-import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, workload_options
 from memplan.cli.outputs import Outputs, Rendering
-from memplan.cli.survey_options import Setup, split_commas, survey_options
+from memplan.cli.survey_options import SurveyOptions, split_commas, survey_options
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 from memplan.records.workload import Workload
@@ -27,20 +27,11 @@ _FORMATS: dict[str, Rendering[Sequence[MatrixCell]]] = {
     "markdown": Rendering(render_matrix_markdown, ".md"),
     "csv": Rendering(render_matrix_csv, ".csv"),
 }
+# The flags of a workload, less those that are axes of the matrix.
+_common_options = partial(workload_options, model="any", precision="fp32", fp16=False, bf16=False, mode="train")
 
 
-def _common_options() -> Callable[..., Workload]:
-    """The flags of a workload, less those that are axes of the matrix."""
-
-    def common(**values: Any) -> Workload:
-        return workload_options(model="any", **values)
-
-    parameters, axes = inspect.signature(workload_options).parameters, ("model", "precision", "fp16", "bf16", "mode")
-    common.__signature__ = inspect.Signature([p for name, p in parameters.items() if name not in axes])  # type: ignore[attr-defined]
-    return common
-
-
-@with_options(setup=survey_options, common=_common_options())
+@with_options(options=survey_options, common=_common_options)
 def command(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="As for `memplan fit`.")],
     precision: Annotated[list[str] | None, Option(metavar="NAMES", help="The default is fp32,fp16.")] = None,
@@ -49,7 +40,7 @@ def command(
         list[str] | None, Option("--batch-size", "-b", metavar="SIZES", help="Give the memory at these, such as 16,64.")
     ] = None,
     *,
-    setup: Setup,
+    options: SurveyOptions,
     common: Workload,
     multiple_of: Annotated[int, Option(metavar="N", help="Recommend multiples of this.")] = 1,
     format_name: Annotated[str, Option("--format", metavar="NAME", help=f"{', '.join(_FORMATS)}.")] = "table",
@@ -59,7 +50,7 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Compare models, cards, precisions and modes. Gives the largest batch of each, and its gain over fp32."""
-    outputs, cards = Outputs(_FORMATS, "json" if as_json else format_name, report or []), setup.cards()
+    outputs, cards = Outputs(_FORMATS, "json" if as_json else format_name, report or []), options.cards()
     modes, precisions = split_commas(mode or []) or ["train"], split_commas(precision or []) or ["fp32", "fp16"]
     workloads = [
         replace(common, model=model, mode=mode_name.lower(), precision=precision_name.lower())
@@ -71,6 +62,6 @@ def command(
     ]
     if len(workloads) * len(cards) * max(len(batch_sizes), 1) > _MOST_CELLS:
         raise BadInputError(f"A matrix may have at most {_MOST_CELLS:,} rows.")
-    with setup.survey(cards) as survey:
+    with options.survey(cards) as survey:
         cells = build_matrix(workloads, cards, batch_sizes, checked_count("--multiple-of", multiple_of), survey)
     outputs.emit(cells)

@@ -2,14 +2,16 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from memplan.cache.folder import SWITCH
+from memplan.cards.targets import CardChoice
 from memplan.cli.flag_order import in_typed_order, typed_program
+from memplan.cli.option_groups import with_options
 from memplan.errors import BadInputError
 from memplan.records.command import DEFAULT_TIMEOUT_S, Command
 from memplan.records.workload import MODES, OPTIMIZERS, PRECISIONS, Workload
@@ -18,6 +20,7 @@ GPU_HELP = "A card, such as t4 or a100-80gb; `memplan gpus` lists them. The defa
 GPU_MEM_HELP = "16GB means every known card sold as 16 GB. 15GiB means exactly that capacity."
 CardNames = Annotated[list[str] | None, Option(metavar="CARD", help=f"{GPU_HELP} Several may be given, with commas.")]
 CardSizes = Annotated[list[str] | None, Option(metavar="SIZE", help=f"{GPU_MEM_HELP} Several may be given.")]
+BatchSize = Annotated[int, Option("--batch-size", "-b", metavar="N", help="Samples in one batch.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the report.")]
 ProbeTimeout = Annotated[float, Option(metavar="SECONDS", help="The time limit of each probe.")]
 
@@ -91,13 +94,6 @@ def workload_options(
     )
 
 
-@dataclass(frozen=True)
-class Limits:
-    allocator_cap: str | None
-    reserve: str
-    margin: float | None
-
-
 def limit_options(
     reserve: Annotated[str, Option(metavar="SIZE", help="Room to leave for a desktop or another process.")] = "0",
     allocator_cap: Annotated[
@@ -107,8 +103,22 @@ def limit_options(
         str | None,
         Option(metavar="SHARE", help="Memory to hold back for safety, such as 5% or 0.05. The default suits the card."),
     ] = None,
-) -> Limits:
-    return Limits(allocator_cap, reserve, None if margin is None else _parse_share(margin))
+) -> CardChoice:
+    """No card yet, but how much of any card a job may use."""
+    share = None if margin is None else _parse_share(margin)
+    return CardChoice(allocator_cap=allocator_cap, reserve=reserve, margin=share)
+
+
+@with_options(limits=limit_options)
+def one_card_options(
+    context: typer.Context,
+    gpu: Annotated[str | None, Option(metavar="CARD", help=GPU_HELP)] = None,
+    gpu_mem: Annotated[str | None, Option(metavar="SIZE", help=GPU_MEM_HELP)] = None,
+    *,
+    limits: CardChoice,
+) -> CardChoice:
+    last_flag = in_typed_order(context, "--gpu", "--gpu-mem")[-1:]
+    return replace(limits, gpu=gpu) if last_flag == ["--gpu"] else replace(limits, gpu_mem=gpu_mem)
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from memplan.cards.targets import CardChoice
 from memplan.cli.exit_codes import DOES_NOT_FIT, SUCCESS, exit_code
 from memplan.cli.flag_order import OrderedCommand
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
-from memplan.cli.survey_options import IgnoreFlags, Setup, split_commas, survey_options
+from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, split_commas, survey_options
 from memplan.errors import BadInputError
 from memplan.files.source import Source
 from memplan.files.writing import holds, refuse_to_overwrite, write_atomically
@@ -25,7 +26,6 @@ from memplan.reports.text import sections
 from memplan.reports.wording import sentences
 from memplan.suites.batch_choice import DEFAULT_MULTIPLE, Rounding
 from memplan.suites.new_profile import ProfileMaker, UnreadableTemplateError
-from memplan.suites.questions import CardChoice
 from memplan.suites.trim import Trimmer
 
 app = typer.Typer(no_args_is_help=True, help="Write a profile that fits a card.")
@@ -44,14 +44,14 @@ def _rounding_options(
 
 
 @app.command("trim", cls=OrderedCommand)
-@with_options(setup=survey_options, rounding=_rounding_options)
+@with_options(options=survey_options, rounding=_rounding_options)
 def trim(
     file: Annotated[Path, Argument(metavar="FILE", help="A JSON, YAML or shell profile, or a memplan.toml.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="PATH", help="A file or a folder. The default is like 16go.json.")
     ] = None,
     *,
-    setup: Setup,
+    options: SurveyOptions,
     rounding: Rounding,
     prefer: Annotated[
         str, Option(metavar="NAME", help="batch, or fp16 to keep the batch where the entry has a flag for that.")
@@ -64,11 +64,11 @@ def trim(
     """Write a copy of a profile for each card or size, with lower batch sizes where they are too large."""
     if prefer.lower() not in ("batch", "fp16"):
         raise BadInputError(f"--prefer is batch or fp16, not {prefer!r}.")
-    source, config, cards = Source.read(file), setup.ignoring(ignore_flag), setup.cards(file)
+    source, config, cards = Source.read(file), options.ignoring(ignore_flag), options.cards(file)
     if output and len(cards) > 1 and not output.is_dir():
         raise BadInputError("Each card or size gets a file of its own, so -o must name a folder that exists.")
     paths = [_output_path(source, card, output) for card in cards]
-    with setup.survey(cards) as survey:
+    with options.survey(cards) as survey:
         trimmer = Trimmer(read_profile(source, config), config, survey, rounding, prefer.lower() == "fp16")
         trims = [trimmer.trim(card, path) for card, path in zip(cards, paths, strict=True)]
     for found in trims if not (force or dry_run) else ():
@@ -80,7 +80,7 @@ def trim(
 
 
 @app.command("new", cls=OrderedCommand)
-@with_options(setup=survey_options, rounding=_rounding_options)
+@with_options(options=survey_options, rounding=_rounding_options)
 def new(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Names from torchvision, or timm:NAME.")],
     output: Annotated[
@@ -93,7 +93,7 @@ def new(
         Path | None, Option(metavar="FILE", help="One entry, with {name}, {model}, {batch} and {precision} in it.")
     ] = None,
     *,
-    setup: Setup,
+    options: SurveyOptions,
     rounding: Rounding,
     ignore_flag: IgnoreFlags = None,
     dry_run: DryRun = False,
@@ -104,15 +104,15 @@ def new(
         Workload(model, precision=name.lower(), optimizer=optimizer.lower())
         for model, name in product(split_commas(models), split_commas(precision or []) or ["fp32"])
     ]
-    form, cards = Template.read(template) if template else Template.built_in(output), setup.cards()
+    form, cards = Template.read(template) if template else Template.built_in(output), options.cards()
     path = output or Path(f"profile{form.format.suffixes[0]}")
     if format_of(Source(path, form.text.encode(errors="replace"))) is not form.format and path.suffix:
         raise BadInputError(
             f"The template is in another format than {path}. Name it {path.stem}{form.format.suffixes[0]}."
         )
     try:
-        with setup.survey(cards) as survey:
-            maker = ProfileMaker(form, path, setup.ignoring(ignore_flag), survey, rounding)
+        with options.survey(cards) as survey:
+            maker = ProfileMaker(form, path, options.ignoring(ignore_flag), survey, rounding)
             entries, content = maker.make(workloads, cards)
     except UnreadableTemplateError as error:
         model, why = error.args

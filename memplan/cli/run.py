@@ -6,11 +6,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from memplan.cards.targets import resolve_hardware
+from memplan.cards.targets import CardChoice
 from memplan.cli.exit_codes import exit_code
-from memplan.cli.one_card import OneCard, one_card_options
 from memplan.cli.option_groups import with_options
-from memplan.cli.options import Json, Limits, ProgramOptions, limit_options, program_options
+from memplan.cli.options import Json, ProgramOptions, one_card_options, program_options
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.measuring.prober import Prober
 from memplan.planning.estimate import estimate_on
@@ -26,21 +25,20 @@ from memplan.tracing.traces import Traces
 _NEXT_STEP = "For a batch size that fits, put {batch} in its place and use `fit` in place of `run`."
 
 
-@with_options(card=one_card_options, how=program_options, limits=limit_options, pictures=picture_options)
+@with_options(card=one_card_options, how=program_options, pictures=picture_options)
 def command(
     program: Annotated[list[str] | None, Argument(metavar="-- COMMAND...", help="Such as: -- python train.py")] = None,
     *,
-    card: OneCard,
+    card: CardChoice,
     gpus: Annotated[int, Option(metavar="N", help="How many GPUs the script sees. The first is judged.")] = 1,
     how: ProgramOptions,
-    limits: Limits,
     probe: Annotated[bool, Option("--probe/--no-probe", help="Also run it on the local GPU.")] = False,
     pictures: Pictures,
     as_json: Json = False,
 ) -> None:
     """Say whether a script fits, as it is. It runs unmodified, on a virtual GPU."""
     workload = Workload(Command(program or [], gpus=gpus, output="stderr" if as_json else "shown", **vars(how)))
-    hardware, traces = resolve_hardware(workload, **vars(card), **vars(limits)), Traces(workload)
+    hardware, traces = card.hardware_if_any(workload), Traces(workload)
     prober = Prober.if_wanted(probe, workload, how.timeout)
     found = estimate_on(hardware, traces, batch_size_for(workload, None), prober)
     answer = without_batch(found)

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from memplan.cards.targets import CardChoice
 from memplan.cli.flag_order import cards_as_typed
 from memplan.cli.options import CardNames, CardSizes, NoCache, ProbeTimeout, limit_options
 from memplan.cli.progress import progress_bar
@@ -19,7 +20,7 @@ from memplan.measuring.gpu_pool import GpuPool, ProbeGpu, local_probe_gpus
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S
 from memplan.measuring.slurm import slurm_probe_gpus
 from memplan.measuring.slurm_settings import read_slurm_settings
-from memplan.suites.questions import CardChoice
+from memplan.records.workload import Workload
 from memplan.suites.survey import Survey
 
 IgnoreFlags = Annotated[
@@ -29,7 +30,7 @@ IgnoreFlags = Annotated[
 
 
 @dataclass(frozen=True)
-class Setup:
+class SurveyOptions:
     config: Config
     typed_cards: Sequence[CardChoice]
     limits: CardChoice
@@ -44,11 +45,11 @@ class Setup:
         """Those on the command line, or else the profile's in the config, or else the default ones or the local GPU."""
         configured: Cards = self.config.cards_for(profile) if profile else self.config.cards
         cards = list(self.typed_cards) or [
-            *(replace(self.limits, name=name) for name in split_commas(configured.names)),
-            *(replace(self.limits, size=size) for size in split_commas(configured.sizes)),
+            *(replace(self.limits, gpu=name) for name in split_commas(configured.names)),
+            *(replace(self.limits, gpu_mem=size) for size in split_commas(configured.sizes)),
         ]
         for card in cards:
-            card.hardware()  # a mistake shows before any work is done
+            card.hardware(Workload("any"))  # a mistake shows before any work is done
         return list({card.label: card for card in cards or [self.limits]}.values())
 
     def ignoring(self, flags: list[str] | None) -> Config:
@@ -67,7 +68,7 @@ class Setup:
             return local_probe_gpus()
         settings = read_slurm_settings(self.config.slurm)
         for card in cards:
-            if card.name and card.label not in {configured.id for configured in settings.options}:
+            if card.gpu and card.label not in {configured.id for configured in settings.options}:
                 raise BadInputError(f"{self.config.path} has no [slurm.cards.{card.label}] to say where that card is.")
         return stack.enter_context(slurm_probe_gpus(settings))
 
@@ -90,11 +91,11 @@ def survey_options(
     fresh: Annotated[bool, Option("--fresh", help="Run probes again that an earlier run finished.")] = False,
     probe_timeout: ProbeTimeout = DEFAULT_TIMEOUT_S,
     no_cache: NoCache = False,
-) -> Setup:
+) -> SurveyOptions:
     found = load_config(config)
-    limits = CardChoice(**vars(limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)))
-    cards = [replace(limits, name=name, size=size) for name, size in cards_as_typed(context, gpu, gpu_mem)]
-    return Setup(found, cards, limits, probe or slurm, slurm, fresh, probe_timeout, jobs)
+    limits = limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)
+    cards = cards_as_typed(context, gpu, gpu_mem, limits)
+    return SurveyOptions(found, cards, limits, probe or slurm, slurm, fresh, probe_timeout, jobs)
 
 
 def split_commas(values: Iterable[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from gpu_catalog import MIB, Card, generic_card, load_catalog
-from memplan.cards.targets import Hardware, Target, resolve_hardware
+from memplan.cards.targets import CardChoice, Hardware, Target
 from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation
 from memplan.findings import Doubt, Finding, Note, Reason
@@ -58,9 +58,7 @@ def _as_in_log(found: Explanation, cards: list[Card], workload: Workload) -> Har
     for card in cards:
         if found.capacity_bytes and found.capacity_bytes + 6 * MIB < card.capacity_bytes:  # messages round to 0.01 GiB
             card = replace(card, capacity_bytes=found.capacity_bytes)
-        hardware = resolve_hardware(workload, card, None, found.allowed_bytes, reserve_bytes, None)
-        assert hardware is not None
-        targets += hardware.targets
+        targets += CardChoice(card, allocator_cap=found.allowed_bytes, reserve=reserve_bytes).hardware(workload).targets
     if len(cards) > 1:
         notes.append(Note.EVERY_LIKELY_CARD(cards=tuple(card.id for card in cards)))
     if reserve_bytes:

@@ -6,7 +6,7 @@ from typing import Any
 
 from memplan.profiles.entries import Entry
 from memplan.records.results import SCHEMA, Verdict
-from memplan.reports.commands import advise_command, next_step
+from memplan.reports.commands import advise_hint
 from memplan.reports.markup import markdown_table, markdown_text
 from memplan.reports.text import basis, describe_workload, paragraph, sections, size, table, titled_list
 from memplan.reports.wording import few, sentence, sentences, worded
@@ -49,11 +49,7 @@ def render_check(check: Check) -> str:
 def _next_step(check: Check) -> str:
     for row in check.rows:
         if row.is_too_large and check.gate.stops(row) and row.question and not row.question.workload.command:
-            card, batch_size = row.card, row.question.batch_size or 1
-            limits = {"allocator_cap": card.allocator_cap, "reserve": card.reserve, "margin": card.margin}
-            return next_step(
-                advise_command(row.question.workload, batch_size, gpu=card.name, gpu_mem=card.size, **limits)
-            )
+            return advise_hint(row.question.workload, row.question.batch_size or 1, row.card)
     return ""
 
 
@@ -151,7 +147,7 @@ def _cells(row: Row) -> dict[str, str]:
     found = row.estimate
     return {
         "Entry": row.entry.label,
-        "GPU": row.card_label + (f" ({found.gpu})" if found and row.card.size else ""),
+        "GPU": row.card_label + (f" ({found.gpu})" if found and row.card.gpu_mem else ""),
         "Verdict": verdict_word(row),
         "Batch": str(row.entry.batch_size or "-"),
         "Need": size(row.needed_bytes),
@@ -173,7 +169,7 @@ def _row_to_dict(row: Row, check: Check) -> dict[str, Any]:
         "file": run.location.path.as_posix(),
         "line": run.location.line,
         "gpu": figures.get("gpu") or row.card_label,
-        "gpu_mem": row.card_label if row.card.size else None,
+        "gpu_mem": row.card_label if row.card.gpu_mem else None,
         "verdict": verdict_word(row),
         "passed": not check.gate.stops(row),
         "reason": sentences(row.reasons),

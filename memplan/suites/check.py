@@ -7,12 +7,13 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from memplan.cards.targets import CardChoice
 from memplan.errors import BadInputError
 from memplan.findings import Doubt, Findings
 from memplan.planning.verdict import judge
 from memplan.profiles.entries import Entry
 from memplan.records.results import Estimate, Grounds, Verdict
-from memplan.suites.questions import CardChoice, Question
+from memplan.suites.questions import Question
 from memplan.suites.survey import Survey
 
 SKIPPED = "skipped"

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from memplan.cards.targets import CardChoice
 from memplan.errors import BadInputError
 from memplan.findings import Doubt, Findings
 from memplan.records.results import Estimate, Fit, Probe, ProbeOutcome, Verdict
 from memplan.records.workload import Workload
-from memplan.suites.questions import CardChoice, Question
+from memplan.suites.questions import Question
 from memplan.suites.survey import Survey
 
 

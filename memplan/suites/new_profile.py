@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from memplan.cards.targets import CardChoice
 from memplan.config.reader import Config
 from memplan.errors import BadInputError
 from memplan.files.source import Source
@@ -13,7 +14,7 @@ from memplan.profiles.template import Template
 from memplan.records.results import Fit
 from memplan.records.workload import Workload
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size
-from memplan.suites.questions import CardChoice, Question
+from memplan.suites.questions import Question
 from memplan.suites.survey import Survey
 
 

@@ -1,11 +1,9 @@
 """A question as plain data, which can be compared, kept and sent to another process."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpu_catalog import parse_sold_size
-from memplan.cards.targets import NO_CARD_NAMED, Hardware, resolve_hardware
+from memplan.cards.targets import Hardware
 from memplan.child.server import report_progress
 from memplan.errors import BadInputError
 from memplan.measuring.prober import Prober
@@ -16,32 +14,6 @@ from memplan.records.workload import Workload
 from memplan.tracing.traces import Traces
 
 Reply = Estimate | Fit | BadInputError
-_ANY_WORKLOAD = Workload("any")
-
-
-@dataclass(frozen=True)
-class CardChoice:
-    """A card by name, or a size, or with neither the local GPU; and how much of it a job may use."""
-
-    name: str | None = None
-    size: str | None = None
-    allocator_cap: str | None = None
-    reserve: str = "0"
-    margin: float | None = None
-
-    def hardware(self, workload: Workload = _ANY_WORKLOAD) -> Hardware:
-        found = resolve_hardware(workload, self.name, self.size, self.allocator_cap, self.reserve, self.margin)
-        if found is None:
-            raise BadInputError(NO_CARD_NAMED)
-        return found
-
-    @property
-    def label(self) -> str:
-        """The same however the card or size was spelled."""
-        if self.size is None:
-            return self.hardware().targets[0].card.id
-        gigabytes = parse_sold_size(self.size)
-        return self.size.replace(" ", "") if gigabytes is None else f"{gigabytes:g}GB"
 
 
 class Question(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from memplan.cards.targets import CardChoice
 from memplan.config.reader import Config
 from memplan.errors import BadInputError
 from memplan.files.location import Spot
@@ -17,7 +18,7 @@ from memplan.profiles.invocation import Changes
 from memplan.records.results import Verdict
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size
 from memplan.suites.check import Case, Row, judge_cases
-from memplan.suites.questions import CardChoice, Question
+from memplan.suites.questions import Question
 from memplan.suites.survey import Survey
 
 

@@ -13,6 +13,7 @@ from memplan.advice.combinations import least_disruptive_first
 from memplan.advice.plans import Plan, Traits
 from memplan.advice.remedies import Remedy, remedies_for
 from memplan.api import advise
+from memplan.cards.targets import CardChoice
 
 SMALL = "resnet18 --input-shape 3,64,64"
 LLAMA = "hf:tests/data/configs/llama --seq-len 64"
@@ -112,14 +113,14 @@ def test_bad_input(cli, flags, complaint):
 
 @given(st.integers(1, 5000), st.integers(1, 4))
 def test_accumulation_keeps_the_global_batch_and_some_remedy_can_always_shrink_it(batch_size, accumulate):
-    asked = Plan(Workload("any", accumulate=accumulate), batch_size)
+    asked = Plan(Workload("any", accumulate=accumulate), batch_size, CardChoice())
     doses = {remedy.name: remedy.doses(asked, ANY_MODEL) for remedy in remedies_for(asked, ANY_MODEL)}
     assert all(plan.global_batch_size == asked.global_batch_size for plan in doses.get("accumulation", []))
     assert min(plan.batch_size for plans in doses.values() for plan in plans) <= 4
 
 
 def test_the_allocators_other_options_are_kept():
-    asked = Plan(Workload("any", alloc_conf="expandable_segments:False,max_split_size_mb:64"), 8)
+    asked = Plan(Workload("any", alloc_conf="expandable_segments:False,max_split_size_mb:64"), 8, CardChoice())
     (fixed,) = remedies_for(asked, ANY_MODEL)[0].doses(asked, ANY_MODEL)
     assert fixed.flags_since(asked) == ("--alloc-conf", "max_split_size_mb:64,expandable_segments:True")
 

@@ -8,7 +8,7 @@ import pytest
 import memplan
 from gpu_catalog import GIB, MIB, load_catalog
 from memplan.cards.local_gpu import LocalGpu
-from memplan.cards.targets import resolve_hardware
+from memplan.cards.targets import CardChoice
 from memplan.measuring.prober import Prober
 from memplan.planning.estimate import estimate_on
 from memplan.planning.fit import fit_on
@@ -69,7 +69,7 @@ def test_an_evaluation_too_long_for_the_card_fits_at_no_batch_whatever_a_short_p
         """,
     )
     workload, card = memplan.Workload(memplan.Command([sys.executable, script, "{batch}"])), load_catalog().find("t4")
-    hardware, traces = resolve_hardware(workload, card, None, None, 0, None), Traces(workload)
+    hardware, traces = CardChoice(card).hardware(workload), Traces(workload)
 
     def passes_up_to_64(request, *_):
         return memplan.Probe(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gpu_catalog import GIB
 from memplan import Command, Workload
-from memplan.cards.targets import resolve_hardware
+from memplan.cards.targets import CardChoice
 from memplan.cli.pictures import Pictures
 from memplan.planning.estimate import estimate_on
 from memplan.reports.bar import stacked_bar
@@ -32,7 +32,7 @@ for _ in range(4):
 
 
 def played(workload, batch_size):
-    hardware, traces = resolve_hardware(workload, "t4", None, None, 0, None), Traces(workload, detailed=True)
+    hardware, traces = CardChoice("t4").hardware(workload), Traces(workload, detailed=True)
     estimate = estimate_on(hardware, traces, batch_size, None)
     return estimate, hardware, traces
 

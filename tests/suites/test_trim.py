@@ -9,13 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import memplan
+from memplan.cards.targets import CardChoice
 from memplan.config.reader import Config
 from memplan.files.source import Source
 from memplan.profiles.formats import read_profile
 from memplan.profiles.template import Template
 from memplan.suites.batch_choice import Rounding
 from memplan.suites.new_profile import ProfileMaker
-from memplan.suites.questions import CardChoice
 from memplan.suites.survey import Survey
 from memplan.suites.trim import Trimmer
 from tests.support.profile_samples import CARD, entry, read, summary, write_json
@@ -32,7 +32,7 @@ def safe():
 def trim(path, text, output=None, **options):
     source = Source(Path(path), text if isinstance(text, bytes) else text.encode())
     trimmer = Trimmer(read_profile(source, Config()), Config(), SURVEY, Rounding(), **options)
-    return trimmer.trim(CardChoice(size="3GiB"), output or source.path.with_stem("trimmed"))
+    return trimmer.trim(CardChoice(gpu_mem="3GiB"), output or source.path.with_stem("trimmed"))
 
 
 def test_only_the_batch_that_is_too_large_changes(cli, tmp_path, safe):
@@ -200,7 +200,7 @@ def test_check_passes_on_a_new_profile(cli, tmp_path, safe):
 @pytest.mark.parametrize("name", ["new.yaml", "new.sh", "new.toml"])
 def test_a_new_profile_in_the_other_formats(name, safe):
     maker = ProfileMaker(Template.built_in(Path(name)), Path(name), Config(), SURVEY, Rounding())
-    _, content = maker.make([memplan.Workload("alexnet")], [CardChoice(size="3GiB")])
+    _, content = maker.make([memplan.Workload("alexnet")], [CardChoice(gpu_mem="3GiB")])
     assert summary(read(name, content)) == [("alexnet", safe)]
 
 
