@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from gpu_catalog import CatalogError
-from memplan.cli.exit_codes import BAD_INPUT, COULD_NOT_TELL
 from memplan.cli.flag_order import ModelOrProgramCommand, OrderedCommand
+from memplan.cli.outputs import BAD_INPUT, COULD_NOT_TELL
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.reports.text import printable
 from memplan.reports.wording import sentences

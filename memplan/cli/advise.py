@@ -1,6 +1,5 @@
 """`memplan advise`"""
 
-import json
 from typing import Annotated
 
 import typer
@@ -8,9 +7,9 @@ from typer import Option
 
 from memplan.advice.advise import DEFAULT_TOP, advise_on
 from memplan.cards.targets import CardChoice
-from memplan.cli.exit_codes import exit_code
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import BatchSize, Json, one_card_options, workload_options
+from memplan.cli.outputs import exit_code, show
 from memplan.cli.progress import progress
 from memplan.records.workload import Workload
 from memplan.reports.advice import render_advice
@@ -29,5 +28,5 @@ def command(
     """Find fixes that are proven to fit. The exit code is that of the job without them."""
     with progress(f"Tracing {workload.name}") as on_activity:
         advice = worded_advice(advise_on(workload, batch_size, card, top, on_activity))
-    typer.echo(json.dumps(advice.to_dict(), indent=2) if as_json else render_advice(advice))
+    show(advice.to_dict() if as_json else render_advice(advice))
     raise typer.Exit(exit_code([advice.estimate.verdict]))

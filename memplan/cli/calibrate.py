@@ -1,16 +1,15 @@
 """`memplan calibrate`"""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
-import typer
 from typer import Option
 
 from gpu_catalog import user_catalog_path
 from gpu_catalog.reader import read_text
 from gpu_catalog.writer import with_card
 from memplan.cli.options import Json
+from memplan.cli.outputs import show
 from memplan.cli.progress import progress
 from memplan.errors import BadInputError
 from memplan.files.writing import write_atomically
@@ -39,4 +38,4 @@ def command(
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, with_card(text, found.card).encode())
     saved = None if dry_run else path
-    typer.echo(json.dumps(calibration_to_dict(found, saved), indent=2) if as_json else render_calibration(found, saved))
+    show(calibration_to_dict(found, saved) if as_json else render_calibration(found, saved))

@@ -1,6 +1,5 @@
 """`memplan check`"""
 
-import json
 import re
 from pathlib import Path
 from typing import Annotated
@@ -8,10 +7,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from memplan.cli.exit_codes import exit_code
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
-from memplan.cli.outputs import Outputs, Rendering
+from memplan.cli.outputs import Formats, Outputs, exit_code
 from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, survey_options
 from memplan.config.reader import Config, matches
 from memplan.errors import BadInputError, did_you_mean
@@ -23,12 +21,12 @@ from memplan.reports.text import printable
 from memplan.suites.baseline import compare, read_baseline
 from memplan.suites.check import Case, Check, Gate, judge_cases
 
-_FORMATS: dict[str, Rendering[Check]] = {
-    "table": Rendering(render_check, ".txt"),
-    "json": Rendering(lambda check: json.dumps(check_to_dict(check), indent=2), ".json"),
-    "markdown": Rendering(render_check_markdown, ".md"),
-    "junit": Rendering(render_junit, ".xml"),
-    "github": Rendering(render_github),
+_FORMATS: Formats = {
+    "table": render_check,
+    "json": check_to_dict,
+    "markdown": render_check_markdown,
+    "junit": render_junit,
+    "github": render_github,
 }
 
 

@@ -1,13 +1,11 @@
 """`memplan estimate`"""
 
-import json
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from memplan.cards.targets import CardChoice
-from memplan.cli.exit_codes import exit_code
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import (
     BatchSize,
@@ -16,6 +14,7 @@ from memplan.cli.options import (
     one_card_options,
     workload_options,
 )
+from memplan.cli.outputs import exit_code, show
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
@@ -48,7 +47,7 @@ def command(
     traces = Traces(workload, with_layers=layers, detailed=pictures.are_wanted)
     with progress(f"Tracing {workload.name}") as on_activity:
         found = estimate_on(hardware, traces, batch_size, Prober.if_wanted(probe, workload, probe_timeout, on_activity))
-    typer.echo(json.dumps(worded(found).to_dict(), indent=2) if as_json else render_estimate(found, depth))
+    show(worded(found).to_dict() if as_json else render_estimate(found, depth))
     if found.verdict in (Verdict.OOM, Verdict.TIGHT):
         typer.echo(f"\n{advise_hint(workload, batch_size, card)}", err=as_json)
     pictures.write(found, hardware, traces)

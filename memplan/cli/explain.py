@@ -1,6 +1,5 @@
 """`memplan explain`"""
 
-import json
 import os
 import sys
 from dataclasses import replace
@@ -14,9 +13,9 @@ from typer import Argument, Option
 
 from gpu_catalog import MIB
 from memplan.cards.targets import CardChoice
-from memplan.cli.exit_codes import COULD_NOT_TELL, SUCCESS
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, workload_options
+from memplan.cli.outputs import COULD_NOT_TELL, SUCCESS, show
 from memplan.cli.progress import progress
 from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation, explain_log
@@ -59,10 +58,8 @@ def command(
     if found.found and workload:
         with progress(f"Tracing {workload.name}"):
             after = refit(found, workload, batch_size, gpu)
-    if as_json:
-        typer.echo(json.dumps(explanation_to_dict(found, after), indent=2))
-    else:
-        typer.echo(sections(render_explanation(found, after), _command_to_run(found, after, workload)))
+    text = sections(render_explanation(found, after), _command_to_run(found, after, workload))
+    show(explanation_to_dict(found, after) if as_json else text)
     raise typer.Exit(SUCCESS if found.found else COULD_NOT_TELL)
 
 

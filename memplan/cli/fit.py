@@ -1,6 +1,5 @@
 """`memplan fit`"""
 
-import json
 from dataclasses import asdict, replace
 from typing import Annotated
 
@@ -8,7 +7,6 @@ import typer
 from typer import Option
 
 from memplan.cards.targets import CardChoice
-from memplan.cli.exit_codes import exit_code
 from memplan.cli.flag_order import cards_as_typed, in_typed_order
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import (
@@ -21,6 +19,7 @@ from memplan.cli.options import (
     program_options,
     workload_options,
 )
+from memplan.cli.outputs import exit_code, show
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
 from memplan.errors import BadInputError
@@ -70,13 +69,13 @@ def command(
         with progress(f"Tracing {workload.name}"):
             options = {**asdict(cards[0]), "probe": bool(probe), "probe_timeout": probe_timeout}
             world = fewest_gpus(workload, fewest_gpus_for, **options)
-        typer.echo(json.dumps(world.to_dict(), indent=2) if as_json else render_world(world))
+        show(world.to_dict() if as_json else render_world(world))
         raise typer.Exit(exit_code([world.verdict]))
     rows = [card.hardware_if_any(workload) for card in cards]
     traces = Traces(workload, detailed=pictures.are_wanted)
     with progress(f"Tracing {workload.name}") as on_activity:
         prober = Prober.if_wanted(probe, workload, probe_timeout, on_activity)
         fits = [fit_on(hardware, traces, multiple_of, prober) for hardware in rows]
-    typer.echo(json.dumps(fits_to_dict(fits), indent=2) if as_json else render_fits(fits))
+    show(fits_to_dict(fits) if as_json else render_fits(fits))
     pictures.write_for_fits(fits, rows, traces)
     raise typer.Exit(exit_code(found.verdict for found in fits))

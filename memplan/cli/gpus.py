@@ -1,12 +1,9 @@
 """`memplan gpus`"""
 
-import json
-
-import typer
-
 from gpu_catalog import load_catalog
 from memplan.cards.local_gpu import find_local_gpu
 from memplan.cli.options import Json
+from memplan.cli.outputs import show
 from memplan.reports.gpus import gpus_to_dict, render_gpus
 
 
@@ -16,4 +13,4 @@ def command(as_json: Json = False) -> None:
     local_card = local.card_in(catalog) if local else None
     cards = [*catalog, *([local_card] if local_card and not catalog.get(local_card.id) else [])]
     local_id = local_card.id if local_card else None
-    typer.echo(json.dumps(gpus_to_dict(cards, local_id), indent=2) if as_json else render_gpus(cards, local_id))
+    show(gpus_to_dict(cards, local_id) if as_json else render_gpus(cards, local_id))

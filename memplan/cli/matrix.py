@@ -1,7 +1,5 @@
 """`memplan matrix`"""
 
-import json
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -12,20 +10,20 @@ from typer import Argument, Option
 
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, workload_options
-from memplan.cli.outputs import Outputs, Rendering
+from memplan.cli.outputs import Formats, Outputs
 from memplan.cli.survey_options import SurveyOptions, split_commas, survey_options
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 from memplan.records.workload import Workload
 from memplan.reports.matrix import matrix_to_dict, render_matrix, render_matrix_csv, render_matrix_markdown
-from memplan.suites.matrix import MatrixCell, build_matrix
+from memplan.suites.matrix import build_matrix
 
 _MOST_CELLS = 20_000
-_FORMATS: dict[str, Rendering[Sequence[MatrixCell]]] = {
-    "table": Rendering(render_matrix, ".txt"),
-    "json": Rendering(lambda cells: json.dumps(matrix_to_dict(cells), indent=2), ".json"),
-    "markdown": Rendering(render_matrix_markdown, ".md"),
-    "csv": Rendering(render_matrix_csv, ".csv"),
+_FORMATS: Formats = {
+    "table": render_matrix,
+    "json": matrix_to_dict,
+    "markdown": render_matrix_markdown,
+    "csv": render_matrix_csv,
 }
 # The flags of a workload, less those that are axes of the matrix.
 _common_options = partial(workload_options, model="any", precision="fp32", fp16=False, bf16=False, mode="train")

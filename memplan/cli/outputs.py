@@ -1,32 +1,46 @@
-"""One result in several formats: one on stdout, and any number in files."""
+"""What a command ends with: its result, on stdout and in files, and its exit code."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any
 
 import typer
 
 from memplan.errors import BadInputError
 from memplan.files.writing import write_atomically
+from memplan.records.results import Verdict
 
-Result = TypeVar("Result")
+SUCCESS, DOES_NOT_FIT, BAD_INPUT, COULD_NOT_TELL = 0, 1, 2, 3
+_SUFFIXES = {"table": ".txt", "json": ".json", "markdown": ".md", "junit": ".xml", "csv": ".csv"}
+Report = str | dict[str, Any]
+"""Text, or an object to be written as JSON."""
+Formats = Mapping[str, Callable[[Any], Report]]
 
 
-class Rendering(NamedTuple, Generic[Result]):
-    render: Callable[[Result], str]
-    suffix: str = ""
+def exit_code(verdicts: Iterable[Verdict | None]) -> int:
+    found = set(verdicts)
+    if Verdict.OOM in found:
+        return DOES_NOT_FIT
+    return COULD_NOT_TELL if found & {Verdict.TIGHT, Verdict.UNKNOWN} else SUCCESS
 
 
-class Outputs(Generic[Result]):
-    """Made before the work starts, so that a mistake in the flags costs none of it."""
+def show(report: Report) -> None:
+    typer.echo(_text_of(report))
 
-    def __init__(
-        self, renderings: Mapping[str, Rendering[Result]], name: str, files: Iterable[Path], inputs: Iterable[Path] = ()
-    ) -> None:
-        by_suffix = {rendering.suffix: rendering for rendering in renderings.values() if rendering.suffix}
-        shown = renderings.get(name.lower()) or by_suffix.get(f".{name.lower()}")
+
+def _text_of(report: Report) -> str:
+    return report if isinstance(report, str) else json.dumps(report, indent=2)
+
+
+class Outputs:
+    """One format on stdout, and any number in files. Made before the work, so that a mistake costs none of it."""
+
+    def __init__(self, formats: Formats, name: str, files: Iterable[Path], inputs: Iterable[Path] = ()) -> None:
+        by_suffix = {_SUFFIXES[known]: render for known, render in formats.items() if known in _SUFFIXES}
+        shown = formats.get(name.lower()) or by_suffix.get(f".{name.lower()}")
         if shown is None:
-            raise BadInputError(f"Unknown format {name!r}. Choose from {', '.join(renderings)}.")
+            raise BadInputError(f"Unknown format {name!r}. Choose from {', '.join(formats)}.")
         self._shown, self._files, kept = shown, {}, {path.resolve() for path in inputs}
         for path in files:
             if path.suffix.lower() not in by_suffix:
@@ -37,7 +51,7 @@ class Outputs(Generic[Result]):
                 raise BadInputError(f"--report {path}: there is no folder {path.parent}.")
             self._files[path] = by_suffix[path.suffix.lower()]
 
-    def emit(self, result: Result) -> None:
-        typer.echo(self._shown.render(result))
-        for path, rendering in self._files.items():
-            write_atomically(path, f"{rendering.render(result)}\n".encode())
+    def emit(self, result: object) -> None:
+        show(self._shown(result))
+        for path, render in self._files.items():
+            write_atomically(path, f"{_text_of(render(result))}\n".encode())

@@ -1,6 +1,5 @@
 """`memplan profile trim` and `memplan profile new`"""
 
-import json
 import re
 from itertools import product
 from pathlib import Path
@@ -10,10 +9,10 @@ import typer
 from typer import Argument, Option
 
 from memplan.cards.targets import CardChoice
-from memplan.cli.exit_codes import DOES_NOT_FIT, SUCCESS, exit_code
 from memplan.cli.flag_order import OrderedCommand
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
+from memplan.cli.outputs import DOES_NOT_FIT, SUCCESS, exit_code, show
 from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, split_commas, survey_options
 from memplan.errors import BadInputError
 from memplan.files.source import Source
@@ -74,8 +73,7 @@ def trim(
     for found in trims if not (force or dry_run) else ():
         refuse_to_overwrite(found.output, found.content)
     fates = [_save(found.output, found.content, dry_run, like=file) for found in trims]
-    reports = [json.dumps(trims_to_dict(trims, fates), indent=2)] if as_json else map(render_trim, trims, fates)
-    typer.echo(sections(*reports))
+    show(trims_to_dict(trims, fates) if as_json else sections(*map(render_trim, trims, fates)))
     raise typer.Exit(exit_code(decision.remaining_verdict for found in trims for decision in found.decisions))
 
 

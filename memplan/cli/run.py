@@ -7,9 +7,9 @@ import typer
 from typer import Argument, Option
 
 from memplan.cards.targets import CardChoice
-from memplan.cli.exit_codes import exit_code
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, ProgramOptions, one_card_options, program_options
+from memplan.cli.outputs import exit_code
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.measuring.prober import Prober
 from memplan.planning.estimate import estimate_on
