@@ -1,5 +1,6 @@
 """What would make this job fit?"""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -7,17 +8,18 @@ from itertools import islice
 from gpu_catalog import load_catalog
 from memplan.advice.bounds import is_hopeless
 from memplan.advice.combinations import Combination, least_disruptive_first
-from memplan.advice.options import Advice, Change, Fix, Option
-from memplan.advice.plans import Plan, Traits
+from memplan.advice.options import Advice, Change, Option
 from memplan.advice.remedies import Remedy, remedies_for
-from memplan.advice.simulator import Simulator
+from memplan.advice.scenarios import Scenario, Traits
 from memplan.cards.targets import CardChoice
-from memplan.errors import BadInputError
-from memplan.planning.replays import doubts_about
+from memplan.errors import BadInputError, CouldNotTellError
+from memplan.planning.estimate import estimate_on
+from memplan.planning.replays import adapted, doubts_about, grounds_of, replay_on, standing_of
 from memplan.planning.search import first_passing
+from memplan.planning.verdict import judge
 from memplan.records.activity import Activity, OnActivity
 from memplan.records.counts import checked_count
-from memplan.records.results import Estimate
+from memplan.records.results import Estimate, Verdict
 from memplan.records.workload import Workload
 from memplan.tracing.traces import Traces
 
@@ -30,25 +32,25 @@ def advise_on(workload: Workload, batch_size: int, card: CardChoice, top: int, o
         raise BadInputError(
             "advise cannot change a program. Give it a model, or let `fit` find the program's batch size."
         )
-    asked, top = Plan(workload, checked_count("--batch-size", batch_size), card), checked_count("--top", top)
+    asked, top = Scenario(workload, checked_count("--batch-size", batch_size), card), checked_count("--top", top)
     traces = Traces(workload, with_layers=True)
-    simulator = Simulator(traces)
-    found = replace(simulator.estimate(asked), layers=())
+    found = replace(estimate_on(asked.hardware, traces, asked.batch_size), layers=())
     if found.fits or found.breakdown is None:
         return Advice(found, doubts=found.reasons)
     cards = [target.card for target in asked.hardware.targets]
     trace = traces.traced(cards[0], asked.batch_size)
     if doubts := doubts_about(trace, workload):
         return Advice(found, doubts=doubts)
-    search = _FixSearch(asked, found, Traits.of(found, trace, cards), simulator, on_activity)
+    search = _FixSearch(asked, found, Traits.of(found, trace, cards), traces, on_activity)
     return Advice(found, (*islice(search.fixes(), top), *islice(search.larger_cards(), 1)))
 
 
 class _FixSearch:
     def __init__(
-        self, asked: Plan, found: Estimate, traits: Traits, simulator: Simulator, on_activity: OnActivity
+        self, asked: Scenario, found: Estimate, traits: Traits, traces: Traces, on_activity: OnActivity
     ) -> None:
-        self._asked, self._found, self._traits, self._simulator = asked, found, traits, simulator
+        self._asked, self._found, self._traits = asked, found, traits
+        self._traces = {replace(asked.workload, alloc_conf=None): traces}
         self._remedies = remedies_for(asked, traits)
         self._on_activity = on_activity
 
@@ -62,43 +64,61 @@ class _FixSearch:
         """Of the same maker, whose software the job is known to run on."""
         capacity_bytes = self._found.capacity_bytes or 0
         for card in sorted(load_catalog(), key=lambda card: card.capacity_bytes):
-            plan = replace(self._asked, card=replace(self._asked.card, gpu=card.id, gpu_mem=None))
+            scenario = replace(self._asked, card=replace(self._asked.card, gpu=card.id, gpu_mem=None))
             is_candidate = card.capacity_bytes > capacity_bytes and card.architecture.is_amd == self._traits.is_amd
-            if is_candidate and self._simulator.fits(plan) and (option := self._proven(plan, ["larger_card"])):
+            if is_candidate and self._simulate(scenario) and (option := self._proven(scenario, ["larger_card"])):
                 yield option
 
     def _trial(self, combination: Combination) -> bool | None:
         return self._fits(dict.fromkeys(combination, _STRONGEST))
 
-    def _mildest(self, remedies: list[Remedy]) -> Plan:
+    def _mildest(self, remedies: list[Remedy]) -> Scenario:
         """Lower each dose as far as the others allow, starting with the remedy that changes most."""
         doses = dict.fromkeys(remedies, _STRONGEST)
         for remedy in remedies:
             trials = [doses | {remedy: dose} for dose in range(len(remedy.doses(self._asked, self._traits)))]
             doses = first_passing(trials, self._fits)
-        return self._plan(doses)
+        return self._scenario(doses)
 
-    def _plan(self, doses: dict[Remedy, int]) -> Plan:
-        plan = self._asked
+    def _scenario(self, doses: dict[Remedy, int]) -> Scenario:
+        scenario = self._asked
         for remedy in self._remedies:
-            if remedy in doses and (choices := remedy.doses(plan, self._traits)):
-                plan = choices[min(doses[remedy], len(choices) - 1)]
-        return plan
+            if remedy in doses and (choices := remedy.doses(scenario, self._traits)):
+                scenario = choices[min(doses[remedy], len(choices) - 1)]
+        return scenario
 
     def _fits(self, doses: dict[Remedy, int]) -> bool | None:
-        plan = self._plan(doses)
-        if is_hopeless(self._found, plan.workload, (remedy.least_shares for remedy in doses)):
+        scenario = self._scenario(doses)
+        if is_hopeless(self._found, scenario.workload, (remedy.least_shares for remedy in doses)):
             return False
-        self._say(plan)
-        return self._simulator.fits(plan)
+        self._say(scenario)
+        return self._simulate(scenario)
 
-    def _proven(self, plan: Plan, remedies: list[str]) -> Option | None:
-        self._say(plan)
-        estimate = replace(self._simulator.estimate(plan), layers=())
-        if not estimate.fits:
+    def _proven(self, scenario: Scenario, remedies: list[str]) -> Option | None:
+        self._say(scenario)
+        estimate = replace(
+            estimate_on(scenario.hardware, self._traces_of(scenario.workload), scenario.batch_size), layers=()
+        )
+        changes = tuple(map(Change, remedies))
+        return Option(changes, estimate, self._asked, scenario, self._traits) if estimate.fits else None
+
+    def _simulate(self, scenario: Scenario) -> bool | None:
+        """Whether it fits, as `estimate` would say. None where the model refuses it, or memplan cannot follow it."""
+        workload, traces = scenario.workload, self._traces_of(scenario.workload)
+        try:
+            for target in adapted(scenario.hardware, traces, scenario.batch_size).targets:
+                replay = replay_on(target, traces.traced(target.card, scenario.batch_size), workload)
+                if judge(grounds_of(replay, target, workload, standing_of(replay, target))) is not Verdict.FITS:
+                    return False
+        except (BadInputError, CouldNotTellError):
             return None
-        fix = Fix(self._asked, plan, self._traits, estimate)
-        return Option(tuple(map(Change, remedies)), plan.flags_since(self._asked), estimate, fix)
+        return True
 
-    def _say(self, plan: Plan) -> None:
-        self._on_activity(Activity("Simulating fixes:", " ".join(plan.flags_since(self._asked))))
+    def _traces_of(self, workload: Workload) -> Traces:
+        """The allocator's options change the replay and not the trace, so they share one store of traces."""
+        traces = copy.copy(self._traces.setdefault(replace(workload, alloc_conf=None), Traces(workload)))
+        traces.workload = workload
+        return traces
+
+    def _say(self, scenario: Scenario) -> None:
+        self._on_activity(Activity("Simulating fixes:", " ".join(scenario.flags_since(self._asked))))

@@ -1,9 +1,9 @@
 """The answer of `advise`. The field names are the keys of `--json`."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from memplan.advice.plans import Plan, Traits
+from memplan.advice.scenarios import Scenario, Traits
 from memplan.findings import Findings
 from memplan.records.results import Estimate
 
@@ -21,21 +21,19 @@ class Change:
     warning: str = ""
 
 
-class Fix(NamedTuple):
-    asked: Plan
-    fixed: Plan
-    traits: Traits
-    estimate: Estimate
-    """Of the fixed plan."""
-
-
 @dataclass(frozen=True)
 class Option:
     changes: tuple[Change, ...]
-    flags: tuple[str, ...]
-    """Appended to the same `estimate` command, these make it exit 0."""
     estimate: Estimate
-    fix: Fix = field(repr=False)
+    """Of the fixed job."""
+    asked: Scenario = field(repr=False)
+    fixed: Scenario = field(repr=False)
+    traits: Traits = field(repr=False)
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """Appended to the same `estimate` command, these make it exit 0."""
+        return self.fixed.flags_since(self.asked)
 
     @property
     def title(self) -> str:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from memplan.advice.bounds import Shares
-from memplan.advice.plans import Plan, Traits
+from memplan.advice.scenarios import Scenario, Traits
 from memplan.allocator import AllocatorSettings
 from memplan.planning.fewest_gpus import GPUS_IN_A_NODE, MOST_GPUS, WORLD_SIZES
 
@@ -14,8 +15,8 @@ _LEAST_SHARE_TO_SHARD = 0.2
 _MOST_SPLITS = 64
 _FINE_BATCH = 4
 
-Doses = Callable[[Plan, Traits], list[Plan]]
-"""The plan with the remedy applied, from the mildest dose to the strongest. Empty if it does not apply."""
+Doses = Callable[[Scenario, Traits], list[Scenario]]
+"""The scenario with the remedy applied, from the mildest dose to the strongest. Empty if it does not apply."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,12 @@ class Remedy:
     """To simulate, so it is tried only when its turn comes."""
 
 
-def remedies_for(plan: Plan, traits: Traits) -> list[Remedy]:
+def remedies_for(scenario: Scenario, traits: Traits) -> list[Remedy]:
     """In the order in which they are applied: sharding splits the batch before accumulation does."""
     # Batch norm takes its statistics over each small batch, so splitting one is no longer the same training.
     split = 25 if traits.has_batch_norm else 0
-    is_training, on_activations = plan.workload.is_training, Shares(activations=0)
+    is_training, on_activations = scenario.workload.is_training, Shares(activations=0)
+    over_machines = partial(_sharding, over_machines=True)
     remedies = [
         Remedy("expandable_segments", _expandable_segments, 1, Shares()),
         Remedy("fused_optimizer", _fused_optimizer, 2, Shares(), "optimizer"),
@@ -43,101 +45,97 @@ def remedies_for(plan: Plan, traits: Traits) -> list[Remedy]:
         Remedy("mixed_precision", _mixed_precision, 12, on_activations, "precision"),
         Remedy("checkpointing", _checkpointing, 14, on_activations),
         Remedy("half_weights", _half_weights, 150 if is_training else 13, Shares(0.5, 0.5, 0.5, 0), "precision"),
-        Remedy("sharding", _sharding_in_a_machine, 40 + split, on_activations, "strategy", is_slow=True),
-        Remedy("sharding", _sharding_over_machines, 120 + split, on_activations, "strategy", is_slow=True),
+        Remedy("sharding", _sharding, 40 + split, on_activations, "strategy", is_slow=True),
+        Remedy("sharding", over_machines, 120 + split, on_activations, "strategy", is_slow=True),
         Remedy("accumulation", _accumulation, 10 + split, on_activations, "batch"),
         Remedy("smaller_batch", _smaller_batch, 60 if is_training else 4, on_activations, "batch"),
         Remedy("lora", _lora, 100, Shares(1, 0, 0, 0)),
         Remedy("lighter_optimizer", _lighter_optimizer, 110, Shares(optimizer_state=0), "optimizer"),
     ]
-    return [remedy for remedy in remedies if remedy.doses(plan, traits)]
+    return [remedy for remedy in remedies if remedy.doses(scenario, traits)]
 
 
-def _expandable_segments(plan: Plan, traits: Traits) -> list[Plan]:
-    options = plan.workload.alloc_conf
+def _expandable_segments(scenario: Scenario, traits: Traits) -> list[Scenario]:
+    options = scenario.workload.alloc_conf
     if traits.is_amd or AllocatorSettings.parse(options).expandable_segments:  # most ROCm builds ignore it
         return []
     kept = [option for option in (options or "").split(",") if option.strip() and "expandable_segments" not in option]
-    return [plan.changed(alloc_conf=",".join([*kept, "expandable_segments:True"]))]
+    return [scenario.changed(alloc_conf=",".join([*kept, "expandable_segments:True"]))]
 
 
-def _fused_optimizer(plan: Plan, _: Traits) -> list[Plan]:
-    applies = plan.workload.is_training and plan.workload.optimizer == "adamw"
-    return [plan.changed(optimizer="adamw-fused")] if applies else []
+def _fused_optimizer(scenario: Scenario, _: Traits) -> list[Scenario]:
+    applies = scenario.workload.is_training and scenario.workload.optimizer == "adamw"
+    return [scenario.changed(optimizer="adamw-fused")] if applies else []
 
 
-def _channels_last(plan: Plan, traits: Traits) -> list[Plan]:
-    applies = traits.has_convolutions and traits.sample_rank in (3, 4) and not plan.workload.channels_last
-    return [plan.changed(channels_last=True)] if applies else []
+def _channels_last(scenario: Scenario, traits: Traits) -> list[Scenario]:
+    applies = traits.has_convolutions and traits.sample_rank in (3, 4) and not scenario.workload.channels_last
+    return [scenario.changed(channels_last=True)] if applies else []
 
 
-def _checkpointing(plan: Plan, _: Traits) -> list[Plan]:
-    return [plan.changed(checkpointing=True)] if plan.workload.is_training and not plan.workload.checkpointing else []
+def _checkpointing(scenario: Scenario, _: Traits) -> list[Scenario]:
+    return (
+        [scenario.changed(checkpointing=True)]
+        if scenario.workload.is_training and not scenario.workload.checkpointing
+        else []
+    )
 
 
-def _mixed_precision(plan: Plan, traits: Traits) -> list[Plan]:
+def _mixed_precision(scenario: Scenario, traits: Traits) -> list[Scenario]:
     formats = [name for name in ("bf16", "fp16") if name in traits.number_formats]
-    return [plan.changed(precision=formats[0])] if formats and plan.workload.precision == "fp32" else []
+    return [scenario.changed(precision=formats[0])] if formats and scenario.workload.precision == "fp32" else []
 
 
-def _half_weights(plan: Plan, traits: Traits) -> list[Plan]:
+def _half_weights(scenario: Scenario, traits: Traits) -> list[Scenario]:
     # Weights in fp16 lose their updates to underflow, so that is for inference alone.
-    usable = ("bf16",) if plan.workload.is_training else ("bf16", "fp16")
+    usable = ("bf16",) if scenario.workload.is_training else ("bf16", "fp16")
     formats = [name for name in usable if name in traits.number_formats]
-    applies = formats and not plan.workload.precision.endswith("-true")
-    return [plan.changed(precision=f"{formats[0]}-true")] if applies else []
+    applies = formats and not scenario.workload.precision.endswith("-true")
+    return [scenario.changed(precision=f"{formats[0]}-true")] if applies else []
 
 
-def _sharding_in_a_machine(plan: Plan, traits: Traits) -> list[Plan]:
-    return _sharded(plan, traits, 2, max(GPUS_IN_A_NODE, plan.workload.gpus))
-
-
-def _sharding_over_machines(plan: Plan, traits: Traits) -> list[Plan]:
-    return _sharded(plan, traits, max(GPUS_IN_A_NODE, plan.workload.gpus) + 1, MOST_GPUS)
-
-
-def _sharded(plan: Plan, traits: Traits, fewest_gpus: int, most_gpus: int) -> list[Plan]:
+def _sharding(scenario: Scenario, traits: Traits, over_machines: bool = False) -> list[Scenario]:
     """Each GPU takes its part of the global batch, rounded up."""
-    workload = plan.workload
+    workload = scenario.workload
     if workload.cuda_graph or not workload.is_training or traits.state_share < _LEAST_SHARE_TO_SHARD:
         return []
     doublings = {workload.gpus << power: 1 << power for power in range(workload.spread.shards, MOST_GPUS.bit_length())}
     return [
-        plan.changed(-(-plan.batch_size // doublings[gpus]), strategy="fsdp", gpus=gpus)
+        scenario.changed(-(-scenario.batch_size // doublings[gpus]), strategy="fsdp", gpus=gpus)
         for gpus in WORLD_SIZES
-        if gpus in doublings and fewest_gpus <= gpus <= most_gpus
+        if gpus in doublings and gpus > 1 and over_machines == (gpus > max(GPUS_IN_A_NODE, workload.gpus))
     ]
 
 
-def _accumulation(plan: Plan, traits: Traits) -> list[Plan]:
+def _accumulation(scenario: Scenario, traits: Traits) -> list[Scenario]:
     """Only divisors keep the global batch."""
-    most = min(_MOST_SPLITS, plan.batch_size // _smallest_batch(traits)) if plan.workload.is_training else 1
+    most = min(_MOST_SPLITS, scenario.batch_size // _smallest_batch(traits)) if scenario.workload.is_training else 1
     return [
-        plan.changed(plan.batch_size // count, accumulate=plan.workload.accumulate * count)
+        scenario.changed(scenario.batch_size // count, accumulate=scenario.workload.accumulate * count)
         for count in range(2, most + 1)
-        if plan.batch_size % count == 0
+        if scenario.batch_size % count == 0
     ]
 
 
-def _smaller_batch(plan: Plan, traits: Traits) -> list[Plan]:
+def _smaller_batch(scenario: Scenario, traits: Traits) -> list[Scenario]:
     """For inference, and for a batch that accumulation cannot split finely, such as a prime one."""
-    if any(split.batch_size <= _FINE_BATCH for split in _accumulation(plan, traits)):
+    if any(split.batch_size <= _FINE_BATCH for split in _accumulation(scenario, traits)):
         return []
-    halves = (plan.batch_size >> count for count in range(1, plan.batch_size.bit_length()))
-    return [plan.changed(half) for half in halves if half >= _smallest_batch(traits)]
+    halves = (scenario.batch_size >> count for count in range(1, scenario.batch_size.bit_length()))
+    return [scenario.changed(half) for half in halves if half >= _smallest_batch(traits)]
 
 
 def _smallest_batch(traits: Traits) -> int:
     return 2 if traits.has_batch_norm else 1
 
 
-def _lighter_optimizer(plan: Plan, _: Traits) -> list[Plan]:
+def _lighter_optimizer(scenario: Scenario, _: Traits) -> list[Scenario]:
     """Adam keeps two numbers for each weight, RMSprop and momentum one, and plain SGD none."""
     lighter = {"sgd": ["sgd-plain"], "rmsprop": ["sgd-plain"], "sgd-plain": []}
-    names = lighter.get(plan.workload.optimizer, ["sgd", "sgd-plain"]) if plan.workload.is_training else []
-    return [plan.changed(optimizer=name) for name in names]
+    names = lighter.get(scenario.workload.optimizer, ["sgd", "sgd-plain"]) if scenario.workload.is_training else []
+    return [scenario.changed(optimizer=name) for name in names]
 
 
-def _lora(plan: Plan, traits: Traits) -> list[Plan]:
-    applies = traits.takes_lora and plan.workload.is_training and not plan.workload.lora_rank
-    return [plan.changed(lora_rank=LORA_RANK)] if applies else []
+def _lora(scenario: Scenario, traits: Traits) -> list[Scenario]:
+    applies = traits.takes_lora and scenario.workload.is_training and not scenario.workload.lora_rank
+    return [scenario.changed(lora_rank=LORA_RANK)] if applies else []

@@ -2,51 +2,46 @@
 
 from dataclasses import replace
 
-from memplan.advice.options import Advice, Change, Fix
+from memplan.advice.options import Advice, Change, Option
 from memplan.findings import Note
 from memplan.reports.sentences import counted
 from memplan.reports.wording import sentences, worded
 
 _DTYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
+_Words = tuple[str, str, str, str]
+"""The title, the cost, the code and a warning."""
 
 
 def worded_advice(advice: Advice) -> Advice:
-    options = (
-        replace(
-            option,
-            changes=tuple(_worded(change, option.fix) for change in option.changes),
-            estimate=worded(option.estimate),
-        )
-        for option in advice.options
-    )
-    return replace(advice, estimate=worded(advice.estimate), options=tuple(options), obstacle=sentences(advice.doubts))
+    options = tuple(map(_worded, advice.options))
+    return replace(advice, estimate=worded(advice.estimate), options=options, obstacle=sentences(advice.doubts))
 
 
-def _worded(change: Change, fix: Fix) -> Change:
-    title, cost, code, warning = _DESCRIPTIONS[change.remedy](fix)
-    return Change(change.remedy, title, cost, tuple(code.splitlines()), warning)
+def _worded(fix: Option) -> Option:
+    changes = []
+    for change in fix.changes:
+        title, cost, code, warning = _DESCRIPTIONS[change.remedy](fix)
+        changes.append(Change(change.remedy, title, cost, tuple(code.splitlines()), warning))
+    return replace(fix, changes=tuple(changes), estimate=worded(fix.estimate))
 
 
-_Words = tuple[str, str, str, str]
-
-
-def _expandable_segments(fix: Fix) -> _Words:
+def _expandable_segments(fix: Option) -> _Words:
     code = f'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "{fix.fixed.workload.alloc_conf}"\n# before the first use of CUDA'
     return "expandable segments", "None to the training. It needs Linux and torch 2.1 or later.", code, ""
 
 
-def _fused_optimizer(_: Fix) -> _Words:
+def _fused_optimizer(_: Option) -> _Words:
     code = "optimizer = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)"
     return "fused AdamW", "None: the same update, without its temporaries.", code, ""
 
 
-def _channels_last(fix: Fix) -> _Words:
+def _channels_last(fix: Option) -> _Words:
     layout = "torch.channels_last" + ("_3d" if fix.traits.sample_rank == 4 else "")
     code = f"model = model.to(memory_format={layout})\ninputs = inputs.to(memory_format={layout})"
     return "channels-last", "Other convolution kernels: often faster in half precision, and slower in fp32.", code, ""
 
 
-def _checkpointing(fix: Fix) -> _Words:
+def _checkpointing(fix: Option) -> _Words:
     """The user must do it as the simulation did."""
     how = fix.estimate.grounds.find(Note.OWN_CHECKPOINTING, Note.BLOCKS_CHECKPOINTED)
     assert how is not None
@@ -59,7 +54,7 @@ def _checkpointing(fix: Fix) -> _Words:
     return "checkpointing", "The same gradients, for a second forward pass: about a third more time.", code, warning
 
 
-def _mixed_precision(fix: Fix) -> _Words:
+def _mixed_precision(fix: Option) -> _Words:
     workload = fix.fixed.workload
     autocast = f'with torch.autocast("cuda", dtype={_DTYPES[workload.precision]}):\n    '
     code = autocast + ("loss = criterion(model(inputs), targets)" if workload.is_training else "out = model(inputs)")
@@ -74,14 +69,14 @@ def _mixed_precision(fix: Fix) -> _Words:
     return f"mixed precision ({workload.precision})", cost, code, ""
 
 
-def _half_weights(fix: Fix) -> _Words:
+def _half_weights(fix: Option) -> _Words:
     workload = fix.fixed.workload
     code = f"model = model.to({_DTYPES[workload.number_format]})  # and floating-point inputs; no autocast"
     warning = "Small updates are lost to rounding, so training can stall." if workload.is_training else ""
     return f"weights in {workload.number_format}", "Everything is kept and computed in 16 bits.", code, warning
 
 
-def _sharding(fix: Fix) -> _Words:
+def _sharding(fix: Option) -> _Words:
     fixed, before, after = fix.fixed, fix.asked.global_batch_size, fix.fixed.global_batch_size
     policy, option = "", ""
     if fix.estimate.grounds.find(Note.FSDP_CASTS):
@@ -101,7 +96,7 @@ def _sharding(fix: Fix) -> _Words:
     return f"sharding over {fixed.workload.gpus} GPUs", cost, code, " ".join(filter(None, warnings))
 
 
-def _accumulation(fix: Fix) -> _Words:
+def _accumulation(fix: Option) -> _Words:
     count, batch_size = fix.fixed.workload.accumulate, fix.fixed.batch_size
     code = (
         f"optimizer.zero_grad()\nfor inputs, targets in itertools.islice(batches, {count}):  # of {batch_size} each\n"
@@ -111,28 +106,28 @@ def _accumulation(fix: Fix) -> _Words:
     return f"gradient accumulation ({count} x {batch_size})", cost, code, _batch_norm_warning(fix)
 
 
-def _batch_norm_warning(fix: Fix) -> str:
+def _batch_norm_warning(fix: Option) -> str:
     before, after = fix.asked.batch_size, fix.fixed.batch_size
     if not fix.traits.has_batch_norm or before == after:
         return ""
     return f"The model has batch norm, whose statistics will come from {after} samples, not {before}."
 
 
-def _smaller_batch(fix: Fix) -> _Words:
+def _smaller_batch(fix: Option) -> _Words:
     code = f"loader = DataLoader(dataset, batch_size={fix.fixed.batch_size})"
     in_training = "The global batch shrinks, so the learning rate needs tuning again."
     cost = in_training if fix.fixed.workload.is_training else "The same outputs, in more batches."
     return f"batches of {fix.fixed.batch_size}", cost, code, _batch_norm_warning(fix)
 
 
-def _lighter_optimizer(fix: Fix) -> _Words:
+def _lighter_optimizer(fix: Option) -> _Words:
     has_momentum = fix.fixed.workload.optimizer == "sgd"
     code = f"optimizer = torch.optim.SGD(model.parameters(), lr=lr{', momentum=0.9' if has_momentum else ''})"
     cost = "Another optimizer: the learning rate needs tuning again, and the result can be worse."
     return "SGD with momentum" if has_momentum else "SGD without momentum", cost, code, ""
 
 
-def _lora(fix: Fix) -> _Words:
+def _lora(fix: Option) -> _Words:
     rank = fix.fixed.workload.lora_rank
     code = (
         f'config = peft.LoraConfig(r={rank}, target_modules="all-linear")\nmodel = peft.get_peft_model(model, config)'
@@ -140,7 +135,7 @@ def _lora(fix: Fix) -> _Words:
     return f"LoRA of rank {rank}", "Only adapters are trained, which suits fine-tuning and not pre-training.", code, ""
 
 
-def _larger_card(fix: Fix) -> _Words:
+def _larger_card(fix: Option) -> _Words:
     title = f"the smallest card that would do: {fix.estimate.gpu}"
     return title, f"None to the training, but it takes another GPU ({fix.estimate.gpu_name}).", "", ""
 

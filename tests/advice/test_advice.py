@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from memplan import Workload
 from memplan.advice.bounds import Shares
 from memplan.advice.combinations import least_disruptive_first
-from memplan.advice.plans import Plan, Traits
 from memplan.advice.remedies import Remedy, remedies_for
+from memplan.advice.scenarios import Scenario, Traits
 from memplan.api import advise
 from memplan.cards.targets import CardChoice
 
@@ -113,14 +113,14 @@ def test_bad_input(cli, flags, complaint):
 
 @given(st.integers(1, 5000), st.integers(1, 4))
 def test_accumulation_keeps_the_global_batch_and_some_remedy_can_always_shrink_it(batch_size, accumulate):
-    asked = Plan(Workload("any", accumulate=accumulate), batch_size, CardChoice())
+    asked = Scenario(Workload("any", accumulate=accumulate), batch_size, CardChoice())
     doses = {remedy.name: remedy.doses(asked, ANY_MODEL) for remedy in remedies_for(asked, ANY_MODEL)}
-    assert all(plan.global_batch_size == asked.global_batch_size for plan in doses.get("accumulation", []))
-    assert min(plan.batch_size for plans in doses.values() for plan in plans) <= 4
+    assert all(scenario.global_batch_size == asked.global_batch_size for scenario in doses.get("accumulation", []))
+    assert min(scenario.batch_size for scenarios in doses.values() for scenario in scenarios) <= 4
 
 
 def test_the_allocators_other_options_are_kept():
-    asked = Plan(Workload("any", alloc_conf="expandable_segments:False,max_split_size_mb:64"), 8, CardChoice())
+    asked = Scenario(Workload("any", alloc_conf="expandable_segments:False,max_split_size_mb:64"), 8, CardChoice())
     (fixed,) = remedies_for(asked, ANY_MODEL)[0].doses(asked, ANY_MODEL)
     assert fixed.flags_since(asked) == ("--alloc-conf", "max_split_size_mb:64,expandable_segments:True")
 
@@ -136,8 +136,8 @@ def test_the_search_finds_just_the_sets_with_nothing_to_spare_in_order(pairs, sh
     found = list(least_disruptive_first(list(savings), lambda chosen: tried.append(chosen) or is_enough(chosen)))
     every = [frozenset(chosen) for count in range(len(savings)) for chosen in combinations(savings, count + 1)]
     assert set(found) == {c for c in every if is_enough(c) and not any(is_enough(c - {one}) for one in c)}
-    upheavals = [sum(remedy.disruption for remedy in chosen) for chosen in found]
-    assert upheavals == sorted(upheavals) and len(tried) == len(set(tried))
+    disruptions = [sum(remedy.disruption for remedy in chosen) for chosen in found]
+    assert disruptions == sorted(disruptions) and len(tried) == len(set(tried))
 
 
 def test_a_hopeless_job_is_given_up_after_few_trials():

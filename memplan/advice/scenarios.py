@@ -15,7 +15,7 @@ from memplan.records.workload import Workload
 
 
 @dataclass(frozen=True)
-class Plan:
+class Scenario:
     workload: Workload
     batch_size: int
     card: CardChoice
@@ -31,8 +31,8 @@ class Plan:
     def changed(self, batch_size: int | None = None, **fields: Any) -> Self:
         return replace(self, workload=replace(self.workload, **fields), batch_size=batch_size or self.batch_size)
 
-    def flags_since(self, asked: "Plan") -> tuple[str, ...]:
-        """Appended to the command that describes `asked`, these make it describe this plan."""
+    def flags_since(self, asked: "Scenario") -> tuple[str, ...]:
+        """Appended to the command that describes `asked`, these make it describe this scenario."""
         batch_size = None if self.batch_size == asked.batch_size else self.batch_size
         gpu = None if self.card == asked.card else self.card.gpu
         return *flag("batch_size", batch_size), *workload_flags(self.workload, asked.workload), *flag("gpu", gpu)
