@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.kernels.history import describe_difference, save_recordings
 from benchmarks.kernels.record import record_all
 from memplan.cards.local_gpu import find_local_gpu
-from memplan.child import Child
+from memplan.child.process import Child
 from memplan.child.worker import VIRTUAL_GPU_VARIABLES
 
 

@@ -1,5 +1,1 @@
 """Child processes, in which everything that imports torch runs."""
-
-from memplan.child.process import Child, ChildDiedError
-
-__all__ = ["Child", "ChildDiedError"]

@@ -1,11 +1,8 @@
 """Runs tasks on a few threads. The heavy work is in child processes, so the threads mostly wait."""
 
+import operator
 import os
-import queue
-import threading
-from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 
 # Each worker holds its own copy of torch.
 _MOST_DEFAULT_JOBS = 8
@@ -18,27 +15,8 @@ def default_jobs() -> int:
 
 def run_all(tasks: Sequence[Callable[[], object]], threads: int) -> None:
     """The first exception, or Ctrl-C, ends the wait at once. An executor would first let its running tasks finish."""
-    waiting = deque(tasks)
-    endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+    if tasks:
+        from multiprocessing.pool import ThreadPool  # which a cached answer need not load
 
-    def work() -> None:
-        with suppress(IndexError):  # no task is left
-            while True:
-                endings.put(_ending_of(waiting.popleft()))
-
-    for _ in range(min(threads, len(tasks))):
-        threading.Thread(target=work, daemon=True).start()
-    try:
-        for _ in tasks:
-            if error := endings.get():
-                raise error
-    finally:
-        waiting.clear()
-
-
-def _ending_of(task: Callable[[], object]) -> BaseException | None:
-    try:
-        task()
-    except BaseException as error:  # raised again in the thread that waits
-        return error
-    return None
+        with ThreadPool(min(threads, len(tasks))) as pool:
+            list(pool.imap_unordered(operator.call, tasks))

@@ -19,7 +19,7 @@ from memplan.reports.check import check_to_dict, render_check, render_check_mark
 from memplan.reports.check_ci import render_github, render_junit
 from memplan.reports.text import printable
 from memplan.suites.baseline import compare, read_baseline
-from memplan.suites.check import Case, Check, Gate, judge_cases
+from memplan.suites.check import Check, Gate, Row, judge_rows
 
 _FORMATS: Formats = {
     "table": render_check,
@@ -67,15 +67,15 @@ def command(
     sources, cards = [Source.read(path) for path in paths], {path: options.cards(path) for path in paths}
     with options.survey(card for group in cards.values() for card in group) as survey:
         profiles = [read_profile(source, config) for source in sources]
-        cases = [
-            Case(path, entry, card)
+        rows = [
+            Row(path, entry, card)
             for path, profile in zip(paths, profiles, strict=True)
             for entry in profile.entries
             for card in cards[path]
         ]
-        check = Check(judge_cases(cases, survey, multiple_of), gate)
+        check = Check(judge_rows(rows, survey, multiple_of), gate)
     if not files:
-        _warn_of_idle_descriptions(config, {case.entry.run.name for case in cases})
+        _warn_of_idle_descriptions(config, {row.entry.run.name for row in rows})
     check = check if earlier is None else compare(check, earlier)
     outputs.emit(check)
     raise typer.Exit(exit_code([check.outcome]))

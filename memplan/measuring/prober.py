@@ -8,8 +8,8 @@ from typing import Self
 from gpu_catalog import Card, format_bytes, load_catalog
 from memplan.cards.local_gpu import LocalGpu, find_local_gpu
 from memplan.cards.targets import NCCL_ALONE_BYTES, Target
-from memplan.child import ChildDiedError
 from memplan.child.pool import borrowed, start_ahead
+from memplan.child.process import ChildDiedError
 from memplan.errors import BadInputError
 from memplan.findings import Finding, Note
 from memplan.records.activity import Activity, OnActivity, unheard

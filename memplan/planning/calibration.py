@@ -7,7 +7,7 @@ from datetime import date
 from gpu_catalog import GIB, MIB, Card, Evidence, load_catalog
 from memplan.cards.local_gpu import LocalGpu, find_local_gpu
 from memplan.cards.targets import Hardware, Target
-from memplan.child import Child
+from memplan.child.process import Child
 from memplan.child.worker import TIME_LIMIT_S, lost_as_finding
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Obstacle

@@ -78,7 +78,7 @@ def verdict_word(row: Row) -> str:
 
 def row_text(row: Row) -> str:
     """One row in sentences."""
-    parts = [f"{row.entry.label} on {row.card_label}: {verdict_word(row)}.", sentences(row.reasons)]
+    parts = [f"{row.entry.label} on {row.card.label}: {verdict_word(row)}.", sentences(row.reasons)]
     if row.estimate and row.needed_bytes:
         available = size(row.estimate.available_bytes)
         subject = f"Batch {row.entry.batch_size}" if row.entry.batch_size else "It"
@@ -124,12 +124,12 @@ def grouped(remarks: Iterable[tuple[str, Row]]) -> list[str]:
 
 def _remarks(check: Check) -> dict[str, list[str]]:
     sized = [row for row in check.rows if row.estimate]
-    readings = [(describe_workload(row.estimate.workload, row.estimate.sample), row) for row in sized if row.estimate]
+    read_as = [(describe_workload(row.estimate.workload, row.estimate.sample), row) for row in sized if row.estimate]
     notes = [(note, row) for row in sized for note in notes_on(row.entry)]
     assumptions = dict.fromkeys(note for row in sized if row.estimate for note in worded(row.estimate).assumptions)
     return {
         "Reasons": grouped((sentences(row.reasons), row) for row in check.rows),
-        "Read as": grouped([*((reading.replace(": ", ", ", 1), row) for reading, row in readings), *notes]),
+        "Read as": grouped([*((text.replace(": ", ", ", 1), row) for text, row in read_as), *notes]),
         "Assumptions": list(assumptions),
     }
 
@@ -147,7 +147,7 @@ def _cells(row: Row) -> dict[str, str]:
     found = row.estimate
     return {
         "Entry": row.entry.label,
-        "GPU": row.card_label + (f" ({found.gpu})" if found and row.card.gpu_mem else ""),
+        "GPU": row.card.label + (f" ({found.gpu})" if found and row.card.gpu_mem else ""),
         "Verdict": verdict_word(row),
         "Batch": str(row.entry.batch_size or "-"),
         "Need": size(row.needed_bytes),
@@ -168,8 +168,8 @@ def _row_to_dict(row: Row, check: Check) -> dict[str, Any]:
         "profile": row.profile.as_posix(),
         "file": run.location.path.as_posix(),
         "line": run.location.line,
-        "gpu": figures.get("gpu") or row.card_label,
-        "gpu_mem": row.card_label if row.card.gpu_mem else None,
+        "gpu": figures.get("gpu") or row.card.label,
+        "gpu_mem": row.card.label if row.card.gpu_mem else None,
         "verdict": verdict_word(row),
         "passed": not check.gate.stops(row),
         "reason": sentences(row.reasons),

@@ -9,6 +9,7 @@ from memplan.reports.text import printable
 from memplan.suites.check import Check, Row
 
 _NOTHING_CHECKED = "Nothing in this file could be checked, so it cannot pass."
+_COUNTED_TAGS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render_github(check: Check) -> str:
@@ -19,7 +20,7 @@ def render_github(check: Check) -> str:
     for row in check.rows:
         if check.gate.stops(row) or row.verdict in (Verdict.TIGHT, Verdict.UNKNOWN):
             path, line = row.entry.run.location
-            title = f"GPU memory: {verdict_word(row)} on {row.card_label}"
+            title = f"GPU memory: {verdict_word(row)} on {row.card.label}"
             level = "error" if check.gate.stops(row) else "warning"
             lines.append(_annotation(level, row_text(row), file=path.as_posix(), line=str(line), title=title))
     lines += [_annotation("error", _NOTHING_CHECKED, file=path.as_posix()) for path in check.unchecked_profiles]
@@ -39,23 +40,15 @@ def _annotation(level: str, message: str, **properties: str) -> str:
 def render_junit(check: Check) -> str:
     """A suite for each profile. A row that stops the gate fails, and one that was not judged is skipped."""
     root = ElementTree.Element("testsuites", name="memplan")
-    suites = {
-        profile: ElementTree.SubElement(root, "testsuite", name=printable(profile.as_posix()))
-        for profile in dict.fromkeys(row.profile for row in check.rows)
-    }
+    profiles = dict.fromkeys(row.profile for row in check.rows)
+    suites = {profile: _add(root, "testsuite", name=profile.as_posix()) for profile in profiles}
     for row in check.rows:
         _add_case(suites[row.profile], row, is_failure=check.gate.stops(row))
     for profile in check.unchecked_profiles:
-        case = ElementTree.SubElement(suites[profile], "testcase", name="something is checked")
-        case.set("classname", printable(profile.as_posix()))
-        ElementTree.SubElement(case, "failure", type="unknown", message=_NOTHING_CHECKED)
+        case = _add(suites[profile], "testcase", name="something is checked", classname=profile.as_posix())
+        _add(case, "failure", type="unknown", message=_NOTHING_CHECKED)
     for group in (root, *suites.values()):
-        for attribute, tag in {
-            "tests": "testcase",
-            "failures": "failure",
-            "errors": "error",
-            "skipped": "skipped",
-        }.items():
+        for attribute, tag in _COUNTED_TAGS.items():
             group.set(attribute, str(len(list(group.iter(tag)))))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="us-ascii", xml_declaration=True).decode()
@@ -63,18 +56,16 @@ def render_junit(check: Check) -> str:
 
 def _add_case(suite: ElementTree.Element, row: Row, *, is_failure: bool) -> None:
     path, line = row.entry.run.location
-    texts = {
-        "name": f"{row.entry.label} on {row.card_label}",
-        "classname": row.profile.as_posix(),
-        "file": path.as_posix(),
-    }
-    case = ElementTree.SubElement(
-        suite, "testcase", {key: printable(text) for key, text in texts.items()}, line=str(line)
-    )
+    name = f"{row.entry.label} on {row.card.label}"
+    case = _add(suite, "testcase", name=name, classname=row.profile.as_posix(), file=path.as_posix(), line=str(line))
     message = printable(row_text(row))
     if is_failure:
-        ElementTree.SubElement(case, "failure", type=verdict_word(row), message=message).text = message
+        _add(case, "failure", type=verdict_word(row), message=message).text = message
     elif row.verdict in (None, Verdict.UNKNOWN):
-        ElementTree.SubElement(case, "skipped", message=message)
+        _add(case, "skipped", message=message)
     else:
-        ElementTree.SubElement(case, "system-out").text = message
+        _add(case, "system-out").text = message
+
+
+def _add(parent: ElementTree.Element, tag: str, **attributes: str) -> ElementTree.Element:
+    return ElementTree.SubElement(parent, tag, {key: printable(text) for key, text in attributes.items()})

@@ -15,7 +15,7 @@ _CSV_KEYS = (
 )
 # A heading, its alignment, its key in a record, and how a value is written.
 _Column = tuple[str, str, str, Callable[[Any], str]]
-_CASE: list[_Column] = [
+_AXES: list[_Column] = [
     ("Model", "l", "model", str),
     ("Mode", "l", "mode", str),
     ("GPU", "l", "label", str),
@@ -61,7 +61,7 @@ def render_matrix_csv(cells: Sequence[MatrixCell]) -> str:
 def _record(cell: MatrixCell) -> dict[str, Any]:
     """The keys of `fit --json` or `estimate --json`, and those of the matrix."""
     record: dict[str, Any] = dict.fromkeys(_CSV_KEYS.split())
-    record |= {"model": cell.workload.name, "gpu": cell.card_label, "batch_size": cell.given_batch_size}
+    record |= {"model": cell.workload.name, "gpu": cell.card.label, "batch_size": cell.given_batch_size}
     record |= (
         worded(cell.answer).to_dict() | {"basis": basis(cell.answer)} if cell.answer else {"verdict": "unsupported"}
     )
@@ -79,26 +79,26 @@ def _record(cell: MatrixCell) -> dict[str, Any]:
 
 
 def _table(cells: Sequence[MatrixCell]) -> tuple[list[list[str]], list[str], str]:
-    columns = [*_CASE, *(_AT_BATCH if cells[0].given_batch_size else _LARGEST)]
+    columns = [*_AXES, *(_AT_BATCH if cells[0].given_batch_size else _LARGEST)]
     columns += _GAIN if any(cell.gain for cell in cells) else []
     columns += _TIMING if any(cell.answer and cell.answer.probes for cell in cells) else []
-    records = [_record(cell) | {"label": cell.card_label} for cell in cells]
+    records = [_record(cell) | {"label": cell.card.label} for cell in cells]
     rows = [["-" if record[key] is None else write(record[key]) for _, _, key, write in columns] for record in records]
     return rows, [column[0] for column in columns], "".join(column[1] for column in columns)
 
 
 def _remarks(cells: Sequence[MatrixCell]) -> list[str]:
     answers = [cell.answer for cell in cells if cell.answer and cell.answer.sample]
-    readings = [
+    descriptions = [
         describe_workload(answer.workload, answer.sample).replace(f" {answer.workload.precision},", "", 1)
         for answer in answers
     ]
     reasons = [
-        f"{cell.workload.name}, {cell.workload.mode}, {cell.workload.precision} on {cell.card_label}: "
+        f"{cell.workload.name}, {cell.workload.mode}, {cell.workload.precision} on {cell.card.label}: "
         + sentences(cell.reasons)
         for cell in cells
         if cell.reasons
     ]
     meaning = "the need in fp32 over this need" if cells[0].given_batch_size else "this limit over the limit in fp32"
     gain = [f"Gain is {meaning}."] if any(cell.gain for cell in cells) else []
-    return list(dict.fromkeys([*gain, *readings, *reasons]))
+    return list(dict.fromkeys([*gain, *descriptions, *reasons]))

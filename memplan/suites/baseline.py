@@ -18,10 +18,8 @@ _LARGEST_BYTES = 256 * MIB
 
 @dataclass(frozen=True, eq=False)
 class EarlierRow:
-    name: str
-    card: str
-    profile: str
-    variant: str
+    key: tuple[str, ...]
+    """Its name, card, profile and variant."""
     needed_bytes: int | None
 
 
@@ -47,7 +45,7 @@ def compare(check: Check, earlier: Sequence[EarlierRow]) -> Check:
         waiting: dict[tuple[str, ...], deque[EarlierRow]] = defaultdict(deque)
         for old in earlier:
             if old not in taken:
-                waiting[(old.name, old.card, old.profile, old.variant)[:length]].append(old)
+                waiting[old.key[:length]].append(old)
         for number, row in enumerate(check.rows):
             if number not in paired and (candidates := waiting[_key(row)[:length]]):
                 paired[number] = candidates.popleft()
@@ -58,12 +56,13 @@ def compare(check: Check, earlier: Sequence[EarlierRow]) -> Check:
         for number, row in enumerate(check.rows)
     ]
     names, profiles = {row.entry.run.name for row in rows}, {row.profile.as_posix() for row in rows}
-    removed = dict.fromkeys(old.name for old in earlier if old.name not in names and old.profile in profiles)
+    keys = (old.key for old in earlier)
+    removed = dict.fromkeys(name for name, _, profile, _ in keys if name not in names and profile in profiles)
     return replace(check, rows=rows, has_baseline=True, removed=list(removed))
 
 
 def _key(row: Row) -> tuple[str, ...]:
-    return row.entry.run.name, row.card_label, row.profile.as_posix(), row.entry.run.variant
+    return row.entry.run.name, row.card.label, row.profile.as_posix(), row.entry.run.variant
 
 
 def _earlier_row(entry: dict[str, Any]) -> EarlierRow:
@@ -71,5 +70,4 @@ def _earlier_row(entry: dict[str, Any]) -> EarlierRow:
     if not isinstance(needed_bytes, int | None):
         raise TypeError
     texts = entry["name"], entry.get("gpu_mem") or entry["gpu"], entry.get("profile", ""), entry.get("variant", "")
-    name, card, profile, variant = map(str, texts)
-    return EarlierRow(name, card, profile, variant, needed_bytes)
+    return EarlierRow(tuple(map(str, texts)), needed_bytes)

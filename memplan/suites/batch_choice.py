@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from memplan.records.counts import LARGEST_COUNT
 from memplan.records.results import Verdict
-from memplan.suites.questions import Question
-from memplan.suites.survey import Survey
+from memplan.suites.survey import Question, Survey
 
 DEFAULT_MULTIPLE = 8
 

@@ -1,38 +1,32 @@
 """Does every entry of these profiles fit on these cards?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
-from memplan.cards.targets import CardChoice
+from memplan.cards.targets import CardChoice, Hardware
 from memplan.errors import BadInputError
 from memplan.findings import Doubt, Findings
 from memplan.planning.verdict import judge
 from memplan.profiles.entries import Entry
 from memplan.records.results import Estimate, Grounds, Verdict
-from memplan.suites.questions import Question
-from memplan.suites.survey import Survey
+from memplan.records.workload import Workload
+from memplan.suites.survey import Question, Survey
 
 SKIPPED = "skipped"
 
 
-class Case(NamedTuple):
+@dataclass(frozen=True)
+class Row:
+    """One entry on one card. `judge_rows` fills in the rest."""
+
     profile: Path
     """The file that was asked about. The entry may be in one that it includes."""
     entry: Entry
     card: CardChoice
-
-
-@dataclass(frozen=True, kw_only=True)
-class Row:
-    profile: Path
-    entry: Entry
-    card: CardChoice
-    card_label: str
-    verdict: Verdict | None
+    verdict: Verdict | None = None
     """None if the entry is skipped."""
     reasons: Findings = ()
     question: Question | None = None
@@ -95,9 +89,10 @@ class Check:
         return Verdict.UNKNOWN if self.unchecked_profiles or any(map(self.gate.stops, self.rows)) else Verdict.FITS
 
 
-def judge_cases(cases: Iterable[Case], survey: Survey, multiple_of: int | None = None) -> list[Row]:
-    """A row for each case. With `multiple_of`, each also gets a recommended batch size."""
-    rows = list(_posed(cases))
+def judge_rows(unjudged: Iterable[Row], survey: Survey, multiple_of: int | None = None) -> list[Row]:
+    """With `multiple_of`, each also gets a recommended batch size."""
+    hardware_of = cache(CardChoice.hardware)
+    rows = [_posed(row, hardware_of) for row in unjudged]
     questions = [row.question for row in rows if row.question]
     estimates = [question for question in questions if question.batch_size]
     searches = [question.largest(multiple_of) for question in questions] if multiple_of else []
@@ -107,22 +102,21 @@ def judge_cases(cases: Iterable[Case], survey: Survey, multiple_of: int | None =
     return [_with_recommendation(row, survey, multiple_of) for row in rows] if multiple_of else rows
 
 
-def _posed(cases: Iterable[Case]) -> Iterable[Row]:
-    """Rows that have their question, if there is one to ask, and are unknown until it is answered."""
-    hardware_for, label_of = cache(CardChoice.hardware), cache(lambda card: card.label)
-    for profile, entry, card in cases:
-        verdict, reasons = (None, (entry.skip,)) if entry.skip else (judge(Grounds(entry.doubts)), entry.doubts)
-        row = Row(profile=profile, entry=entry, card=card, card_label=label_of(card), verdict=verdict, reasons=reasons)
-        if entry.workload is None:
-            yield row
-            continue
-        batch_size = entry.batch_size and entry.per_gpu(entry.batch_size)
-        if entry.workload.command and not entry.workload.command.takes_batch:
-            batch_size = 1  # it runs as it is written
-        try:
-            yield replace(row, question=Question(entry.workload, hardware_for(card, entry.workload), batch_size))
-        except BadInputError as error:  # the card lacks the precision
-            yield replace(row, reasons=(Doubt.REFUSED(error=str(error)),))
+def _posed(row: Row, hardware_of: Callable[[CardChoice, Workload], Hardware]) -> Row:
+    """With its question, if there is one to ask. It is unknown until that is answered."""
+    entry = row.entry
+    if entry.skip:
+        return replace(row, reasons=(entry.skip,))
+    row = replace(row, verdict=judge(Grounds(entry.doubts)), reasons=entry.doubts)
+    if entry.workload is None:
+        return row
+    batch_size = entry.batch_size and entry.per_gpu(entry.batch_size)
+    if entry.workload.command and not entry.workload.command.takes_batch:
+        batch_size = 1  # it runs as it is written
+    try:
+        return replace(row, question=Question(entry.workload, hardware_of(row.card, entry.workload), batch_size))
+    except BadInputError as error:  # the card lacks the precision
+        return replace(row, reasons=(Doubt.REFUSED(error=str(error)),))
 
 
 def _judged(row: Row, survey: Survey) -> Row:

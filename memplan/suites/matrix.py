@@ -9,14 +9,13 @@ from memplan.errors import BadInputError
 from memplan.findings import Doubt, Findings
 from memplan.records.results import Estimate, Fit, Probe, ProbeOutcome, Verdict
 from memplan.records.workload import Workload
-from memplan.suites.questions import Question
-from memplan.suites.survey import Survey
+from memplan.suites.survey import Question, Survey
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MatrixCell:
     workload: Workload
-    card_label: str
+    card: CardChoice
     given_batch_size: int | None
     answer: Estimate | Fit | None = None
     """None if the card lacks the precision."""
@@ -51,34 +50,23 @@ def build_matrix(
     for workload in dict.fromkeys(workloads):
         families.setdefault(_in_fp32(workload), []).append(workload)
     sizes: Sequence[int | None] = batch_sizes or [None]
-    posed = [
-        _posed(workload, card, batch_size, multiple_of)
-        for family, card, batch_size in product(families.values(), cards, sizes)
-        for workload in family
-    ]
-    survey.prepare([question for _, question in posed if question], probed=True)
-    cells = [_answered(cell, question, survey) if question else cell for cell, question in posed]
-    by_case = {(cell.workload, cell.card_label, cell.given_batch_size): cell for cell in cells}
-    return [_compared(c, by_case.get((_in_fp32(c.workload), c.card_label, c.given_batch_size))) for c in cells]
+    cases = [(each, card, size) for family, card, size in product(families.values(), cards, sizes) for each in family]
+    cells, questions = {}, {}
+    for case in cases:
+        workload, card, batch_size = case
+        try:
+            questions[case] = Question(workload, card.hardware(workload), batch_size, multiple_of)
+        except BadInputError as error:
+            cells[case] = MatrixCell(*case, reasons=(Doubt.REFUSED(error=str(error)),))
+    survey.prepare(questions.values(), probed=True)
+    for case, question in questions.items():
+        answer = survey.answer(question, probed=True)
+        cells[case] = MatrixCell(*case, answer, answer.reasons)
+    return [_compared(cells[case], cells.get((_in_fp32(case[0]), *case[1:]))) for case in cases]
 
 
 def _in_fp32(workload: Workload) -> Workload:
     return replace(workload, precision="fp32")
-
-
-def _posed(
-    workload: Workload, card: CardChoice, batch_size: int | None, multiple_of: int
-) -> tuple[MatrixCell, Question | None]:
-    cell = MatrixCell(workload=workload, card_label=card.label, given_batch_size=batch_size)
-    try:
-        return cell, Question(workload, card.hardware(workload), batch_size, multiple_of)
-    except BadInputError as error:
-        return replace(cell, reasons=(Doubt.REFUSED(error=str(error)),)), None
-
-
-def _answered(cell: MatrixCell, question: Question, survey: Survey) -> MatrixCell:
-    answer = survey.estimate(question, probed=True) if question.batch_size else survey.fit(question, probed=True)
-    return replace(cell, answer=answer, reasons=answer.reasons)
 
 
 def _compared(cell: MatrixCell, fp32: MatrixCell | None) -> MatrixCell:

@@ -14,8 +14,7 @@ from memplan.profiles.template import Template
 from memplan.records.results import Fit
 from memplan.records.workload import Workload
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size
-from memplan.suites.questions import Question
-from memplan.suites.survey import Survey
+from memplan.suites.survey import Question, Survey
 
 
 class UnreadableTemplateError(Exception):

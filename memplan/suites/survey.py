@@ -2,25 +2,65 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
+from memplan.cards.targets import Hardware
 from memplan.child.pool import borrowed
+from memplan.child.server import report_progress
 from memplan.child.threads import default_jobs, run_all
 from memplan.child.worker import lost_as_finding
 from memplan.errors import BadInputError
 from memplan.findings import Doubt
 from memplan.measuring.gpu_pool import GpuPool
+from memplan.measuring.prober import Prober
+from memplan.planning.estimate import estimate_on
+from memplan.planning.fit import fit_on
 from memplan.planning.verdict import judged
 from memplan.records.activity import Activity
 from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
-from memplan.suites.questions import Question, Reply, ask_in_turn
 from memplan.tracing.traces import Traces
 
 OnCount = Callable[[int, int, Activity], None]
 """Receives how many questions are answered, how many there are, and what is being done."""
+Reply = Estimate | Fit | BadInputError
+
+
+class Question(NamedTuple):
+    """Plain data, which can be compared, kept and sent to another process."""
+
+    workload: Workload
+    hardware: Hardware
+    batch_size: int | None = None
+    """None asks for the largest."""
+    multiple_of: int = 1
+
+    def largest(self, multiple_of: int) -> "Question":
+        return self._replace(batch_size=None, multiple_of=multiple_of)
+
+    def at(self, batch_size: int) -> "Question":
+        return Question(self.workload, self.hardware, batch_size)
+
+    def ask(self, traces: Traces, prober: Prober | None = None) -> Reply:
+        """Bad input is a reply too, since it need not spoil the other questions."""
+        try:
+            if self.batch_size is None:
+                return fit_on(self.hardware, traces, self.multiple_of, prober)
+            return estimate_on(self.hardware, traces, self.batch_size, prober)
+        except BadInputError as error:
+            return error
+
+
+def ask_in_turn(
+    questions: Sequence[Question], traces: Traces, on_reply: Callable[[Reply], None] = report_progress
+) -> Traces:
+    """Passes on each reply in order, and returns the traces with those that were added."""
+    for question in questions:
+        on_reply(question.ask(traces))
+    return traces
 
 
 class Survey:
@@ -51,16 +91,16 @@ class Survey:
             run_all([partial(self._confirm, question) for question in unconfirmed], 4 * self._pool.slots)
 
     def estimate(self, question: Question, *, probed: bool = False) -> Estimate:
-        answer = self._answer(question, probed)
+        answer = self.answer(question, probed=probed)
         assert isinstance(answer, Estimate)
         return answer
 
     def fit(self, question: Question, *, probed: bool = False) -> Fit:
-        answer = self._answer(question, probed)
+        answer = self.answer(question, probed=probed)
         assert isinstance(answer, Fit)
         return answer
 
-    def _answer(self, question: Question, probed: bool) -> Estimate | Fit:
+    def answer(self, question: Question, *, probed: bool = False) -> Estimate | Fit:
         answers = self._confirmed if probed and self._pool else self._predicted
         if question not in answers:
             self.prepare([question], probed=probed)
@@ -88,9 +128,7 @@ class Survey:
             finally:
                 self._here.release()
         with lost_as_finding(traces.workload.name), borrowed({}) as child:  # each trace has a time limit of its own
-            return child.call(
-                f"{ask_in_turn.__module__}:ask_in_turn", questions, traces, timeout_s=math.inf, on_progress=on_reply
-            )
+            return child.call(f"{__name__}:ask_in_turn", questions, traces, timeout_s=math.inf, on_progress=on_reply)
 
     def _confirm(self, question: Question) -> None:
         assert self._pool is not None

@@ -17,9 +17,8 @@ from memplan.profiles.fp16_switch import Switch, find_switch, fp16_flags_by_prog
 from memplan.profiles.invocation import Changes
 from memplan.records.results import Verdict
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size
-from memplan.suites.check import Case, Row, judge_cases
-from memplan.suites.questions import Question
-from memplan.suites.survey import Survey
+from memplan.suites.check import Row, judge_rows
+from memplan.suites.survey import Question, Survey
 
 
 @dataclass(eq=False)
@@ -86,7 +85,7 @@ class Trimmer:
         return Trim(self.profile.source.path, output, card.label, decisions, content)
 
     def _judge(self, entries: Iterable[Entry], card: CardChoice) -> list[Row]:
-        return judge_cases([Case(self.profile.source.path, entry, card) for entry in entries], self.survey)
+        return judge_rows([Row(self.profile.source.path, entry, card) for entry in entries], self.survey)
 
     def _search(self, decision: Decision) -> Question:
         assert decision.current.question is not None

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from memplan import BadInputError
-from memplan.child import Child, ChildDiedError, pool
+from memplan.child import pool
+from memplan.child.process import Child, ChildDiedError
 from tests.support.waiting import is_running, wait_until
 
 

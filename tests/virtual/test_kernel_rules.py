@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.kernels.history import first_difference, load_recordings, peak_bytes
 from gpu_catalog import Architecture
-from memplan.child import Child
+from memplan.child.process import Child
 from memplan.kernels import ConvolutionWorkspace
 
 RECORDINGS = load_recordings()
