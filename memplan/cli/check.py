@@ -13,7 +13,7 @@ from memplan.cli.outputs import Formats, Outputs, exit_code
 from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, survey_options
 from memplan.config.reader import Config, matches
 from memplan.errors import BadInputError, did_you_mean
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.profiles.formats import read_profile
 from memplan.reports.check import check_to_dict, render_check, render_check_markdown
 from memplan.reports.check_ci import render_github, render_junit
@@ -64,7 +64,7 @@ def command(
         max_growth=None if max_growth is None else _parse_growth(max_growth, baseline),
     )
     earlier = read_baseline(baseline) if baseline else None
-    sources, cards = [Source.read(path) for path in paths], {path: options.cards(path) for path in paths}
+    sources, cards = [TextFile.read(path) for path in paths], {path: options.cards(path) for path in paths}
     with options.survey(card for group in cards.values() for card in group) as survey:
         profiles = [read_profile(source, config) for source in sources]
         rows = [

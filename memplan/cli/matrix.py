@@ -11,7 +11,8 @@ from typer import Argument, Option
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, workload_options
 from memplan.cli.outputs import Formats, Outputs
-from memplan.cli.survey_options import SurveyOptions, split_commas, survey_options
+from memplan.cli.survey_options import SurveyOptions, survey_options
+from memplan.config.reader import split_commas
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 from memplan.records.workload import Workload

@@ -13,9 +13,10 @@ from memplan.cli.flag_order import OrderedCommand
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
 from memplan.cli.outputs import DOES_NOT_FIT, SUCCESS, exit_code, show
-from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, split_commas, survey_options
+from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, survey_options
+from memplan.config.reader import split_commas
 from memplan.errors import BadInputError
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.files.writing import holds, refuse_to_overwrite, write_atomically
 from memplan.profiles.formats import format_of, read_profile
 from memplan.profiles.template import Template
@@ -63,7 +64,7 @@ def trim(
     """Write a copy of a profile for each card or size, with lower batch sizes where they are too large."""
     if prefer.lower() not in ("batch", "fp16"):
         raise BadInputError(f"--prefer is batch or fp16, not {prefer!r}.")
-    source, config, cards = Source.read(file), options.ignoring(ignore_flag), options.cards(file)
+    source, config, cards = TextFile.read(file), options.ignoring(ignore_flag), options.cards(file)
     if output and len(cards) > 1 and not output.is_dir():
         raise BadInputError("Each card or size gets a file of its own, so -o must name a folder that exists.")
     paths = [_output_path(source, card, output) for card in cards]
@@ -104,7 +105,7 @@ def new(
     ]
     form, cards = Template.read(template) if template else Template.built_in(output), options.cards()
     path = output or Path(f"profile{form.format.suffixes[0]}")
-    if format_of(Source(path, form.text.encode(errors="replace"))) is not form.format and path.suffix:
+    if format_of(TextFile(path, form.text.encode(errors="replace"))) is not form.format and path.suffix:
         raise BadInputError(
             f"The template is in another format than {path}. Name it {path.stem}{form.format.suffixes[0]}."
         )
@@ -125,7 +126,7 @@ def new(
     raise typer.Exit(SUCCESS if content else DOES_NOT_FIT)
 
 
-def _output_path(source: Source, card: CardChoice, output: Path | None) -> Path:
+def _output_path(source: TextFile, card: CardChoice, output: Path | None) -> Path:
     """`16go`, for gigaoctets, is how the profiles of MILA's suite are named."""
     if output and not output.is_dir():
         if not output.parent.is_dir():

@@ -14,7 +14,7 @@ from memplan.cards.targets import CardChoice
 from memplan.cli.flag_order import cards_as_typed
 from memplan.cli.options import CardNames, CardSizes, NoCache, ProbeTimeout, limit_options
 from memplan.cli.progress import progress_bar
-from memplan.config.reader import Cards, Config, load_config
+from memplan.config.reader import Config, load_config, split_commas
 from memplan.errors import BadInputError
 from memplan.measuring.gpu_pool import GpuPool, ProbeGpu, local_probe_gpus
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S
@@ -43,11 +43,8 @@ class SurveyOptions:
 
     def cards(self, profile: Path | None = None) -> list[CardChoice]:
         """Those on the command line, or else the profile's in the config, or else the default ones or the local GPU."""
-        configured: Cards = self.config.cards_for(profile) if profile else self.config.cards
-        cards = list(self.typed_cards) or [
-            *(replace(self.limits, gpu=name) for name in split_commas(configured.names)),
-            *(replace(self.limits, gpu_mem=size) for size in split_commas(configured.sizes)),
-        ]
+        named = self.typed_cards or (self.config.cards_for(profile) if profile else self.config.cards)
+        cards = [replace(self.limits, gpu=card.gpu, gpu_mem=card.gpu_mem) for card in named]
         for card in cards:
             card.hardware(Workload("any"))  # a mistake shows before any work is done
         return list({card.label: card for card in cards or [self.limits]}.values())
@@ -96,7 +93,3 @@ def survey_options(
     limits = limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)
     cards = cards_as_typed(context, gpu, gpu_mem, limits)
     return SurveyOptions(found, cards, limits, probe or slurm, slurm, fresh, probe_timeout, jobs)
-
-
-def split_commas(values: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(part.strip() for value in values for part in value.split(",") if part.strip()))

@@ -4,17 +4,17 @@ import glob
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from gpu_catalog import MIB
+from memplan.cards.targets import CardChoice
 from memplan.config.table import Table
 from memplan.errors import BadInputError
-from memplan.files.location import Location
-from memplan.files.source import Source
+from memplan.files.text_file import Location, TextFile
 from memplan.findings import Finding, Reason
 from memplan.records.command import DEFAULT_TIMEOUT_S, PLACEHOLDER, Command
 from memplan.records.model_reference import ModelKind, parse_model
@@ -22,6 +22,7 @@ from memplan.records.workload import Workload
 
 FORMAT_VERSION = 1
 _LARGEST_BYTES = MIB
+Cards = tuple[CardChoice, ...]
 
 
 @dataclass(frozen=True)
@@ -45,21 +46,12 @@ class OwnWorkload:
     location: Location
 
 
-@dataclass(frozen=True)
-class Cards:
-    names: tuple[str, ...] = ()
-    sizes: tuple[str, ...] = ()
-
-    def __bool__(self) -> bool:
-        return bool(self.names or self.sizes)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Config:
     path: Path | None = None
     profiles: tuple[tuple[str, Cards], ...] = ()
     """Patterns of paths, each with the cards that are its own."""
-    cards: Cards = Cards()
+    cards: Cards = ()
     reserve: str | None = None
     margin: str | None = None
     allow_tight: bool = False
@@ -77,11 +69,9 @@ class Config:
         ignored = self.ignore_flags
         for pattern, table in self.entries.items():
             if matches(name, pattern):
-                said, settings, ignored = (
-                    said | dict(table),
-                    settings | table["settings"],
-                    ignored + table["ignore_flags"],
-                )
+                said |= table
+                settings |= table["settings"]
+                ignored += table["ignore_flags"]
         return replace(Description(**said), settings=settings, ignore_flags=ignored)
 
     def files(self) -> list[Path]:
@@ -111,14 +101,18 @@ def matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
+def split_commas(values: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(part.strip() for value in values for part in value.split(",") if part.strip()))
+
+
 def load_config(path: Path | None) -> Config:
     """With no path, the nearest config from the current folder up to the root of its repository, if there is one."""
     if path is not None:
-        return read_config(Source.read(path, _LARGEST_BYTES))
+        return read_config(TextFile.read(path, _LARGEST_BYTES))
     for folder in (Path.cwd(), *Path.cwd().parents):
         for candidate in (Path(os.path.relpath(folder / name)) for name in ("memplan.toml", "pyproject.toml")):
             if candidate.is_file():
-                source = Source.read(candidate, _LARGEST_BYTES)
+                source = TextFile.read(candidate, _LARGEST_BYTES)
                 if candidate.name == "memplan.toml" or re.search(r"^\s*\[*tool\.memplan", source.text, re.MULTILINE):
                     return read_config(source)
         if (folder / ".git").exists():
@@ -126,7 +120,7 @@ def load_config(path: Path | None) -> Config:
     return Config()
 
 
-def read_config(source: Source) -> Config:
+def read_config(source: TextFile) -> Config:
     try:
         document = tomllib.loads(source.text)
     except (ValueError, RecursionError) as error:
@@ -154,7 +148,8 @@ def read_config(source: Source) -> Config:
 
 
 def _cards(table: Table) -> Cards:
-    return Cards(table.texts("gpu"), table.texts("gpu_mem"))
+    names, sizes = split_commas(table.texts("gpu")), split_commas(table.texts("gpu_mem"))
+    return *(CardChoice(gpu=name) for name in names), *(CardChoice(gpu_mem=size) for size in sizes)
 
 
 def _profile(table: Table) -> tuple[str, Cards]:

@@ -4,15 +4,14 @@ import re
 from typing import Any
 
 from memplan.errors import BadInputError, did_you_mean
-from memplan.files.location import Location
-from memplan.files.source import Source
+from memplan.files.text_file import Location, TextFile
 from memplan.records.counts import LARGEST_COUNT
 
 
 class Table:
     """A key that is absent gives None, or nothing. Numbers may be in quotes, and a list of one needs no brackets."""
 
-    def __init__(self, source: Source, values: dict[str, Any], keys: tuple[str, ...] = ()) -> None:
+    def __init__(self, source: TextFile, values: dict[str, Any], keys: tuple[str, ...] = ()) -> None:
         self.source, self.values, self._keys = source, values, keys
         self._known: list[str] = []
 

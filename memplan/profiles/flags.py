@@ -1,89 +1,61 @@
 """How training scripts spell their flags. Every format is read with these tables."""
 
 import re
-from enum import StrEnum, auto
+from enum import Enum
 from functools import lru_cache
 
 
-class Meaning(StrEnum):
-    """Those that set one field of a workload are named after it."""
+class Meaning(Enum):
+    """Each with the flags that have it. Dashes, underscores and case do not count, except in a flag of one letter."""
 
-    MODEL = auto()
-    BATCH_SIZE = auto()
-    VALIDATION_BATCH_SIZE = auto()
-    CLASSES = auto()
-    PRECISION = auto()
-    HALF = auto()
-    BFLOAT = auto()
-    AMP = auto()
-    NO_AMP = auto()
-    AMP_DTYPE = auto()
-    OPTIMIZER = auto()
-    INPUT_SHAPE = auto()
-    VALIDATION_SHAPE = auto()
-    SEQ_LEN = auto()
-    ACCUMULATE = auto()
-    ALLOC_CONF = auto()
-    CHANNELS_LAST = auto()
-    CHECKPOINTING = auto()
-    CUDNN_BENCHMARK = auto()
-    CUDA_GRAPH = auto()
-    COMPILE = auto()
-    FUSER = auto()
-    INFER = auto()
-    MODE = auto()
-    DISTRIBUTED = auto()
-    FSDP = auto()
-    STRATEGY = auto()
-    GPUS = auto()
-    DEVICE = auto()
-    NO_GPU = auto()
-
-
-# Dashes, underscores and case do not count, except in a flag of one letter.
-_SPELLINGS = {
-    Meaning.MODEL: "a arch architecture network net model model-name model-name-or-path",
-    Meaning.BATCH_SIZE: (
+    MODEL = "a arch architecture network net model model-name model-name-or-path"
+    BATCH_SIZE = (
         "b bs bsz batch batch-size train-batch-size mini-batch-size micro-batch-size batch-size-per-gpu "
         "per-gpu-batch-size per-gpu-train-batch-size per-device-batch-size per-device-train-batch-size"
-    ),
-    Meaning.VALIDATION_BATCH_SIZE: (
+    )
+    VALIDATION_BATCH_SIZE = (
         "vb val-batch-size valid-batch-size validation-batch-size eval-batch-size test-batch-size "
         "per-device-eval-batch-size"
-    ),
-    Meaning.CLASSES: "num-classes n-classes nb-classes classes",
-    Meaning.PRECISION: "precision opt-level apex-opt-level dtype mixed-precision",
-    Meaning.HALF: "half fp16 float16 use-fp16",
-    Meaning.BFLOAT: "bf16 bfloat16 use-bf16",
-    Meaning.AMP: "amp use-amp with-amp native-amp apex-amp autocast",
-    Meaning.NO_AMP: "no-amp no-half no-fp16 no-bf16 fp32",
-    Meaning.AMP_DTYPE: "amp-dtype autocast-dtype",
-    Meaning.OPTIMIZER: "opt optim optimizer optimiser",
-    Meaning.INPUT_SHAPE: (
+    )
+    CLASSES = "num-classes n-classes nb-classes classes"
+    PRECISION = "precision opt-level apex-opt-level dtype mixed-precision"
+    HALF = "half fp16 float16 use-fp16"
+    BFLOAT = "bf16 bfloat16 use-bf16"
+    AMP = "amp use-amp with-amp native-amp apex-amp autocast"
+    NO_AMP = "no-amp no-half no-fp16 no-bf16 fp32"
+    AMP_DTYPE = "amp-dtype autocast-dtype"
+    OPTIMIZER = "opt optim optimizer optimiser"
+    INPUT_SHAPE = (
         "img-size image-size imgsz input-size input-shape crop-size train-crop-size resolution image-resolution"
-    ),
-    Meaning.VALIDATION_SHAPE: "val-crop-size val-img-size val-image-size eval-crop-size test-crop-size",
-    Meaning.SEQ_LEN: "seq-len seq-length sequence-length max-seq-len max-seq-length block-size",
-    Meaning.ACCUMULATE: (
+    )
+    VALIDATION_SHAPE = "val-crop-size val-img-size val-image-size eval-crop-size test-crop-size"
+    SEQ_LEN = "seq-len seq-length sequence-length max-seq-len max-seq-length block-size"
+    ACCUMULATE = (
         "accumulate accum-steps accum-iter accumulation-steps accumulate-grad-batches grad-accum grad-accum-steps "
         "gradient-accumulation-steps update-freq"
-    ),
-    Meaning.ALLOC_CONF: "alloc-conf pytorch-alloc-conf pytorch-cuda-alloc-conf pytorch-hip-alloc-conf",
-    Meaning.CHANNELS_LAST: "channels-last channel-last nhwc",
-    Meaning.CHECKPOINTING: "grad-checkpointing gradient-checkpointing activation-checkpointing",
-    Meaning.CUDNN_BENCHMARK: "cudnn-benchmark",
-    Meaning.CUDA_GRAPH: "cuda-graph cuda-graphs use-cuda-graph use-cuda-graphs",
-    Meaning.COMPILE: "compile torch-compile use-compile",
-    Meaning.FUSER: "torchscript fuser jit",
-    Meaning.INFER: "eval-only test-only inference",
-    Meaning.MODE: "mode",
-    Meaning.DISTRIBUTED: "ddp distributed multiprocessing-distributed multi-gpu data-parallel dist-url dist-backend",
-    Meaning.FSDP: "fsdp use-fsdp",
-    Meaning.STRATEGY: "strategy",
-    Meaning.GPUS: "gpus ngpu ngpus n-gpu num-gpu num-gpus world-size devices device-ids gpu-ids",
-    Meaning.DEVICE: "device accelerator",
-    Meaning.NO_GPU: "no-cuda no-gpu use-cpu",
-}
+    )
+    ALLOC_CONF = "alloc-conf pytorch-alloc-conf pytorch-cuda-alloc-conf pytorch-hip-alloc-conf"
+    CHANNELS_LAST = "channels-last channel-last nhwc"
+    CHECKPOINTING = "grad-checkpointing gradient-checkpointing activation-checkpointing"
+    CUDNN_BENCHMARK = "cudnn-benchmark"
+    CUDA_GRAPH = "cuda-graph cuda-graphs use-cuda-graph use-cuda-graphs"
+    COMPILE = "compile torch-compile use-compile"
+    FUSER = "torchscript fuser jit"
+    INFER = "eval-only test-only inference"
+    MODE = "mode"
+    DISTRIBUTED = "ddp distributed multiprocessing-distributed multi-gpu data-parallel dist-url dist-backend"
+    FSDP = "fsdp use-fsdp"
+    STRATEGY = "strategy"
+    GPUS = "gpus ngpu ngpus n-gpu num-gpu num-gpus world-size devices device-ids gpu-ids"
+    DEVICE = "device accelerator"
+    NO_GPU = "no-cuda no-gpu use-cpu"
+
+    @property
+    def field(self) -> str:
+        """Those that set one field of a workload are named after it."""
+        return self.name.lower()
+
+
 SWITCHES = {
     Meaning.HALF,
     Meaning.BFLOAT,
@@ -168,7 +140,7 @@ def _key(flag: str) -> str:
     return name if len(name) == 1 else squeeze(name)
 
 
-_MEANINGS = {_key(flag): meaning for meaning, flags in _SPELLINGS.items() for flag in flags.split()}
+_MEANINGS = {_key(flag): meaning for meaning in Meaning for flag in meaning.value.split()}
 _SECTIONS = ("", "train", "trainer", "training", "data", "loader", "dataloader", "model")
 
 

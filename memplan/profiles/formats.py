@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from memplan.config.reader import Config
 from memplan.errors import BadInputError
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.profiles.entries import Entry, interpret
-from memplan.profiles.invocation import Changes, Invocation
+from memplan.profiles.invocation import Edits, Invocation
 from memplan.profiles.tree import skip_gap
 
 
@@ -23,12 +23,12 @@ class Format(NamedTuple):
     lacking: str
     """What to say of a file with no entries."""
 
-    def read(self, source: Source) -> list[Invocation]:
+    def read(self, source: TextFile) -> list[Invocation]:
         return import_module(f"memplan.profiles.{self.reader}").read(source)
 
-    def rewrite(self, source: Source, changes: Changes, output: Path) -> bytes:
-        """The content for a file at `output` that reads as the source would with the changes."""
-        return import_module(f"memplan.profiles.{self.writer}").rewrite(source, changes, output)
+    def rewrite(self, source: TextFile, edits: Edits, output: Path) -> bytes:
+        """The content for a file at `output` that reads as the source would with the edits."""
+        return import_module(f"memplan.profiles.{self.writer}").rewrite(source, edits, output)
 
 
 JSON = Format((".json", ".jsonc"), "mila", "mila", "lists no entries")
@@ -39,12 +39,12 @@ TOML = Format((".toml",), "own_workloads", "own_workloads", "has no [workloads]"
 
 @dataclass(frozen=True)
 class Profile:
-    source: Source
+    source: TextFile
     format: Format
     entries: tuple[Entry, ...]
 
 
-def read_profile(source: Source, config: Config) -> Profile:
+def read_profile(source: TextFile, config: Config) -> Profile:
     if not source.text.strip():
         raise source.error(0, "the file is empty")
     found = format_of(source)
@@ -54,7 +54,7 @@ def read_profile(source: Source, config: Config) -> Profile:
     return Profile(source, found, tuple(interpret(run, config.describe(run.name)) for run in runs))
 
 
-def format_of(source: Source) -> Format:
+def format_of(source: TextFile) -> Format:
     """By the file's suffix or, failing that, by how it starts."""
     for known in (JSON, YAML, SHELL, TOML):
         if source.path.suffix.lower() in known.suffixes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
-from memplan.files.location import Spot
+from memplan.files.text_file import Spot
 from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.entries import Entry
 from memplan.profiles.flags import FP16_FOR_FP32, ON_FOR_OFF, Meaning, meaning_of

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from memplan.files.location import Location, Spot
+from memplan.files.text_file import Location, Spot
 from memplan.findings import Finding, Findings
 
 MOST_RUNS = 20_000
@@ -65,7 +65,7 @@ class Invocation:
 
 
 @dataclass
-class Changes:
+class Edits:
     """What a writer is to do. Entries are named by their anchors."""
 
     replacements: dict[Spot, str] = field(default_factory=dict)

@@ -6,7 +6,7 @@ from typing import Any
 from lark import Lark, Token, UnexpectedInput
 
 from memplan.errors import BadInputError
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.profiles.tree import DEEPEST_NESTING, GAP, Node
 
 _GRAMMAR = r"""
@@ -30,7 +30,7 @@ _EXPECTED = {
 }
 
 
-def parse_json(source: Source) -> Node:
+def parse_json(source: TextFile) -> Node:
     parser, depth = _PARSER.parse_interactive(source.text), 0
     try:
         for token in parser.iter_parse():
@@ -43,7 +43,7 @@ def parse_json(source: Source) -> Node:
         raise _unexpected(source, error.pos_in_stream or 0, parser.accepts()) from None
 
 
-def _node(source: Source, parsed: Any, key: Any = None) -> Node:
+def _node(source: TextFile, parsed: Any, key: Any = None) -> Node:
     parts: list[Any] = [parsed] if isinstance(parsed, Token) else parsed.children
     members = parts[1:-1:2]  # within the brackets, and between the commas
     value: dict[str, Node] | list[Node] | str | bool | None
@@ -57,14 +57,14 @@ def _node(source: Source, parsed: Any, key: Any = None) -> Node:
     return Node(value, source.locate((key or parts[0]).start_pos), parts[0].start_pos, parts[-1].end_pos)
 
 
-def _literal(source: Source, token: Any) -> Any:
+def _literal(source: TextFile, token: Any) -> Any:
     try:
         return json.loads(token, strict=False)
     except ValueError:
         raise source.error(token.start_pos, r"a backslash in text must be written twice, as \\") from None
 
 
-def _unexpected(source: Source, offset: int, accepted: set[str]) -> BadInputError:
+def _unexpected(source: TextFile, offset: int, accepted: set[str]) -> BadInputError:
     found = source.text[offset : offset + 20].partition("\n")[0]
     if found.startswith('"'):  # it is meant as text, so the fault is in how it ends
         accepted.discard("NUMBER")

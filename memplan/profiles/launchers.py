@@ -1,9 +1,10 @@
 """Finds the training program in a command line, behind whatever launches it."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
+from typing import Any
 
 from memplan.findings import Doubt, Findings
 from memplan.profiles.arguments import pair_words, split_word
@@ -31,8 +32,8 @@ class Launch:
     program: str
     arguments: tuple[Argument, ...]
     is_parallel: bool = False
-    ranks: int | None = None
-    """None if the command line does not say."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of a workload: the ranks, if the command line gives their number."""
     doubts: Findings = ()
 
 
@@ -48,13 +49,13 @@ def find_launch(words: Sequence[Word]) -> Launch | None:
     program, before = words[position].text, pair_words(words[:position])
     arguments = [*filter(_passes_through, before), *pair_words(words[position + 1 :])]
     is_parallel = any(map(_PARALLEL_LAUNCHER.fullmatch, names[:position]))
-    ranks = _ranks(before) if is_parallel else None
+    settings = {"strategy": "ddp", "gpus": ranks} if is_parallel and (ranks := _ranks(before)) else {}
     if _PARALLEL_SCRIPT.search(names[position]) and not is_parallel:
         is_parallel = True
         if arguments and not arguments[0].flag and str(arguments[0]).isdecimal():  # as in `distributed_train.sh 4`
             del arguments[0]
     doubts = (Doubt.DEEPSPEED(),) * ("deepspeed" in names[:position])
-    return Launch(program, tuple(arguments), is_parallel or asks_for_several_gpus(before), ranks, doubts)
+    return Launch(program, tuple(arguments), is_parallel or asks_for_several_gpus(before), settings, doubts)
 
 
 def asks_for_several_gpus(options: Sequence[Argument]) -> bool:

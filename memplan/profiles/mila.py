@@ -7,35 +7,34 @@ from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
-from memplan.files.location import Spot
-from memplan.files.source import Source
+from memplan.files.text_file import Spot, TextFile
 from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.flags import Meaning, is_harmless, meaning_of
-from memplan.profiles.invocation import MOST_RUNS, Argument, Changes, Invocation, Word
+from memplan.profiles.invocation import MOST_RUNS, Argument, Edits, Invocation, Word
 from memplan.profiles.json_tree import parse_json
-from memplan.profiles.launchers import find_launch
+from memplan.profiles.launchers import Launch, find_launch
 from memplan.profiles.tree import Node, skip_gap
 
 # By the folder of the suite's program, since a profile in fp32 need not mention the switch.
 _FP16_FLAGS = {"image_classification/scaling/": "--fp16 1"}
 
 
-def read(source: Source) -> list[Invocation]:
+def read(source: TextFile) -> list[Invocation]:
     runs: list[Invocation] = []
     for number, entry in enumerate(_entries(source)):
         runs += _runs(source, entry, number, MOST_RUNS - len(runs))
     return runs
 
 
-def rewrite(source: Source, changes: Changes, output: Path) -> bytes:
-    entries, edits = _entries(source), dict(changes.replacements)
+def rewrite(source: TextFile, edits: Edits, output: Path) -> bytes:
+    entries, replacements = _entries(source), dict(edits.replacements)
     for number, entry in enumerate(entries):
-        if number in changes.additions:
-            edits |= _addition(source.text, entry.get("args"), changes.additions[number])
-    return source.edited(edits | _removals(source.text, entries, changes))
+        if number in edits.additions:
+            replacements |= _addition(source.text, entry.get("args"), edits.additions[number])
+    return source.edited(replacements | _removals(source.text, entries, edits))
 
 
-def _entries(source: Source) -> list[Node]:
+def _entries(source: TextFile) -> list[Node]:
     root = parse_json(source)
     if not isinstance(root.value, list):
         raise root.location.error('a JSON profile is a list of entries, like [{"name": ..., "cmd": ..., "args": {}}]')
@@ -45,13 +44,13 @@ def _entries(source: Source) -> list[Node]:
     return root.value
 
 
-def _runs(source: Source, entry: Node, number: int, most_runs: int) -> Iterator[Invocation]:
+def _runs(source: TextFile, entry: Node, number: int, most_runs: int) -> Iterator[Invocation]:
     command, choices = entry.get("cmd"), _choices(source, entry.get("args"))
     if math.prod(map(len, choices)) > most_runs:
         raise entry.location.error(f"with its lists expanded, the profile has over {MOST_RUNS:,} runs")
-    launch = find_launch(split_word(_word(source, command)))
+    launch = find_launch(split_word(_word(source, command))) or Launch("", ())
     environment = entry.get("env").value
-    fixed = list(launch.arguments) if launch else []
+    fixed = list(launch.arguments)
     if isinstance(environment, dict):
         settings = [name for name in environment if meaning_of(name) is Meaning.ALLOC_CONF]
         fixed += [Argument(name, Word(environment[name].text)) for name in settings]
@@ -64,14 +63,14 @@ def _runs(source: Source, entry: Node, number: int, most_runs: int) -> Iterator[
             arguments=(*fixed, *(argument for arguments in chosen for argument in arguments)),
             variant=" ".join(str(argument) for arguments in varying for argument in arguments),
             program=command.text,
-            settings={"strategy": "ddp", "gpus": launch.ranks} if launch and launch.ranks else {},
-            spans_gpus=entry.get("cgroup").text.strip().lower() == "all" or bool(launch and launch.is_parallel),
+            settings=launch.settings,
+            spans_gpus=entry.get("cgroup").text.strip().lower() == "all" or launch.is_parallel,
             fp16_flag=next((flag for folder, flag in _FP16_FLAGS.items() if folder in command.text), ""),
-            findings=launch.doubts if launch else (),
+            findings=launch.doubts,
         )
 
 
-def _choices(source: Source, args: Node) -> list[list[list[Argument]]]:
+def _choices(source: TextFile, args: Node) -> list[list[list[Argument]]]:
     """For each key, the arguments that it stands for in each of its runs."""
     if isinstance(args.value, dict):
         return [_options(source, flag, value) for flag, value in args.value.items()]
@@ -79,20 +78,15 @@ def _choices(source: Source, args: Node) -> list[list[list[Argument]]]:
     return [[pair_words(words if isinstance(args.value, list) else split_word(words[0]))]]
 
 
-def _options(source: Source, flag: str, values: Node) -> list[list[Argument]]:
+def _options(source: TextFile, flag: str, values: Node) -> list[list[Argument]]:
     """Runs that differ only in something like a learning rate need the same memory, and count as one."""
     items = values.items[:1] if meaning_of(flag) is None and is_harmless(flag) else values.items
-    options = []
-    for item in items:
-        word = _word(source, item)
-        if word.text.strip():
-            options.append([Argument(flag.strip(), word)])
-        else:
-            options.append(pair_words(split_word(Word(flag))))
+    words, bare = [_word(source, item) for item in items], pair_words(split_word(Word(flag)))
+    options = [[Argument(flag.strip(), word)] if word.text.strip() else bare for word in words]
     return options or [[]]
 
 
-def _word(source: Source, node: Node) -> Word:
+def _word(source: TextFile, node: Node) -> Word:
     written = source.text[node.start : node.end]
     if not isinstance(node.value, str):
         return Word(written, range(node.start, node.end))
@@ -102,7 +96,7 @@ def _word(source: Source, node: Node) -> Word:
 
 
 def _addition(text: str, args: Node, argument: Argument) -> dict[Spot, str]:
-    """A new first member, laid out like the present one, so that no other line changes."""
+    """A new first member, laid out like the present one, so that no other line edits."""
     value = argument.value.text if argument.value else ""
     if isinstance(args.value, dict):
         member = f"{json.dumps(argument.flag)}: {value if value.isdecimal() else json.dumps(value)},"
@@ -115,12 +109,12 @@ def _addition(text: str, args: Node, argument: Argument) -> dict[Spot, str]:
     return {Spot(first, first): member + (text[line_start:first] if text[line_start:first].isspace() else " ")}
 
 
-def _removals(text: str, entries: list[Node], changes: Changes) -> dict[Spot, str]:
+def _removals(text: str, entries: list[Node], edits: Edits) -> dict[Spot, str]:
     """Each entry goes with its comma and the space before it. Comments stay."""
     commas = [skip_gap(text, entry.end) for entry in entries]
-    dropped = [number for number in range(len(entries)) if number in changes.drops]
+    dropped = [number for number in range(len(entries)) if number in edits.drops]
     spots = [Spot(len(text[: entries[number].start].rstrip()), entries[number].end) for number in dropped]
-    kept = [number for number in range(len(entries)) if number not in changes.drops]
+    kept = [number for number in range(len(entries)) if number not in edits.drops]
     if len(entries) - 1 in dropped and kept and text[commas[-1]] != ",":
         dropped.append(kept[-1])  # it is the last now, and strict JSON allows it no comma
     spots += [Spot(commas[number], commas[number] + 1) for number in dropped if text[commas[number]] == ","]

@@ -6,13 +6,12 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from memplan.files.location import Location
-from memplan.files.source import Source
+from memplan.files.text_file import Location, TextFile
 from memplan.findings import Doubt, Note, Reason
 from memplan.profiles.arguments import pair_words
 from memplan.profiles.flags import Meaning, meaning_of, squeeze
 from memplan.profiles.invocation import MOST_RUNS, Argument, Invocation, Word
-from memplan.profiles.milabench_layers import EVERY_ENTRY, Entries, read_layers, resolve
+from memplan.profiles.milabench_layers import EVERY_ENTRY, NodesByName, read_layers, resolve
 from memplan.profiles.tree import Node
 
 _DEFAULTED = re.compile(r"auto(?:_batch)?\((?:[^()]*,)?\s*([0-9]+)\s*\)")
@@ -35,7 +34,7 @@ class Holder(NamedTuple):
     """The key itself holds the value, as in `batch_size=8: true`."""
 
 
-def read(source: Source) -> list[Invocation]:
+def read(source: TextFile) -> list[Invocation]:
     layers = read_layers(source)
     entries = resolve(layers)
     if len(entries) > MOST_RUNS:
@@ -55,7 +54,7 @@ def is_enabled(entry: Node) -> bool:
     return entry.get("enabled").value not in (False, "0")
 
 
-def _invocation(name: str, entries: Entries, location: Location) -> Invocation:
+def _invocation(name: str, entries: NodesByName, location: Location) -> Invocation:
     entry, plan = entries[name], entries[name].get("plan")
     program = PurePosixPath(entry.get("definition").text).name
     library, settings = _PROGRAMS.get(program, ("", {}))
@@ -75,7 +74,7 @@ def _invocation(name: str, entries: Entries, location: Location) -> Invocation:
     return _with_torchvision_flags(run) if library == "torchvision" else run
 
 
-def _arguments(name: str, entries: Entries) -> Iterator[Argument]:
+def _arguments(name: str, entries: NodesByName) -> Iterator[Argument]:
     argv = entries[name].get("argv")
     shared = entries[EVERY_ENTRY].get("argv").value if EVERY_ENTRY in entries else None
     if not isinstance(argv.value, dict):

@@ -1,32 +1,32 @@
 """How milabench puts a configuration together: included files are merged in order, then entries inherit."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from memplan.errors import did_you_mean
-from memplan.files.location import Location
-from memplan.files.source import Source
+from memplan.files.text_file import Location, TextFile
 from memplan.profiles.tree import DEEPEST_NESTING, Node
 from memplan.profiles.yaml_tree import DELETE_TAG, MOST_VALUES, parse_yaml
 
 DEEPEST_INCLUDE = 16
 MOST_INCLUDES = 200
 EVERY_ENTRY = "*"
-Entries = dict[str, Node]
+NodesByName = dict[str, Node]
 
 
-def read_layers(source: Source) -> list[Entries]:
+def read_layers(source: TextFile) -> list[NodesByName]:
     """The entries of each file, from the first included to `source` itself."""
     return list(_Includes().layers(source, ()))
 
 
-def resolve(layers: list[Entries]) -> Entries:
+def resolve(layers: list[NodesByName]) -> NodesByName:
     """Every entry, templates too, with all that it inherits. Its location is where it was last mentioned."""
-    merged: Entries = {}
+    merged: NodesByName = {}
     for layer in layers:
         merged = _merge_mappings(merged, layer)
-    inherited: Entries = {}
+    inherited: NodesByName = {}
     for name in merged:
         _inherit(name, merged, inherited, ())
     shared = merged.get(EVERY_ENTRY)
@@ -41,7 +41,7 @@ class _Includes:
         self._count = 0
         self._parsed: dict[Path, Node] = {}
 
-    def layers(self, source: Source, including: tuple[Path, ...]) -> Iterator[Entries]:
+    def layers(self, source: TextFile, including: tuple[Path, ...]) -> Iterator[NodesByName]:
         path = source.path.resolve()
         if path not in self._parsed:
             self._parsed[path] = parse_yaml(source)
@@ -57,29 +57,22 @@ class _Includes:
                 raise entry.location.error(f"{name} must be a mapping of settings, such as `argv` and `inherits`")
         yield entries
 
-    def _open(self, include: Node, including: tuple[Path, ...]) -> Source:
+    def _open(self, include: Node, including: tuple[Path, ...]) -> TextFile:
         self._count += 1
         location = include.location
         path = location.path.parent / include.text
         if include.text.startswith("~/"):
             path = Path.home() / include.text[2:]
-        if not _is_file(path):
+        if not os.path.isfile(path):  # noqa: PTH113 (it never raises, even for a name that is too long)
             raise location.error(f"there is no file {path} to include")
         if path.resolve() in including:
             raise location.error(f"the includes form a cycle through {path}")
         if len(including) > DEEPEST_INCLUDE or self._count > MOST_INCLUDES:
             raise location.error(f"includes may go {DEEPEST_INCLUDE} deep, and number {MOST_INCLUDES} in all")
-        return Source.read(path)
+        return TextFile.read(path)
 
 
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # a name that is too long
-        return False
-
-
-def _inherit(name: str, entries: Entries, done: Entries, heirs: tuple[str, ...]) -> Node:
+def _inherit(name: str, entries: NodesByName, done: NodesByName, heirs: tuple[str, ...]) -> Node:
     if name not in done:
         entry, parent = entries[name], entries[name].get("inherits")
         if parent.value is not None:
@@ -89,7 +82,7 @@ def _inherit(name: str, entries: Entries, done: Entries, heirs: tuple[str, ...])
     return done[name]
 
 
-def _check_parent(parent: str, location: Location, entries: Entries, heirs: tuple[str, ...]) -> None:
+def _check_parent(parent: str, location: Location, entries: NodesByName, heirs: tuple[str, ...]) -> None:
     if parent not in entries:
         hint = did_you_mean(parent, entries) or " Is the file that has it included?"
         raise location.error(f"{heirs[-1]} inherits {parent!r}, which is not defined.{hint}")
@@ -111,6 +104,6 @@ def _merge(base: Node, over: Node) -> Node:
     return over
 
 
-def _merge_mappings(base: Entries, over: Entries) -> Entries:
+def _merge_mappings(base: NodesByName, over: NodesByName) -> NodesByName:
     merged = base | {key: _merge(base[key], value) if key in base else value for key, value in over.items()}
     return {key: value for key, value in merged.items() if value.tag != DELETE_TAG}

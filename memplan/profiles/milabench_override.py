@@ -11,8 +11,8 @@ from ruamel.yaml.comments import TaggedScalar
 from ruamel.yaml.scalarstring import SingleQuotedScalarString
 
 from memplan.errors import BadInputError
-from memplan.files.source import Source
-from memplan.profiles.invocation import Changes
+from memplan.files.text_file import TextFile
+from memplan.profiles.invocation import Edits
 from memplan.profiles.milabench import Holder, is_benchmark, is_enabled
 from memplan.profiles.milabench_layers import DEEPEST_INCLUDE, EVERY_ENTRY, read_layers, resolve
 from memplan.profiles.tree import DEEPEST_NESTING, Node
@@ -21,20 +21,20 @@ from memplan.profiles.yaml_tree import DELETE_TAG
 Settings = dict[str, Any]
 
 
-def rewrite(source: Source, changes: Changes, output: Path) -> bytes:
+def rewrite(source: TextFile, edits: Edits, output: Path) -> bytes:
     layers = read_layers(source)
-    if not changes and output.resolve() == source.path.resolve():
+    if not edits and output.resolve() == source.path.resolve():
         return source.edited({})
     included = {source.path, *(entry.location.path for layer in layers for entry in layer.values())}
     if output.resolve() in {path.resolve() for path in included}:
         raise BadInputError(f"{output} would have to include itself. Name another file with -o.")
     wanted = {name: _settings(entry) for name, entry in resolve(layers).items()}
-    _apply(changes, wanted)
+    _apply(edits, wanted)
     overrides: dict[str, Settings] = {}
     # An override also reaches the entry's heirs, and moves the folder that its `definition` is relative to.
     # So each round writes what still differs from what is wanted, until nothing does.
     for _ in range(DEEPEST_NESTING + DEEPEST_INCLUDE):
-        layer = read_layers(Source(output, _dump(overrides)))[-1] if overrides else {}
+        layer = read_layers(TextFile(output, _dump(overrides)))[-1] if overrides else {}
         found = {name: _settings(entry) for name, entry in resolve([*layers, layer]).items()}
         # What `*` says wins over every entry, so it is settled first.
         names = [EVERY_ENTRY] if found.get(EVERY_ENTRY) != wanted.get(EVERY_ENTRY) else filter(is_benchmark, wanted)
@@ -48,15 +48,10 @@ def rewrite(source: Source, changes: Changes, output: Path) -> bytes:
 
 def _settings(entry: Node) -> Settings:
     """What an override can change, on purpose or not."""
-    definition = entry.get("definition").text
+    definition, path = entry.get("definition").text, None
     if definition and not definition.startswith(("/", "~", "$", "{")):
-        folder = Path(entry.get("config_base").text or entry.location.path.parent)
-        return {
-            "argv": _plain(entry.get("argv")),
-            "enabled": is_enabled(entry),
-            "path": (folder / definition).resolve(),
-        }
-    return {"argv": _plain(entry.get("argv")), "enabled": is_enabled(entry), "path": None}
+        path = Path(entry.get("config_base").text or entry.location.path.parent, definition).resolve()
+    return {"argv": _plain(entry.get("argv")), "enabled": is_enabled(entry), "path": path}
 
 
 def _plain(node: Node) -> Any:
@@ -65,8 +60,8 @@ def _plain(node: Node) -> Any:
     return [_plain(item) for item in node.value] if isinstance(node.value, list) else node.value
 
 
-def _apply(changes: Changes, wanted: dict[str, Settings]) -> None:
-    for (start, end, holder), text in changes.replacements.items():
+def _apply(edits: Edits, wanted: dict[str, Settings]) -> None:
+    for (start, end, holder), text in edits.replacements.items():
         assert isinstance(holder, Holder)
         for name in wanted if holder.entry == EVERY_ENTRY else [holder.entry]:
             argv = wanted[name]["argv"]
@@ -75,13 +70,13 @@ def _apply(changes: Changes, wanted: dict[str, Settings]) -> None:
                 argv[str(holder.key)[:start] + text + str(holder.key)[end:]] = True
             else:
                 argv[holder.key] = argv[holder.key][:start] + text + argv[holder.key][end:]
-    for anchor, argument in changes.additions.items():
+    for anchor, argument in edits.additions.items():
         argv = wanted[str(anchor)]["argv"]
         if isinstance(argv, list):
             argv += str(argument).split()
         else:
             argv[argument.flag] = argument.value.text if argument.value else True
-    for anchor in changes.drops:
+    for anchor in edits.drops:
         wanted[str(anchor)]["enabled"] = False
 
 

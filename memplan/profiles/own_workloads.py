@@ -6,12 +6,11 @@ from typing import Any
 import tomlkit
 
 from memplan.config.reader import read_config
-from memplan.files.location import Spot
-from memplan.files.source import Source
-from memplan.profiles.invocation import Argument, Changes, Invocation, Word
+from memplan.files.text_file import Spot, TextFile
+from memplan.profiles.invocation import Argument, Edits, Invocation, Word
 
 
-def read(source: Source) -> list[Invocation]:
+def read(source: TextFile) -> list[Invocation]:
     runs = []
     for name, own in read_config(source).workloads.items():
         settings = dict(own.settings)
@@ -33,21 +32,21 @@ def read(source: Source) -> list[Invocation]:
     return runs
 
 
-def rewrite(source: Source, changes: Changes, output: Path) -> bytes:
-    if not changes:
+def rewrite(source: TextFile, edits: Edits, output: Path) -> bytes:
+    if not edits:
         return source.edited({})
     document: Any = tomlkit.parse(source.text)
     workloads = (document["tool"]["memplan"] if "tool" in document else document)["workloads"]
-    for spot, text in changes.replacements.items():
+    for spot, text in edits.replacements.items():
         assert isinstance(spot.holder, tuple)
         name, key, index = spot.holder
         container, position = (
             (workloads[name][key], index) if isinstance(workloads[name][key], list) else (workloads[name], key)
         )
         container[position] = int(text) if text.isdecimal() else text
-    for name in changes.additions:
+    for name in edits.additions:
         workloads[name]["precision"] = "fp16"
-    for name in changes.drops:
+    for name in edits.drops:
         del workloads[name]
     return source.edited({Spot(0, len(source.text)): tomlkit.dumps(document)})
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
@@ -10,12 +10,11 @@ from pathlib import Path, PurePosixPath
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
-from memplan.files.location import Spot
-from memplan.files.source import Source
+from memplan.files.text_file import Spot, TextFile
 from memplan.findings import Doubt
 from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.flags import Meaning, is_harmless, is_unresolved, meaning_of
-from memplan.profiles.invocation import MOST_RUNS, Argument, Changes, Invocation, Word
+from memplan.profiles.invocation import MOST_RUNS, Argument, Edits, Invocation, Word
 from memplan.profiles.launchers import Launch, asks_for_several_gpus, find_launch
 from memplan.profiles.shell_variables import Choices, Variables, either, unknown
 from memplan.profiles.tree import DEEPEST_NESTING
@@ -25,7 +24,7 @@ _SPARE_STEPS = 50_000
 _ENVIRONMENT_SETUP = re.compile(r"activate|conda|mamba|bashrc|profile|modules?\b|/init/")
 
 
-def read(source: Source) -> list[Invocation]:
+def read(source: TextFile) -> list[Invocation]:
     """A command is named after its model, and the second command of a name gets `#2`."""
     commands: dict[tuple[str, object], list[Invocation]] = {}
     for run in _Script(source).runs():
@@ -41,22 +40,22 @@ def read(source: Source) -> list[Invocation]:
     return named
 
 
-def rewrite(source: Source, changes: Changes, output: Path) -> bytes:
-    edits = dict(changes.replacements)
-    for command, argument in changes.additions.items():
+def rewrite(source: TextFile, edits: Edits, output: Path) -> bytes:
+    replacements = dict(edits.replacements)
+    for command, argument in edits.additions.items():
         assert isinstance(command, Spot)
-        edits[Spot(command.end, command.end)] = f" {argument}"
-    for command in changes.drops:
+        replacements[Spot(command.end, command.end)] = f" {argument}"
+    for command in edits.drops:
         assert isinstance(command, Spot)
         # Unlike a comment, the command that does nothing leaves a loop, a pipe or a continued line intact.
-        edits[Spot(command.start, command.start)] = ": dropped by memplan: "
-    return source.edited(edits)
+        replacements[Spot(command.start, command.start)] = ": dropped by memplan: "
+    return source.edited(replacements)
 
 
 class _Script:
     """Follows the script in order. Where it can take several paths, a variable gets the values of all of them."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TextFile) -> None:
         self._source, self._variables = source, Variables(source)
         self._runs: dict[tuple[Spot, tuple[Argument, ...]], Invocation] = {}
         self._functions: dict[str, Node] = {}
@@ -64,19 +63,6 @@ class _Script:
         self._steps = self._depth = 0
         directives = re.findall(r"^#SBATCH\s([^#\n]*)", source.text, re.MULTILINE)
         self._has_several_gpus = asks_for_several_gpus(pair_words(split_word(Word(" ".join(directives)))))
-        self._handlers: dict[str, Callable[[Node], None]] = {
-            "command": self._command,
-            "variable_assignment": self._assignment,
-            "function_definition": self._function,
-            "if_statement": self._if,
-            "case_statement": self._case,
-            "list": self._list,
-            "subshell": self._subshell,
-            "heredoc_body": self._here_document,
-            "for_statement": self._for,
-            "while_statement": self._while,
-            "c_style_for_statement": self._while,
-        }
 
     def runs(self) -> list[Invocation]:
         # One byte for each character, so that the parser's offsets are those of the text.
@@ -94,12 +80,13 @@ class _Script:
         return list(self._runs.values())
 
     def _visit(self, node: Node) -> None:
+        """By the method named after the node's type, as `ast.NodeVisitor` does."""
         self._steps, self._depth = self._steps + 1, self._depth + 1
         if self._depth > 2 * DEEPEST_NESTING:  # a block is a statement and its body
             raise self._source.error(node.start_byte, f"blocks or calls are nested more than {DEEPEST_NESTING} deep")
         if self._steps > len(self._source.text) + _SPARE_STEPS or len(self._runs) > MOST_RUNS:
             raise self._source.error(node.start_byte, "the script's loops and calls are too many to follow")
-        self._handlers.get(node.type, self._children)(node)
+        getattr(self, f"_visit_{node.type}", self._children)(node)
         self._depth -= 1
 
     def _children(self, node: Node) -> None:
@@ -113,11 +100,11 @@ class _Script:
             if name in self._variables.values:
                 self._variables.values[name] = unknown(name)
 
-    def _assignment(self, node: Node) -> None:
+    def _visit_variable_assignment(self, node: Node) -> None:
         self._children(node)  # a command may hide in $(...)
         self._variables.assign(node)
 
-    def _function(self, node: Node) -> None:
+    def _visit_function_definition(self, node: Node) -> None:
         name, *_, body = (child for child in node.named_children if not child.type.endswith("redirect"))
         self._functions[self._variables.text_of(name)] = body
 
@@ -131,13 +118,13 @@ class _Script:
         self._steps += len(paths) * len(before) // 10
         self._variables.values = either(states)
 
-    def _if(self, node: Node) -> None:
+    def _visit_if_statement(self, node: Node) -> None:
         others = [child for child in node.named_children if child.type in ("elif_clause", "else_clause")]
         first = [child for child in node.named_children if child not in others]
         has_else = any(clause.type == "else_clause" for clause in others)
         self._one_of([first, *([clause] for clause in others), *([] if has_else else [[]])])
 
-    def _case(self, node: Node) -> None:
+    def _visit_case_statement(self, node: Node) -> None:
         subject, *items = (child for child in node.named_children if child.type != "comment")
         texts = ["".join(word.text for word in words) for words in self._variables.fields([subject])]
         paths: list[list[Node]] = []
@@ -149,7 +136,7 @@ class _Script:
             texts = [text for text in texts if text not in matched]
         self._one_of([*paths, []] if texts else paths)
 
-    def _list(self, node: Node) -> None:
+    def _visit_list(self, node: Node) -> None:
         """Of `a && b && c`, only the first is sure to run."""
         optional: list[Node] = []
         while node.type == "list":
@@ -159,24 +146,24 @@ class _Script:
         for statement in reversed(optional):
             self._one_of([[statement], []])
 
-    def _subshell(self, node: Node) -> None:
+    def _visit_subshell(self, node: Node) -> None:
         before = dict(self._variables.values)
         self._children(node)
         self._variables.values = before
 
-    def _for(self, node: Node) -> None:
+    def _visit_for_statement(self, node: Node) -> None:
         variable, *_, body = node.named_children
         name = self._variables.text_of(variable)
         words = [word for words in self._variables.fields(node.children_by_field_name("value")) for word in words]
         if not words or any(is_unresolved(word.text) for word in words):  # the number of rounds is not known
             self._variables.values[name] = [(word,) for word in words] or unknown(name)
-            self._while(body)
+            self._visit_while_statement(body)
             return
         for word in words:
             self._variables.values[name] = [(word,)]
             self._visit(body)
 
-    def _while(self, node: Node) -> None:
+    def _visit_while_statement(self, node: Node) -> None:
         """Two rounds, so that the second sees what the first assigned."""
         before = self._variables.values
         self._one_of([node.named_children, []])
@@ -185,18 +172,20 @@ class _Script:
         if self._variables.values != before:
             self._one_of([node.named_children, []])
 
-    def _here_document(self, node: Node) -> None:
+    _visit_c_style_for_statement = _visit_while_statement
+
+    def _visit_heredoc_body(self, node: Node) -> None:
         if match := re.search(r"\b(python[0-9.]*|torchrun) +\S", self._variables.text_of(node)):
             start = node.start_byte + match.start()
             self._add(Spot(start, start), Launch("here-document", (), doubts=(Doubt.HERE_DOCUMENT(),)))
 
-    def _command(self, node: Node) -> None:
+    def _visit_command(self, node: Node) -> None:
         variables, nodes = self._variables, [*node.children_by_field_name("name"), *_argument_nodes(node)]
         for child in nodes:
             self._children(child)
-        readings = list(dict.fromkeys(variables.fields(nodes))) if nodes else []
+        expansions = list(dict.fromkeys(variables.fields(nodes))) if nodes else []
         environment = self._environment(node)
-        for words in filter(None, readings):
+        for words in filter(None, expansions):
             self._steps += len(words)
             self._run(node, nodes[-1].end_byte, words, environment)
         variables.notes.clear()
@@ -248,7 +237,7 @@ class _Script:
             anchor=command,
             arguments=launch.arguments,
             program=launch.program,
-            settings={"strategy": "ddp", "gpus": launch.ranks} if launch.ranks else {},
+            settings=launch.settings,
             spans_gpus=launch.is_parallel or self._has_several_gpus,
             findings=(*dict.fromkeys(self._variables.notes), *launch.doubts),
         )

@@ -8,8 +8,7 @@ from itertools import chain, product
 
 from tree_sitter import Node
 
-from memplan.files.location import Spot
-from memplan.files.source import Source
+from memplan.files.text_file import Spot, TextFile
 from memplan.findings import Finding, Note
 from memplan.profiles.arguments import split_word
 from memplan.profiles.invocation import Word
@@ -27,7 +26,7 @@ _NOT_IN_FILE = -1
 
 
 class Variables:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TextFile) -> None:
         self._source = source
         self.values: dict[str, Choices] = {}
         self.trusts_defaults = True

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from memplan.errors import BadInputError
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.profiles.formats import JSON, SHELL, TOML, YAML, Format, format_of
 
 _BUILT_IN = {
@@ -53,12 +53,12 @@ class Template:
 
     @classmethod
     def built_in(cls, output: Path | None) -> Self:
-        found = format_of(Source(output or Path("profile.json"), b"[]"))
+        found = format_of(TextFile(output or Path("profile.json"), b"[]"))
         return cls(found, _BUILT_IN[found], "#!/usr/bin/env bash\n" if found is SHELL else "")
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        source = Source.read(path)
+        source = TextFile.read(path)
         found, text = format_of(source), source.text.strip("\n")
         if missing := [field for field in ("{model}", "{batch}") if field not in text]:
             raise BadInputError(f"{path} must be one entry with {' and '.join(missing)} where the values go.")

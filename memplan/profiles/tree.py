@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from memplan.files.location import Location
+from memplan.files.text_file import Location
 
 DEEPEST_NESTING = 32
 GAP = r"(?:\s+|(?:\/\/|#)[^\n]*|\/\*[\s\S]*?\*\/)++"

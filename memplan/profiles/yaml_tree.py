@@ -7,7 +7,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError, events
 
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.profiles.tree import DEEPEST_NESTING, Node
 
 MOST_VALUES = 200_000
@@ -22,7 +22,7 @@ _CONSTANTS = {
 }
 
 
-def parse_yaml(source: Source) -> Node:
+def parse_yaml(source: TextFile) -> Node:
     text = re.sub("[\ud800-\udfff]", "\ufffd", source.text)  # bytes of another code page
     try:
         return _Builder(source, YAML(typ="safe", pure=True).parse(text)).document()
@@ -33,7 +33,7 @@ def parse_yaml(source: Source) -> Node:
 
 
 class _Builder:
-    def __init__(self, source: Source, stream: Iterator[Any]) -> None:
+    def __init__(self, source: TextFile, stream: Iterator[Any]) -> None:
         self._source, self._events = source, stream
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         """Each with how many values it stands for, and how deep they go."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpu_catalog import MIB
 from memplan.errors import BadInputError
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.records.results import SCHEMA
 from memplan.suites.check import Check, Row
 
@@ -24,7 +24,7 @@ class EarlierRow:
 
 
 def read_baseline(path: Path) -> list[EarlierRow]:
-    source = Source.read(path, _LARGEST_BYTES)
+    source = TextFile.read(path, _LARGEST_BYTES)
     try:
         document = json.loads(source.text)
     except (ValueError, RecursionError) as error:

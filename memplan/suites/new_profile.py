@@ -7,7 +7,7 @@ from pathlib import Path
 from memplan.cards.targets import CardChoice
 from memplan.config.reader import Config
 from memplan.errors import BadInputError
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.profiles.entries import Entry
 from memplan.profiles.formats import read_profile
 from memplan.profiles.template import Template
@@ -57,7 +57,7 @@ class ProfileMaker:
 
     def _draft(self, workload: Workload) -> Entry:
         text = self.template.render([_values(workload, 1)])
-        entry, *others = read_profile(Source(self.output, text), self.config).entries
+        entry, *others = read_profile(TextFile(self.output, text), self.config).entries
         if others:
             raise BadInputError("The template must make one entry, with no list or loop in it.")
         if entry.workload is None or entry.doubts:

@@ -8,13 +8,12 @@ from pathlib import Path
 from memplan.cards.targets import CardChoice
 from memplan.config.reader import Config
 from memplan.errors import BadInputError
-from memplan.files.location import Spot
-from memplan.files.source import Source
+from memplan.files.text_file import Spot, TextFile
 from memplan.findings import Findings, Reason
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.formats import Profile, read_profile
 from memplan.profiles.fp16_switch import Switch, find_switch, fp16_flags_by_program
-from memplan.profiles.invocation import Changes
+from memplan.profiles.invocation import Edits
 from memplan.records.results import Verdict
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size
 from memplan.suites.check import Row, judge_rows
@@ -70,18 +69,18 @@ class Trimmer:
 
     def trim(self, card: CardChoice, output: Path) -> Trim:
         decisions = [Decision(row, row, row.entry.batch_size) for row in self._judge(self.profile.entries, card)]
-        changes = Changes()
+        edits = Edits()
         if self.prefer_fp16:
-            self._switch_to_fp16(decisions, card, changes)
+            self._switch_to_fp16(decisions, card, edits)
         searches = [self._search(d) for d in decisions if d.current.is_too_large]
         prepare_searches(searches, self.survey, self.rounding)
-        self._drop_hopeless(decisions, changes)
+        self._drop_hopeless(decisions, edits)
         for spot, group in _batch_groups([decision for decision in decisions if not decision.is_dropped]):
-            self._lower_batch(spot, group, changes)
-        if all(decision.is_dropped or decision.entry.skip for decision in decisions) and changes.drops:
+            self._lower_batch(spot, group, edits)
+        if all(decision.is_dropped or decision.entry.skip for decision in decisions) and edits.drops:
             raise BadInputError(f"No entry of {self.profile.source.path} can run on {card.label}, at any batch size.")
-        content = self.profile.format.rewrite(self.profile.source, changes, output)
-        self._verify(decisions, Source(output, content))
+        content = self.profile.format.rewrite(self.profile.source, edits, output)
+        self._verify(decisions, TextFile(output, content))
         return Trim(self.profile.source.path, output, card.label, decisions, content)
 
     def _judge(self, entries: Iterable[Entry], card: CardChoice) -> list[Row]:
@@ -91,7 +90,7 @@ class Trimmer:
         assert decision.current.question is not None
         return decision.current.question.largest(self.rounding.search_multiple)
 
-    def _switch_to_fp16(self, decisions: list[Decision], card: CardChoice, changes: Changes) -> None:
+    def _switch_to_fp16(self, decisions: list[Decision], card: CardChoice, edits: Edits) -> None:
         """The runs of one entry share its flags, so they are switched together or not at all."""
         known_flags = fp16_flags_by_program(self.profile.entries)
         switched: dict[Decision, Entry] = {}
@@ -106,9 +105,9 @@ class Trimmer:
             for decision, (switch, entry) in zip(group, switches, strict=True):
                 decision.switch, switched[decision] = str(switch.argument), entry
                 if switch.spot and switch.argument.value:
-                    changes.replacements[switch.spot] = switch.argument.value.text
+                    edits.replacements[switch.spot] = switch.argument.value.text
                 else:
-                    changes.additions[anchor] = switch.argument
+                    edits.additions[anchor] = switch.argument
         for decision, row in zip(switched, self._judge(switched.values(), card), strict=True):
             decision.current = row
 
@@ -120,7 +119,7 @@ class Trimmer:
         after = interpret(switch.run, description) if switch else entry
         return (switch, after) if switch and after.workload and not _is_fp32(after) else None
 
-    def _drop_hopeless(self, decisions: list[Decision], changes: Changes) -> None:
+    def _drop_hopeless(self, decisions: list[Decision], edits: Edits) -> None:
         for anchor, group in _by_entry(decisions).items():
             fits = {d: self.survey.fit(self._search(d), probed=True) for d in group if d.current.is_too_large}
             hopeless = [decision for decision, found in fits.items() if found.verdict is Verdict.OOM]
@@ -128,12 +127,12 @@ class Trimmer:
             for decision in hopeless:
                 if can_drop:
                     decision.is_dropped, decision.remarks = True, fits[decision].reasons
-                    changes.drops.add(anchor)
+                    edits.drops.add(anchor)
                 else:
                     kept = Reason.KEPT_UNREAD() if decision.entry.doubts else Reason.KEPT_IN_LIST()
                     decision.why_too_large = (*fits[decision].reasons, kept)
 
-    def _lower_batch(self, spot: Spot | None, group: list[Decision], changes: Changes) -> None:
+    def _lower_batch(self, spot: Spot | None, group: list[Decision], edits: Edits) -> None:
         needy = [decision for decision in group if decision.current.is_too_large and not decision.why_too_large]
         if not needy:
             return
@@ -154,13 +153,13 @@ class Trimmer:
         elif spot is None:
             needy[0].why_too_large = (Reason.BATCH_NOT_EDITABLE(batch_size=batch_size * entry.shares),)
             return
-        changes.replacements[spot] = str(batch_size * entry.shares)
+        edits.replacements[spot] = str(batch_size * entry.shares)
         for decision in group:
             decision.batch_size = batch_size * entry.shares
             if decision not in needy:
                 decision.remarks = (Reason.SHARES_BATCH(entry=needy[0].entry.label),)
 
-    def _verify(self, decisions: list[Decision], written: Source) -> None:
+    def _verify(self, decisions: list[Decision], written: TextFile) -> None:
         """Read the result back, so that a file which says anything else than what is reported is never written."""
         expected = {(d.entry.workload, d.batch_size) for d in decisions if not (d.is_dropped or d.entry.skip)}
         entries = read_profile(written, self.config).entries

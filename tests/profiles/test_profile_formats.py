@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memplan import BadInputError
-from memplan.files.location import Spot
-from memplan.files.source import LARGEST_FILE_BYTES, Source
+from memplan.files.text_file import LARGEST_FILE_BYTES, Spot, TextFile
 from memplan.profiles.json_tree import parse_json
 from tests.support.profile_samples import entry, read, summary
 
@@ -32,14 +31,14 @@ def test_encodings_and_line_endings(name, encoding, newline):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
 def test_an_edit_keeps_the_mark_the_byte_order_and_the_line_endings(encoding, mark):
-    source = Source(Path("p.sh"), f"{mark}# é😀\r\nB=48\n# 浪\r".encode(encoding))
+    source = TextFile(Path("p.sh"), f"{mark}# é😀\r\nB=48\n# 浪\r".encode(encoding))
     assert source.text == "# é😀\nB=48\n# 浪\n"
     assert source.edited({Spot(7, 9): "8"}) == f"{mark}# é😀\r\nB=8\n# 浪\r".encode(encoding)
 
 
 @given(st.sampled_from([b"", b"\xef\xbb\xbf"]), st.binary().map(lambda data: data.replace(b"\0", b"")))
 def test_an_edit_keeps_the_bytes_of_any_code_page(mark, noise):
-    source = Source(Path("p.sh"), mark + "é ".encode() + noise + b" B=48")
+    source = TextFile(Path("p.sh"), mark + "é ".encode() + noise + b" B=48")
     end = len(source.text)
     assert source.text.startswith("é ")
     assert source.edited({Spot(end - 2, end): "8"}) == mark + "é ".encode() + noise + b" B=8"
@@ -97,7 +96,7 @@ def test_a_broken_file_gets_its_name_line_and_cause(name, text, message):
 def test_limits_on_files(tmp_path):
     (tmp_path / "big.json").write_bytes(b" " * (LARGEST_FILE_BYTES + 1))
     with pytest.raises(BadInputError, match="larger than the 4 MiB"):
-        Source.read(tmp_path / "big.json")
+        TextFile.read(tmp_path / "big.json")
     for number in range(20):
         (tmp_path / f"{number}.yaml").write_text(f"include: {number + 1}.yaml")
     with pytest.raises(BadInputError, match="16 deep"):
@@ -125,7 +124,7 @@ JSON_VALUES = st.recursive(
 
 
 def tree_of(text):
-    return parse_json(Source(Path("p.json"), text.encode()))
+    return parse_json(TextFile(Path("p.json"), text.encode()))
 
 
 def plain(node):

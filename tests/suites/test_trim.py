@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import memplan
 from memplan.cards.targets import CardChoice
 from memplan.config.reader import Config
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.profiles.formats import read_profile
 from memplan.profiles.template import Template
 from memplan.suites.batch_choice import Rounding
@@ -30,7 +30,7 @@ def safe():
 
 
 def trim(path, text, output=None, **options):
-    source = Source(Path(path), text if isinstance(text, bytes) else text.encode())
+    source = TextFile(Path(path), text if isinstance(text, bytes) else text.encode())
     trimmer = Trimmer(read_profile(source, Config()), Config(), SURVEY, Rounding(), **options)
     return trimmer.trim(CardChoice(gpu_mem="3GiB"), output or source.path.with_stem("trimmed"))
 

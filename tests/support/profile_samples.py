@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from memplan.config.reader import Config
-from memplan.files.source import Source
+from memplan.files.text_file import TextFile
 from memplan.profiles.formats import read_profile
 
 CARD = "--gpu-mem 3GiB --jobs 1"
@@ -22,7 +22,7 @@ def write_json(path, *entries):
 
 def read(name, text, config=None):
     data = text if isinstance(text, bytes) else text.encode()
-    return read_profile(Source(Path(name), data), config or Config()).entries
+    return read_profile(TextFile(Path(name), data), config or Config()).entries
 
 
 def summary(entries):

@@ -1,4 +1,4 @@
-"""What a run's flags say about its memory. Where they leave something open, the reading that needs more is taken."""
+"""What a run's flags say about its memory. Where they leave something open, the choice that needs more is taken."""
 
 import math
 import re
@@ -18,7 +18,7 @@ _PLAIN_SWITCHES = (Meaning.CHANNELS_LAST, Meaning.CHECKPOINTING, Meaning.CUDNN_B
 _INFERENCE = ("infer", "inference", "eval", "test", "predict")
 
 
-class FlagReading:
+class ParsedFlags:
     def __init__(self, run: Invocation, ignored: Collection[str], batch_flag: str = "") -> None:
         self._run = run
         self.settings: dict[str, Any] = dict(run.settings)
@@ -64,7 +64,7 @@ class FlagReading:
     def _read_precision(self) -> None:
         named = [flags.PRECISIONS.get(text_of(argument)) for argument in self.given(Meaning.AMP_DTYPE)]
         defaults = {Meaning.HALF: "fp16", Meaning.BFLOAT: "bf16", Meaning.AMP: named[-1] if named else "fp16"}
-        readings = ["fp32" for argument in self.given(Meaning.NO_AMP) if is_on(argument)]
+        precisions = ["fp32" for argument in self.given(Meaning.NO_AMP) if is_on(argument)]
         for argument in self.given(Meaning.PRECISION, *defaults):
             # A bare --mixed-precision is a switch.
             text = text_of(argument) or "mixed" * ("mixed" in argument.flag)
@@ -77,10 +77,10 @@ class FlagReading:
                 self.notes["precision"] = Caution.PRECISION_UNRESOLVED(argument=str(argument))
             elif precision is None:
                 self._cannot_read("precision", argument)
-            readings.append(precision or "fp32")
-        if readings:
-            self.settings["precision"] = min(readings, key=_LARGEST_FIRST.index)
-        if "fp32" in readings and len(set(readings)) > 1:
+            precisions.append(precision or "fp32")
+        if precisions:
+            self.settings["precision"] = min(precisions, key=_LARGEST_FIRST.index)
+        if "fp32" in precisions and len(set(precisions)) > 1:
             self.notes["precision"] = Caution.PRECISIONS_DISAGREE()
         elif "precision" not in self.settings and not self.given(*defaults):
             self.notes["precision"] = Caution.NO_PRECISION()
@@ -116,18 +116,18 @@ class FlagReading:
         for meaning in (Meaning.SEQ_LEN, Meaning.ACCUMULATE):
             for argument in self.given(meaning):
                 if count := count_in(argument):
-                    self.settings[meaning] = max(count, self.settings.get(meaning, 0))
+                    self.settings[meaning.field] = max(count, self.settings.get(meaning.field, 0))
                 else:
-                    self._cannot_read(meaning, argument)
+                    self._cannot_read(meaning.field, argument)
         for argument in self.given(Meaning.ALLOC_CONF):
             self.settings["alloc_conf"] = (argument.value and argument.value.text) or None
 
     def _read_switches(self) -> None:
         for meaning in _PLAIN_SWITCHES:
             for argument in self.given(meaning):
-                self.settings[meaning] = bool(is_on(argument))
+                self.settings[meaning.field] = bool(is_on(argument))
                 if is_on(argument) is None:
-                    self._cannot_read(meaning, argument)
+                    self._cannot_read(meaning.field, argument)
         for argument in self.given(Meaning.COMPILE):
             self.settings["compile"] = bool(is_on(argument)) or text_of(argument) == "inductor"
             if not self.settings["compile"] and is_on(argument) is None:

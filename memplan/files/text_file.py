@@ -1,21 +1,39 @@
-"""A text file as it was saved, so that an edit keeps its encoding and its line endings."""
+"""A text file as it was saved, and places in it, so that an edit keeps its encoding and its line endings."""
 
 import re
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from gpu_catalog import MIB
 from gpu_catalog.text import decode, encode_like
 from memplan.errors import BadInputError
-from memplan.files.location import Location, Spot
 
 LARGEST_FILE_BYTES = 4 * MIB
 
 
-class Source:
+class Location(NamedTuple):
+    path: Path
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.line}"
+
+    def error(self, cause: str) -> BadInputError:
+        return BadInputError(f"{self}: {cause.rstrip('.')}{'' if cause.endswith('?') else '.'}")
+
+
+class Spot(NamedTuple):
+    """A run of characters that can be replaced: of the file's text, or else of the value that `holder` names."""
+
+    start: int
+    end: int
+    holder: Hashable = None
+
+
+class TextFile:
     """`text` has no byte order mark and ends its lines with a line feed. Offsets count its characters."""
 
     def __init__(self, path: Path, data: bytes) -> None:
