@@ -22,9 +22,8 @@ from benchmarks.accuracy.rows import RIVALS_FILE, Row, load_rows
 from memplan import Workload
 from memplan.jobs.building import build_job
 from memplan.jobs.job import WEIGHT_DTYPES, Job
-from memplan.jobs.sharding import weights_on_meta
 from memplan.jobs.step import OPTIMIZERS
-from memplan.jobs.strategies import AUTOCAST_DTYPES
+from memplan.jobs.strategies import AUTOCAST_DTYPES, weights_on_meta
 
 _CPU = torch.device("cpu")
 

@@ -29,7 +29,7 @@ def segment_size(size: int) -> int:
 class CachingAllocator:
     def __init__(self, settings: AllocatorSettings, addresses: AddressSpace, cap_bytes: int = UNLIMITED) -> None:
         self.small, self.large = self._new_pools(is_private=False)
-        self._lanes: dict[Placement | None, tuple[Pool, Pool]] = {None: (self.small, self.large)}
+        self._pools_by_placement: dict[Placement | None, tuple[Pool, Pool]] = {None: (self.small, self.large)}
         self.on_reserve: Callable[[int, int], None] | None = None
         """Is told the address and the size, negative for a release, of each change in reserved memory."""
         self.allocated_bytes = self.reserved_bytes = self.peak_allocated_bytes = self.peak_reserved_bytes = 0
@@ -62,18 +62,18 @@ class CachingAllocator:
         pool.add(block & ADDRESS_MASK, size)
 
     def free_large_blocks(self) -> list[Block]:
-        return [block for _, large in self._lanes.values() for block in large.blocks]
+        return [block for _, large in self._pools_by_placement.values() for block in large.blocks]
 
     def empty_cache(self) -> None:
-        for small, large in self._lanes.values():
+        for small, large in self._pools_by_placement.values():
             for pool in () if large.is_private else (large, small):
                 for block in list(pool.blocks):
                     self._release(pool, address_of(block), size_of(block))
 
     def _pool(self, placement: Placement, is_small: bool) -> Pool:
-        if placement not in self._lanes:
-            self._lanes[placement] = self._new_pools(is_private=bool(placement.graph))
-        return self._lanes[placement][not is_small]
+        if placement not in self._pools_by_placement:
+            self._pools_by_placement[placement] = self._new_pools(is_private=bool(placement.graph))
+        return self._pools_by_placement[placement][not is_small]
 
     def _new_pools(self, *, is_private: bool) -> tuple[Pool, Pool]:
         return Pool(is_private=is_private), Pool(is_private=is_private)

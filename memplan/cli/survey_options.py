@@ -19,7 +19,7 @@ from memplan.errors import BadInputError
 from memplan.measuring.gpu_pool import GpuPool, ProbeGpu, local_probe_gpus
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S
 from memplan.measuring.slurm import slurm_probe_gpus
-from memplan.measuring.slurm_settings import read_slurm_settings
+from memplan.measuring.slurm_settings import SlurmSettings
 from memplan.records.workload import Workload
 from memplan.suites.survey import Survey
 
@@ -63,7 +63,7 @@ class SurveyOptions:
     def _probe_gpus(self, stack: ExitStack, cards: Iterable[CardChoice]) -> list[ProbeGpu]:
         if not self.slurm:
             return local_probe_gpus()
-        settings = read_slurm_settings(self.config.slurm)
+        settings = SlurmSettings(self.config.slurm)
         for card in cards:
             if card.gpu and card.label not in {configured.id for configured in settings.options}:
                 raise BadInputError(f"{self.config.path} has no [slurm.cards.{card.label}] to say where that card is.")

@@ -51,39 +51,33 @@ class Explanation(Figures):
 
 def explain_log(log: str | os.PathLike[str] | io.BufferedReader) -> Explanation:
     if isinstance(log, str):
-        return _explain(find_messages([log.encode(errors="ignore")]))
+        return _explain([log.encode(errors="ignore")])
     if not isinstance(log, os.PathLike):
-        return _explain(find_messages(read_blocks(log, "The input")))
+        return _explain(read_blocks(log, "The input"))
     try:
         with Path(log).open("rb") as stream:
-            return _explain(find_messages(read_blocks(stream, os.fspath(log))))
+            return _explain(read_blocks(stream, os.fspath(log)))
     except OSError as error:
         raise BadInputError(f"Cannot read {os.fspath(log)[:_LONGEST_QUOTE]}: {error.strerror}.") from None
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    message: Message
-    figures: Figures
-
-    @property
-    def weight(self) -> tuple[bool, ...]:
-        """One rank's plain OOM makes the others fail in vaguer ways, so the message that says most is the root."""
-        error, figures = self.message.error, self.figures
-        stated = (figures.capacity_bytes, figures.allocated_bytes, figures.requested_bytes)
-        return not error.ambiguity, error.failure is Failure.OUT_OF_MEMORY, *(size is not None for size in stated)
+def _weight(candidate: tuple[Message, Figures]) -> tuple[bool, ...]:
+    """One rank's plain OOM makes the others fail in vaguer ways, so the message that says most is the root."""
+    error, figures = candidate[0].error, candidate[1]
+    stated = (figures.capacity_bytes, figures.allocated_bytes, figures.requested_bytes)
+    return not error.ambiguity, error.failure is Failure.OUT_OF_MEMORY, *(size is not None for size in stated)
 
 
-def _explain(messages: Iterable[Message]) -> Explanation:
+def _explain(blocks: Iterable[bytes]) -> Explanation:
     """A process that fails twice got over the first time, so its last message counts. Of several, the first to fail."""
-    latest: dict[tuple[int | None, int | None], _Candidate] = {}
+    latest: dict[tuple[int | None, int | None], tuple[Message, Figures]] = {}
     occurrences, warning = 0, ""
     try:
-        for message in messages:
+        for message in find_messages(blocks):
             occurrences += 1
-            candidate = _Candidate(message, read_figures(message))
-            process = message.rank, candidate.figures.device
-            if process in latest and candidate.weight >= latest[process].weight:
+            figures = read_figures(message)
+            candidate, process = (message, figures), (message.rank, figures.device)
+            if process in latest and _weight(candidate) >= _weight(latest[process]):
                 del latest[process]
             if process not in latest and len(latest) < _MOST_RANKS:
                 latest[process] = candidate
@@ -93,17 +87,17 @@ def _explain(messages: Iterable[Message]) -> Explanation:
         warning = str(error)
     if not latest:
         return Explanation()
-    root = max(latest.values(), key=lambda candidate: candidate.weight)
+    message, figures = max(latest.values(), key=_weight)
     return Explanation(
-        **asdict(root.figures),
+        **asdict(figures),
         found=True,
-        cause=find_cause(root.message, root.figures),
-        ambiguity=root.message.error.ambiguity,
-        other_processes_bytes=others_bytes(root.figures) or None,
-        likely_gpus=tuple(card.id for card in likely_cards(root.figures)),
-        message=_quote(root.message),
-        line=root.message.line_number,
-        rank=root.message.rank,
+        cause=find_cause(message, figures),
+        ambiguity=message.error.ambiguity,
+        other_processes_bytes=others_bytes(figures) or None,
+        likely_gpus=tuple(card.id for card in likely_cards(figures)),
+        message=_quote(message),
+        line=message.line_number,
+        rank=message.rank,
         ranks=tuple(sorted({rank for rank, _ in latest if rank is not None})),
         occurrences=occurrences,
         warning=warning,

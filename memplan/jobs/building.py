@@ -2,10 +2,9 @@
 
 from memplan.findings import Note
 from memplan.jobs.checkpointing import enable_checkpointing
-from memplan.jobs.extras import import_extra
 from memplan.jobs.factories import factory_job, load_factory
 from memplan.jobs.huggingface import huggingface_job
-from memplan.jobs.job import Job
+from memplan.jobs.job import Job, import_extra
 from memplan.jobs.vision import timm_job, torchvision_job
 from memplan.records.model_reference import ModelKind
 from memplan.records.workload import Workload

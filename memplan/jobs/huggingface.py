@@ -10,9 +10,8 @@ from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
 from memplan.findings import Caution, Note
-from memplan.jobs.extras import import_extra
 from memplan.jobs.huggingface_media import image_classifier_job, transcriber_job
-from memplan.jobs.job import Job, token_job
+from memplan.jobs.job import Job, import_extra, token_job
 from memplan.records.model_reference import ModelReference
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
@@ -53,9 +52,11 @@ def _language_model_job(config: Any, workload: Workload, transformers: Any) -> J
 
 def pretrained_model_job(model: nn.Module, seq_len: int | None) -> Job:
     """A job for a transformers model, which computes its own loss."""
-    if seq_len and seq_len > (most := _positions_past_padding(model) or seq_len):
+    most = _positions_past_padding(model)
+    if seq_len and most and seq_len > most:
         raise BadInputError(f"--seq-len {seq_len} is out of range: the model has positions for {most} tokens.")
-    return replace(token_job(model, seq_len or _context_length(model)), loss=_loss, predict=_logits)
+    seq_len = seq_len or most or _configured_length(model) or SEQ_LEN_WITHOUT_CONTEXT_LIMIT
+    return replace(token_job(model, seq_len), loss=_loss, predict=_logits)
 
 
 def _loss(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
@@ -133,10 +134,6 @@ def _language_model_class(config: Any, transformers: Any) -> Any:
     candidates = [family[type(config)] for family in families if type(config) in family]
     named = (candidate for candidate in candidates if candidate.__name__ in (config.architectures or ()))
     return next(named, candidates[0] if candidates else None)
-
-
-def _context_length(model: Any) -> int:
-    return _positions_past_padding(model) or _configured_length(model) or SEQ_LEN_WITHOUT_CONTEXT_LIMIT
 
 
 def _configured_length(model: Any) -> int | None:

@@ -1,5 +1,6 @@
 """A model with its batch and its loss, and the two standard ways to feed one: numbers and tokens."""
 
+import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -94,3 +95,13 @@ def _float_tensors(output: Any) -> list[torch.Tensor]:
         return [output] if output.is_floating_point() else []
     parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, list | tuple) else ()
     return [tensor for part in parts for tensor in _float_tensors(part)]
+
+
+def import_extra(module: str, *, extra: str, needed_for: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise BadInputError(
+            f"{needed_for} needs {error.name or module}, which is not installed. "
+            f"Install memplan with its `{extra}` extra, or run: pip install {module}"
+        ) from None

@@ -1,16 +1,19 @@
 """What each strategy does to a job. The caller has set up the process group, fake or real."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from memplan.findings import Note
 from memplan.jobs.data_parallel import through_ddp
 from memplan.jobs.job import WEIGHT_DTYPES, Job
-from memplan.jobs.sharding import shard, weights_on_meta
 from memplan.records.workload import Workload
+from memplan.virtual.state import found
 
 AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -47,17 +50,67 @@ class Replicated(OneGpu):
 
 
 class Sharded(OneGpu):
+    """One rank of a model that `fully_shard` spreads over many GPUs, block by block."""
+
     def building(self) -> AbstractContextManager[object]:
         return weights_on_meta()
 
     def place(self, job: Job) -> Any:
-        job.model.to(None, WEIGHT_DTYPES.get(self._workload.precision))
-        blocks, casts = shard(job, self.autocast_dtype)
-        self.autocast_dtype = None if casts else self.autocast_dtype
+        model = job.model.to(None, WEIGHT_DTYPES.get(self._workload.precision))
+        blocks = _blocks(model)
+        found(Note.SHARDED(blocks=tuple(Counter(type(block).__name__ for block in blocks).most_common())))
+        self._shard(model, blocks)
+        buffers = dict(model.named_buffers())
+        model.to_empty(device="cuda")
+        with torch.no_grad():
+            for name, buffer in model.named_buffers():
+                buffer.copy_(buffers[name])
+            for weight in model.parameters():
+                weight.to_local().normal_(std=0.02)  # type: ignore[attr-defined]
         for block in blocks if self._workload.compile else ():
             block.forward = torch.compile(block.forward)
-        return job.model
+        return model
+
+    def _shard(self, model: nn.Module, blocks: list[nn.Module]) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        policy = MixedPrecisionPolicy()
+        # Batch norm refuses half-precision weights beside its fp32 statistics.
+        if self.autocast_dtype and any(hasattr(part, "running_mean") for part in model.modules()):
+            found(Note.FSDP_AUTOCASTS())
+        elif self.autocast_dtype:
+            policy, self.autocast_dtype = MixedPrecisionPolicy(self.autocast_dtype, reduce_dtype=torch.float32), None
+            found(Note.FSDP_CASTS())
+        mesh = init_device_mesh("cuda", (torch.distributed.get_world_size(),))
+        for part in (*blocks, model):
+            fully_shard(part, mesh=mesh, mp_policy=policy)
 
 
 def strategy_of(workload: Workload) -> OneGpu:
     return {None: OneGpu, "ddp": Replicated, "fsdp": Sharded}[workload.strategy](workload)
+
+
+def weights_on_meta() -> AbstractContextManager[object]:
+    """No rank holds the whole model, so none builds it. Buffers stay real, as they may be tables of positions."""
+
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+        return None if weight is None or weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
+
+    return register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost repeated modules. One that shares a weight with another part must be left to the root."""
+    owners = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    return [block for block in _repeated(model) if all(owners[id(weight)] == 1 for weight in block.parameters())]
+
+
+def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        is_listed = isinstance(module, nn.ModuleList | nn.Sequential)
+        is_plain_list = type(child) in (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+        if is_listed and not is_plain_list and next(child.children(), None) is not None and list(child.parameters()):
+            yield child
+        else:
+            yield from _repeated(child)

@@ -3,39 +3,59 @@
 import os
 import re
 import warnings
-from typing import Any
+from importlib.util import find_spec
 
 from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
 from memplan.jobs.detection import detection_job
-from memplan.jobs.extras import import_extra
-from memplan.jobs.job import Job, dense_job
-from memplan.jobs.model_lists import timm_models
+from memplan.jobs.job import Job, dense_job, import_extra
 from memplan.records.workload import Workload
 
 VIDEO_FRAMES = 16
+_OTHER_FAMILIES = ("segmentation", "detection", "video")
+
+
+def torchvision_models() -> dict[str, str]:
+    """Each name with its family, such as `segmentation`."""
+    from torchvision import models
+
+    families = {"classification": models, **{name: getattr(models, name) for name in _OTHER_FAMILIES}}
+    supported = {name: family for family, module in families.items() for name in models.list_models(module)}
+    return dict.fromkeys(models.list_models(), "other") | supported
+
+
+def timm_models() -> dict[str, str]:
+    if find_spec("timm") is None:
+        return {}
+    import timm
+
+    return dict.fromkeys(timm.list_models(), "classification")
 
 
 def torchvision_job(spelling: str, workload: Workload) -> Job:
     from torchvision import models
 
-    name = _torchvision_name(spelling, models)
+    name, family = _torchvision_model(spelling)
     # These would otherwise download a pretrained backbone.
-    is_detector = name in models.list_models(models.detection)
-    options = {"weights_backbone": None} if is_detector or name in models.list_models(models.segmentation) else {}
+    options = {"weights_backbone": None} if family in ("detection", "segmentation") else {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about how weights are initialised, which is of no matter here
         model = models.get_model(name, weights=None, **options)
-    if is_detector:
+    if family == "detection":
         return detection_job(model, workload)
-    return dense_job(model, _checked_shape(_torchvision_shape(name, model, models), workload), workload)
+    # The size that the model is built for or, failing that, the one its default weights were made for.
+    preset = models.get_model_weights(name).DEFAULT.transforms.keywords
+    size = getattr(model, "image_size", None) or preset.get("crop_size") or preset["resize_size"]
+    sides = (size, size) if isinstance(size, int) else tuple(size)
+    return _image_job(model, (3, VIDEO_FRAMES, *sides) if family == "video" else (3, *sides), workload)
 
 
-def _torchvision_name(spelling: str, models: Any) -> str:
-    families = models, models.segmentation, models.detection, models.video
-    supported = [name for family in families for name in models.list_models(family)]
-    name = {_letters_and_digits(name): name for name in models.list_models()}.get(_letters_and_digits(spelling))
+def _torchvision_model(spelling: str) -> tuple[str, str]:
+    """Its name and its family."""
+    families = torchvision_models()
+    supported = [name for name, family in families.items() if family != "other"]
+    name = {_letters_and_digits(name): name for name in families}.get(_letters_and_digits(spelling))
     if name is None:
         raise BadInputError(
             f"Unknown model {spelling!r}.{_with_its_prefix(spelling) or did_you_mean(spelling, supported)} "
@@ -46,7 +66,7 @@ def _torchvision_name(spelling: str, models: Any) -> str:
             f"{name} is not one of torchvision's classification, segmentation, detection or video models. "
             "Describe it with a factory that returns memplan.Task(model, make_batch, loss)."
         )
-    return name
+    return name, families[name]
 
 
 def _with_its_prefix(spelling: str) -> str:
@@ -56,7 +76,7 @@ def _with_its_prefix(spelling: str) -> str:
     return f" Did you mean timm:{spelling}?" if spelling.partition(".")[0] in timm_models() else ""
 
 
-def _checked_shape(usual: tuple[int, ...], workload: Workload) -> tuple[int, ...]:
+def _image_job(model: nn.Module, usual: tuple[int, ...], workload: Workload) -> Job:
     shape = workload.input_shape or usual
     if len(shape) != len(usual) or shape[0] != usual[0]:
         expected = f"{len(usual)} dimensions" if len(shape) != len(usual) else f"{usual[0]} channels"
@@ -64,19 +84,11 @@ def _checked_shape(usual: tuple[int, ...], workload: Workload) -> tuple[int, ...
             f"{workload.name} cannot take samples of shape {','.join(map(str, shape))}: expected {expected}. "
             f"--input-shape is one sample with its channels first, such as {','.join(map(str, usual))}."
         )
-    return shape
+    return dense_job(model, shape, workload)
 
 
 def _letters_and_digits(name: str) -> str:
     return re.sub(r"[\s_.-]", "", name.lower())
-
-
-def _torchvision_shape(name: str, model: nn.Module, models: Any) -> tuple[int, ...]:
-    """The size that the model is built for or, failing that, the one its default weights were made for."""
-    preset = models.get_model_weights(name).DEFAULT.transforms.keywords
-    size = getattr(model, "image_size", None) or preset.get("crop_size") or preset["resize_size"]
-    sides = (size, size) if isinstance(size, int) else tuple(size)
-    return (3, VIDEO_FRAMES, *sides) if name in models.list_models(models.video) else (3, *sides)
 
 
 def timm_job(name: str, workload: Workload) -> Job:
@@ -84,4 +96,4 @@ def timm_job(name: str, workload: Workload) -> Job:
     if not timm.is_model(name):
         raise BadInputError(f"Unknown timm model {name!r}.{did_you_mean(name, timm.list_models())}")
     model = timm.create_model(name, pretrained=False)
-    return dense_job(model, _checked_shape(tuple(model.pretrained_cfg["input_size"]), workload), workload)
+    return _image_job(model, tuple(model.pretrained_cfg["input_size"]), workload)

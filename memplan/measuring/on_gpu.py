@@ -1,12 +1,15 @@
 """The body of a probe. It imports torch, and runs only in the child."""
 
+import os
+
 import torch
 
 from memplan.child.server import report_progress
 from memplan.errors import BadInputError
 from memplan.jobs.measurement import Measurement, unusable_because
 from memplan.jobs.step import Loop, job_for
-from memplan.records.probe_request import ProbeRequest
+from memplan.measuring.program_probes import bytes_by_process
+from memplan.records.probe_request import ContextProbe, ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.virtual import guards
 from memplan.virtual.distributed import join_fake_world
@@ -23,6 +26,18 @@ def measure(request: ProbeRequest) -> Probe:
     except (Exception, SystemExit) as error:  # the model's own code may raise anything
         return run.after_failure(error)
     return run.result(ProbeOutcome.FITS)
+
+
+def measure_with_context(request: ProbeRequest) -> ContextProbe:
+    """Also reads what the process holds outside the allocator."""
+    probe = measure(request)
+    if probe.outcome is not ProbeOutcome.FITS:
+        return ContextProbe(probe, 0, 0, "")
+    free_bytes, capacity_bytes = torch.cuda.mem_get_info()
+    own_bytes = sum(on_gpu.get(os.getpid(), 0) for on_gpu in bytes_by_process())
+    # Where the driver has no figure for this process, other processes count too, which errs on the safe side.
+    held_bytes = own_bytes or capacity_bytes - free_bytes
+    return ContextProbe(probe, capacity_bytes, held_bytes - torch.cuda.memory_reserved(), f"torch {torch.__version__}")
 
 
 def _run_steps(request: ProbeRequest, run: Measurement) -> None:

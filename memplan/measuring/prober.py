@@ -124,9 +124,6 @@ class Prober:
             context_bytes=self._local_target.overhead_bytes,
             capacity_bytes=self.gpu.capacity_bytes,
         )
-        activity, tell = (
-            Activity("Probing", f"batch {batch_size}", self.gpu.name, steps=request.steps),
-            self.on_activity,
-        )
-        tell(activity)
-        return self.launch(request, self.timeout_s, lambda step: tell(activity._replace(step=step + 1)))
+        activity = Activity("Probing", f"batch {batch_size}", self.gpu.name, steps=request.steps)
+        self.on_activity(activity)
+        return self.launch(request, self.timeout_s, lambda step: self.on_activity(activity._replace(step=step + 1)))

@@ -41,15 +41,7 @@ def slurm_probe_gpus(settings: SlurmSettings) -> Iterator[list[ProbeGpu]]:
     for number in fatal_signals:
         signal.signal(number, signal.default_int_handler)
     try:
-        yield [
-            ProbeGpu(
-                LocalGpu(card.name, card.architecture, card.capacity_bytes),
-                card,
-                partial(cluster.run, card),
-                settings.max_jobs,
-            )
-            for card in settings.options
-        ]
+        yield list(map(cluster.probe_gpu, settings.options))
     finally:
         cluster.close()
         for number in fatal_signals:
@@ -68,6 +60,10 @@ class _Cluster:
         self._active: set[str] = set()
         self._room = threading.Semaphore(settings.max_jobs)
         self._submitting, self._closed = threading.Lock(), threading.Event()
+
+    def probe_gpu(self, card: Card) -> ProbeGpu:
+        gpu = LocalGpu(card.name, card.architecture, card.capacity_bytes)
+        return ProbeGpu(gpu, card, partial(self.run, card), self._settings.max_jobs)
 
     def run(self, card: Card, request: ProbeRequest, timeout_s: float, on_step: Callable[[int], None]) -> Probe:
         with self._room:

@@ -1,8 +1,6 @@
 """The `[slurm]` table of the config: where on the cluster each kind of card is found."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from gpu_catalog import Card, CatalogError, load_catalog
@@ -16,41 +14,31 @@ _OPTIONS = ("partition", "account", "qos", "constraint", "reservation", "gres", 
 _DEFAULT_OPTIONS = {"mem": "16G"}
 
 
-@dataclass(frozen=True)
 class SlurmSettings:
-    options: Mapping[Card, dict[str, str]]
-    """For sbatch, by card."""
-    folder: Path
-    """For the files of jobs. The nodes must see it."""
-    max_jobs: int
-    setup: tuple[str, ...]
-    python: str | None
-
-
-def read_slurm_settings(table: Table | None) -> SlurmSettings:
-    if table is None or not table.table("cards").values:
-        raise BadInputError(
-            "--slurm needs to know where each card is. In memplan.toml, give each a table such as "
-            '[slurm.cards.v100-16gb], with `partition = "gpu"` and `gpu_type = "v100"`.'
-        )
-    shared, options = _DEFAULT_OPTIONS | _options(table), {}
-    for name, own in table.table("cards").subtables().items():
-        try:
-            card = load_catalog().find(name)
-        except CatalogError as error:
-            raise own.location().error(str(error)) from None
-        options[card] = shared | _options(own)
-        own.refuse_other_keys()
-    folder = table.text("folder")
-    settings = SlurmSettings(
-        options,
-        (table.source.path.parent / Path(folder).expanduser() if folder else cache_folder() / "slurm").absolute(),
-        table.count("max_jobs") or _DEFAULT_MAX_JOBS,
-        table.texts("setup"),
-        table.text("python"),
-    )
-    table.refuse_other_keys()
-    return settings
+    def __init__(self, table: Table | None) -> None:
+        if table is None or not table.table("cards").values:
+            raise BadInputError(
+                "--slurm needs to know where each card is. In memplan.toml, give each a table such as "
+                '[slurm.cards.v100-16gb], with `partition = "gpu"` and `gpu_type = "v100"`.'
+            )
+        shared = _DEFAULT_OPTIONS | _options(table)
+        self.options: dict[Card, dict[str, str]] = {}
+        """For sbatch, by card."""
+        for name, own in table.table("cards").subtables().items():
+            try:
+                card = load_catalog().find(name)
+            except CatalogError as error:
+                raise own.location().error(str(error)) from None
+            self.options[card] = shared | _options(own)
+            own.refuse_other_keys()
+        named = table.text("folder")
+        folder = table.source.path.parent / Path(named).expanduser() if named else cache_folder() / "slurm"
+        self.folder = folder.absolute()
+        """For the files of jobs. The nodes must see it."""
+        self.max_jobs = table.count("max_jobs") or _DEFAULT_MAX_JOBS
+        self.setup = table.texts("setup")
+        self.python = table.text("python")
+        table.refuse_other_keys()
 
 
 def _options(table: Table) -> dict[str, str]:

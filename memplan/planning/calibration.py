@@ -18,7 +18,7 @@ from memplan.records.results import Estimate, ProbeOutcome
 from memplan.records.workload import Workload
 from memplan.tracing.traces import Traces
 
-ENTRY_POINT = "memplan.measuring.context:measure_with_context"
+ENTRY_POINT = "memplan.measuring.on_gpu:measure_with_context"
 # Between them they load cuDNN, cuBLAS and attention, in both layouts and precisions. Each needs about 2 GiB.
 _REFERENCES = (
     (Workload("resnet50", optimizer="sgd"), 16),

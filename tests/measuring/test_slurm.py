@@ -21,7 +21,13 @@ cards.v100-16gb.gpu_type = "v100"
 cards.t4.gpu_type = "t4"
 cards.l4.partition = "nowhere"
 """
-PROGRAM = "import sys; from memplan import cli, probe; probe.slurm.NODE_ENTRY_POINT = sys.argv.pop(1); cli.main()"
+PROGRAM = """
+import sys
+from memplan import cli
+from memplan.measuring import slurm
+slurm.NODE_ENTRY_POINT = sys.argv.pop(1)
+cli.main()
+"""
 
 
 @pytest.fixture

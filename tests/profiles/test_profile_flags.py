@@ -111,7 +111,7 @@ def test_a_flag_that_could_change_memory_is_named_as_a_doubt(flags):
 
 def test_open_points_are_printed():
     notes = sentences(only("--model resnet50 -b 8 --devices 0,1").findings)
-    assert all(reading in notes for reading in ("fp32", "AdamW", "DDP"))
+    assert all(word in notes for word in ("fp32", "AdamW", "DDP"))
 
 
 @pytest.mark.parametrize("name", ["resnet5O", "resent50", "densnet121", "vgg61", "convnext_larg", "timm:resnet5O"])

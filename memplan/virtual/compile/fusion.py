@@ -2,7 +2,6 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
@@ -43,18 +42,12 @@ class _Fate(Enum):
     """It runs as it does eagerly: a matrix product, a convolution, attention."""
 
 
-def as_inductor_would(module: GraphModule, example_inputs: Any) -> Callable[[list[Any]], Any]:
-    schedule = _Schedule(module)
+class FusedGraph:
+    """Stands in for what Inductor would compile a graph into."""
 
-    def run(inputs: list[Any]) -> Any:
-        return schedule.run(inputs)
+    _boxed_call = True
 
-    run._boxed_call = True  # type: ignore[attr-defined]
-    return run
-
-
-class _Schedule:
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, example_inputs: Any) -> None:
         self._module, self._nodes = module, list(module.graph.nodes)
         self._kinds = {node: _kind_of(node) for node in self._nodes}
         for node in self._nodes:
@@ -88,7 +81,7 @@ class _Schedule:
         kind = self._kinds[node]
         self._exists[node] = self._exists[operands[0]] if kind is _Fate.VIEW else kind is not _Fate.FUSED
 
-    def run(self, inputs: list[Any]) -> Any:
+    def __call__(self, inputs: list[Any]) -> Any:
         """The caller hands over `inputs`, so that saved tensors die as the backward pass is done with them."""
         placeholders = [node for node in self._nodes if node.op == "placeholder"]
         values = dict(zip(placeholders, inputs, strict=True))

@@ -79,7 +79,7 @@ class _Compiled:
         from torch._functorch.aot_autograd import aot_function
         from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-        from memplan.virtual.compile.fusion import as_inductor_would
+        from memplan.virtual.compile.fusion import FusedGraph
 
         # The graph outlives this call, and must not keep its tensors.
         constants = [_TENSOR if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -96,7 +96,7 @@ class _Compiled:
             found(Doubt.COMPILER_GRAPHS())
         graph = aot_function(
             call,
-            as_inductor_would,  # type: ignore[arg-type]
+            FusedGraph,  # type: ignore[arg-type]
             partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
             decompositions=_decompositions(),
             keep_inference_input_mutations=False,

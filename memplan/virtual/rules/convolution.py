@@ -46,7 +46,6 @@ def _backward(kernel: Kernel, gradient: Tensor, input: Tensor, weight: Tensor, b
         kernel.release(copies + 1)
     kernel.release(operand_copies)
     if of_bias is not None:
-        kernel.outputs(of_bias)
         stage_reduction(kernel, gradient, [0, *range(2, gradient.dim())])
 
 

@@ -27,29 +27,27 @@ def _sum(kernel: Kernel, input: Tensor, dims: Sequence[int] | None = None, *_: A
 
 @rule(aten.var.correction, aten.var_mean.correction, aten.std.correction, aten.std_mean.correction)
 def _variance(kernel: Kernel, input: Tensor, dims: Sequence[int] | None = None) -> None:
-    kernel.outputs()
     stage_reduction(kernel, input, dims, accumulator_bytes=16)
 
 
 @rule(aten.max.dim, aten.min.dim, aten.argmax.default, aten.argmin.default)
 def _extreme_with_position(kernel: Kernel, input: Tensor, dim: int | None = None, *_: Any) -> None:
-    kernel.outputs()
     stage_reduction(kernel, input, None if dim is None else [dim], accumulator_bytes=16)
 
 
 @rule(aten.amax.default, aten.amin.default)
 def _extreme(kernel: Kernel, input: Tensor, dims: Sequence[int] = (), *_: Any) -> None:
-    kernel.outputs()
     stage_reduction(kernel, input, dims, accumulator_bytes=input.element_size())
 
 
 @rule(aten.linalg_vector_norm.default)
 def _norm(kernel: Kernel, input: Tensor, order: float = 2, dims: Sequence[int] | None = None, *_: Any) -> None:
-    kernel.outputs()
     stage_reduction(kernel, input, dims)
 
 
 def stage_reduction(kernel: Kernel, input: Tensor, dims: Sequence[int] | None, accumulator_bytes: int = 4) -> None:
+    """The outputs come first, and then the staging buffer."""
+    kernel.outputs()
     moving = [dim for dim in range(input.dim()) if input.shape[dim] > 1]
     if not dims or not moving or not input.numel():
         return
