@@ -20,9 +20,8 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks.accuracy.rows import RIVALS_FILE, Row, load_rows
 from memplan import Workload
-from memplan.jobs.building import build_job
 from memplan.jobs.job import WEIGHT_DTYPES, Job
-from memplan.jobs.step import OPTIMIZERS
+from memplan.jobs.step import OPTIMIZERS, build_job
 from memplan.jobs.strategies import AUTOCAST_DTYPES, weights_on_meta
 
 _CPU = torch.device("cpu")

@@ -7,7 +7,7 @@ from itertools import islice
 
 from gpu_catalog import load_catalog
 from memplan.advice.bounds import is_hopeless
-from memplan.advice.combinations import Combination, least_disruptive_first
+from memplan.advice.combinations import least_disruptive_first
 from memplan.advice.options import Advice, Change, Option
 from memplan.advice.remedies import Remedy, remedies_for
 from memplan.advice.scenarios import Scenario, Traits
@@ -55,7 +55,8 @@ class _FixSearch:
         self._on_activity = on_activity
 
     def fixes(self) -> Iterator[Option]:
-        for combination in least_disruptive_first(self._remedies, self._trial):
+        enough = least_disruptive_first(self._remedies, lambda chosen: self._fits(dict.fromkeys(chosen, _STRONGEST)))
+        for combination in enough:
             remedies = sorted(combination, key=lambda remedy: -remedy.disruption)
             if option := self._proven(self._mildest(remedies), [remedy.name for remedy in remedies]):
                 yield option
@@ -68,9 +69,6 @@ class _FixSearch:
             is_candidate = card.capacity_bytes > capacity_bytes and card.architecture.is_amd == self._traits.is_amd
             if is_candidate and self._simulate(scenario) and (option := self._proven(scenario, ["larger_card"])):
                 yield option
-
-    def _trial(self, combination: Combination) -> bool | None:
-        return self._fits(dict.fromkeys(combination, _STRONGEST))
 
     def _mildest(self, remedies: list[Remedy]) -> Scenario:
         """Lower each dose as far as the others allow, starting with the remedy that changes most."""

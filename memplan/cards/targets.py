@@ -53,7 +53,8 @@ class Target:
 
     def running(self, usage: Usage) -> "Target":
         """This target as a program that makes this use of CUDA finds it."""
-        fraction_bytes = usage.memory_fraction and int(usage.memory_fraction * self.card.capacity_bytes)
+        fraction = usage.memory_fraction
+        fraction_bytes = None if fraction is None else int(fraction * self.card.capacity_bytes)
         caps = [cap for cap in (self.allocator_cap_bytes, fraction_bytes) if cap is not None]
         cap_bytes = min(caps, default=None)
         return replace(self, allocator_cap_bytes=cap_bytes, communication_bytes=_nccl_bytes(usage.ranks), usage=usage)

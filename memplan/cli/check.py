@@ -10,7 +10,7 @@ from typer import Argument, Option
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
 from memplan.cli.outputs import Formats, Outputs, exit_code
-from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, survey_options
+from memplan.cli.survey_options import IgnoreFlags, SurveyOptions
 from memplan.config.reader import Config, matches
 from memplan.errors import BadInputError, did_you_mean
 from memplan.files.text_file import TextFile
@@ -19,7 +19,7 @@ from memplan.reports.check import check_to_dict, render_check, render_check_mark
 from memplan.reports.check_ci import render_github, render_junit
 from memplan.reports.text import printable
 from memplan.suites.baseline import compare, read_baseline
-from memplan.suites.check import Check, Gate, Row, judge_rows
+from memplan.suites.check import Check, Row, judge_rows
 
 _FORMATS: Formats = {
     "table": render_check,
@@ -30,7 +30,7 @@ _FORMATS: Formats = {
 }
 
 
-@with_options(options=survey_options)
+@with_options(options=SurveyOptions)
 def command(
     files: Annotated[
         list[Path] | None,
@@ -58,11 +58,7 @@ def command(
     if not paths:
         raise BadInputError("Name the profiles to check, or list them under `profiles` in memplan.toml.")
     outputs = Outputs(_FORMATS, "json" if as_json else format_name, report or [], paths)
-    gate = Gate(
-        allow_tight=allow_tight or config.allow_tight,
-        allow_unknown=allow_unknown or config.allow_unknown,
-        max_growth=None if max_growth is None else _parse_growth(max_growth, baseline),
-    )
+    growth = None if max_growth is None else _parse_growth(max_growth, baseline)
     earlier = read_baseline(baseline) if baseline else None
     sources, cards = [TextFile.read(path) for path in paths], {path: options.cards(path) for path in paths}
     with options.survey(card for group in cards.values() for card in group) as survey:
@@ -73,9 +69,10 @@ def command(
             for entry in profile.entries
             for card in cards[path]
         ]
-        check = Check(judge_rows(rows, survey, multiple_of), gate)
+        rows = judge_rows(rows, survey, multiple_of)
     if not files:
         _warn_of_idle_descriptions(config, {row.entry.run.name for row in rows})
+    check = Check(rows, allow_tight or config.allow_tight, allow_unknown or config.allow_unknown, growth)
     check = check if earlier is None else compare(check, earlier)
     outputs.emit(check)
     raise typer.Exit(exit_code([check.outcome]))

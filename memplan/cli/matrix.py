@@ -11,7 +11,7 @@ from typer import Argument, Option
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, workload_options
 from memplan.cli.outputs import Formats, Outputs
-from memplan.cli.survey_options import SurveyOptions, survey_options
+from memplan.cli.survey_options import SurveyOptions
 from memplan.config.reader import split_commas
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
@@ -30,7 +30,7 @@ _FORMATS: Formats = {
 _common_options = partial(workload_options, model="any", precision="fp32", fp16=False, bf16=False, mode="train")
 
 
-@with_options(options=survey_options, common=_common_options)
+@with_options(options=SurveyOptions, common=_common_options)
 def command(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="As for `memplan fit`.")],
     precision: Annotated[list[str] | None, Option(metavar="NAMES", help="The default is fp32,fp16.")] = None,

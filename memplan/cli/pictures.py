@@ -15,7 +15,6 @@ from memplan.errors import BadInputError
 from memplan.files.writing import write_atomically
 from memplan.planning.estimate import estimate_on
 from memplan.records.results import Estimate, Fit
-from memplan.reports.pictures.need_curve import need_curve
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.snapshot import render_snapshot
 from memplan.reports.text import printable, size
@@ -40,9 +39,7 @@ class Pictures:
         if self.html:
             from memplan.reports.pictures.page import render_page  # matplotlib is slow to import
 
-            largest_card_bytes = max(answer.available_bytes or 0 for answer in (estimate, *fits))
-            growth = need_curve(estimate, playback.target, traces, largest_card_bytes) if playback else None
-            _save(self.html, render_page(estimate, playback, growth, fits).encode())
+            _save(self.html, render_page(estimate, playback, traces, fits).encode())
         if not self.snapshot:
             return
         if playback is None:

@@ -13,7 +13,7 @@ from memplan.cli.flag_order import OrderedCommand
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
 from memplan.cli.outputs import DOES_NOT_FIT, SUCCESS, exit_code, show
-from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, survey_options
+from memplan.cli.survey_options import IgnoreFlags, SurveyOptions
 from memplan.config.reader import split_commas
 from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
@@ -44,7 +44,7 @@ def _rounding_options(
 
 
 @app.command("trim", cls=OrderedCommand)
-@with_options(options=survey_options, rounding=_rounding_options)
+@with_options(options=SurveyOptions, rounding=_rounding_options)
 def trim(
     file: Annotated[Path, Argument(metavar="FILE", help="A JSON, YAML or shell profile, or a memplan.toml.")],
     output: Annotated[
@@ -79,7 +79,7 @@ def trim(
 
 
 @app.command("new", cls=OrderedCommand)
-@with_options(options=survey_options, rounding=_rounding_options)
+@with_options(options=SurveyOptions, rounding=_rounding_options)
 def new(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="Names from torchvision, or timm:NAME.")],
     output: Annotated[

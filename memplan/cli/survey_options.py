@@ -1,9 +1,9 @@
 """The flags that `check`, `profile` and `matrix` share: cards, the config, and where the work runs."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -29,25 +29,44 @@ IgnoreFlags = Annotated[
 ]
 
 
-@dataclass(frozen=True)
 class SurveyOptions:
-    config: Config
-    typed_cards: Sequence[CardChoice]
-    limits: CardChoice
-    """No card, but how much of any card a job may use."""
-    probe: bool
-    slurm: bool
-    fresh: bool
-    probe_timeout: float
-    jobs: int | None
+    def __init__(
+        self,
+        context: typer.Context,
+        gpu: CardNames = None,
+        gpu_mem: CardSizes = None,
+        reserve: Annotated[
+            str | None, Option(metavar="SIZE", help="Room to leave for a desktop or another process.")
+        ] = None,
+        allocator_cap: Annotated[str | None, Option(metavar="SIZE", help="Cap the allocator's bytes.")] = None,
+        margin: Annotated[
+            str | None, Option(metavar="SHARE", help="Memory to hold back for safety, such as 5%.")
+        ] = None,
+        config: Annotated[Path | None, Option(metavar="FILE", help="In place of the nearest memplan.toml.")] = None,
+        jobs: Annotated[
+            int | None, Option("--jobs", "-j", min=1, metavar="N", help="How many workloads to trace at once.")
+        ] = None,
+        probe: Annotated[
+            bool, Option("--probe/--no-probe", help="Confirm with real steps, on all local GPUs.")
+        ] = False,
+        slurm: Annotated[bool, Option("--slurm", help="Probe in Slurm jobs, placed as the config says.")] = False,
+        fresh: Annotated[bool, Option("--fresh", help="Run probes again that an earlier run finished.")] = False,
+        probe_timeout: ProbeTimeout = DEFAULT_TIMEOUT_S,
+        no_cache: NoCache = False,
+    ) -> None:
+        self.config = found = load_config(config)
+        self._limits = limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)
+        self._typed_cards = cards_as_typed(context, gpu, gpu_mem, self._limits)
+        self._probe, self._slurm, self._fresh = probe or slurm, slurm, fresh
+        self._probe_timeout, self._jobs = probe_timeout, jobs
 
     def cards(self, profile: Path | None = None) -> list[CardChoice]:
         """Those on the command line, or else the profile's in the config, or else the default ones or the local GPU."""
-        named = self.typed_cards or (self.config.cards_for(profile) if profile else self.config.cards)
-        cards = [replace(self.limits, gpu=card.gpu, gpu_mem=card.gpu_mem) for card in named]
+        named = self._typed_cards or (self.config.cards_for(profile) if profile else self.config.cards)
+        cards = [replace(self._limits, gpu=card.gpu, gpu_mem=card.gpu_mem) for card in named]
         for card in cards:
             card.hardware(Workload("any"))  # a mistake shows before any work is done
-        return list({card.label: card for card in cards or [self.limits]}.values())
+        return list({card.label: card for card in cards or [self._limits]}.values())
 
     def ignoring(self, flags: list[str] | None) -> Config:
         return replace(self.config, ignore_flags=(*self.config.ignore_flags, *split_commas(flags or [])))
@@ -55,41 +74,18 @@ class SurveyOptions:
     @contextmanager
     def survey(self, cards: Iterable[CardChoice]) -> Iterator[Survey]:
         with ExitStack() as stack:
-            pool = GpuPool(self._probe_gpus(stack, cards), self.probe_timeout, fresh=self.fresh) if self.probe else None
-            yield Survey(self.jobs, pool, stack.enter_context(progress_bar()))
+            pool = (
+                GpuPool(self._probe_gpus(stack, cards), self._probe_timeout, fresh=self._fresh) if self._probe else None
+            )
+            yield Survey(self._jobs, pool, stack.enter_context(progress_bar()))
         if pool and pool.reused:
             print(f"Reused {pool.reused:,} finished probes. --fresh runs them again.", file=sys.stderr)
 
     def _probe_gpus(self, stack: ExitStack, cards: Iterable[CardChoice]) -> list[ProbeGpu]:
-        if not self.slurm:
+        if not self._slurm:
             return local_probe_gpus()
         settings = SlurmSettings(self.config.slurm)
         for card in cards:
             if card.gpu and card.label not in {configured.id for configured in settings.options}:
                 raise BadInputError(f"{self.config.path} has no [slurm.cards.{card.label}] to say where that card is.")
         return stack.enter_context(slurm_probe_gpus(settings))
-
-
-def survey_options(
-    context: typer.Context,
-    gpu: CardNames = None,
-    gpu_mem: CardSizes = None,
-    reserve: Annotated[
-        str | None, Option(metavar="SIZE", help="Room to leave for a desktop or another process.")
-    ] = None,
-    allocator_cap: Annotated[str | None, Option(metavar="SIZE", help="Cap the allocator's bytes.")] = None,
-    margin: Annotated[str | None, Option(metavar="SHARE", help="Memory to hold back for safety, such as 5%.")] = None,
-    config: Annotated[Path | None, Option(metavar="FILE", help="In place of the nearest memplan.toml.")] = None,
-    jobs: Annotated[
-        int | None, Option("--jobs", "-j", min=1, metavar="N", help="How many workloads to trace at once.")
-    ] = None,
-    probe: Annotated[bool, Option("--probe/--no-probe", help="Confirm with real steps, on all local GPUs.")] = False,
-    slurm: Annotated[bool, Option("--slurm", help="Probe in Slurm jobs, placed as the config says.")] = False,
-    fresh: Annotated[bool, Option("--fresh", help="Run probes again that an earlier run finished.")] = False,
-    probe_timeout: ProbeTimeout = DEFAULT_TIMEOUT_S,
-    no_cache: NoCache = False,
-) -> SurveyOptions:
-    found = load_config(config)
-    limits = limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)
-    cards = cards_as_typed(context, gpu, gpu_mem, limits)
-    return SurveyOptions(found, cards, limits, probe or slurm, slurm, fresh, probe_timeout, jobs)

@@ -48,14 +48,14 @@ def render_check(check: Check) -> str:
 
 def _next_step(check: Check) -> str:
     for row in check.rows:
-        if row.is_too_large and check.gate.stops(row) and row.question and not row.question.workload.command:
+        if row.is_too_large and check.stops(row) and row.question and not row.question.workload.command:
             return advise_hint(row.question.workload, row.question.batch_size or 1, row.card)
     return ""
 
 
 def render_check_markdown(check: Check) -> str:
     """What stops the gate is in view, and the rest is folded away."""
-    stopped = [row for row in check.rows if check.gate.stops(row)]
+    stopped = [row for row in check.rows if check.stops(row)]
     lists = [
         "\n".join([f"**{title}**\n", *(f"- {markdown_text(line)}" for line in lines)])
         for title, lines in _remarks(check).items()
@@ -91,15 +91,15 @@ def row_text(row: Row) -> str:
 
 
 def conclusions(check: Check) -> list[str]:
-    counts, gate = Counter(map(verdict_word, check.rows)), check.gate
+    counts = Counter(map(verdict_word, check.rows))
     tally = ", ".join(f"{counts[word]:,} {word}" for word in (*Verdict, SKIPPED) if counts[word])
     lines = [f"{'Passed' if check.outcome is Verdict.FITS else 'Failed'}: {tally}."]
     lines += [f"Nothing in {profile} could be checked, so it cannot pass." for profile in check.unchecked_profiles]
-    if grown := [row for row in check.rows if gate.has_grown(row)]:
-        lines.append(f"Grew by more than {100 * (gate.max_growth or 0):g}%: {name_list(grown)}.")
-    if too_large := [row for row in check.rows if row.is_too_large and gate.stops(row)]:
+    if grown := [row for row in check.rows if check.has_grown(row)]:
+        lines.append(f"Grew by more than {100 * (check.max_growth or 0):g}%: {name_list(grown)}.")
+    if too_large := [row for row in check.rows if row.is_too_large and check.stops(row)]:
         lines.append(f"Too large: {name_list(too_large)}. `memplan profile trim` writes a profile that fits.")
-    if not gate.allow_unknown and counts[Verdict.UNKNOWN]:
+    if not check.allow_unknown and counts[Verdict.UNKNOWN]:
         lines.append("Describe or skip unknown entries in memplan.toml, or pass them with --allow-unknown.")
     if check.removed:
         lines.append(f"No longer there: {', '.join(check.removed)}.")
@@ -171,7 +171,7 @@ def _row_to_dict(row: Row, check: Check) -> dict[str, Any]:
         "gpu": figures.get("gpu") or row.card.label,
         "gpu_mem": row.card.label if row.card.gpu_mem else None,
         "verdict": verdict_word(row),
-        "passed": not check.gate.stops(row),
+        "passed": not check.stops(row),
         "reason": sentences(row.reasons),
         "model": row.entry.workload.name if row.entry.workload else None,
         "batch_size": row.entry.batch_size,

@@ -18,10 +18,10 @@ def render_github(check: Check) -> str:
     token = secrets.token_hex(16)
     lines = [f"::stop-commands::{token}", render_check(check), f"::{token}::"]
     for row in check.rows:
-        if check.gate.stops(row) or row.verdict in (Verdict.TIGHT, Verdict.UNKNOWN):
+        if check.stops(row) or row.verdict in (Verdict.TIGHT, Verdict.UNKNOWN):
             path, line = row.entry.run.location
             title = f"GPU memory: {verdict_word(row)} on {row.card.label}"
-            level = "error" if check.gate.stops(row) else "warning"
+            level = "error" if check.stops(row) else "warning"
             lines.append(_annotation(level, row_text(row), file=path.as_posix(), line=str(line), title=title))
     lines += [_annotation("error", _NOTHING_CHECKED, file=path.as_posix()) for path in check.unchecked_profiles]
     return "\n".join(lines)
@@ -43,7 +43,7 @@ def render_junit(check: Check) -> str:
     profiles = dict.fromkeys(row.profile for row in check.rows)
     suites = {profile: _add(root, "testsuite", name=profile.as_posix()) for profile in profiles}
     for row in check.rows:
-        _add_case(suites[row.profile], row, is_failure=check.gate.stops(row))
+        _add_case(suites[row.profile], row, is_failure=check.stops(row))
     for profile in check.unchecked_profiles:
         case = _add(suites[profile], "testcase", name="something is checked", classname=profile.as_posix())
         _add(case, "failure", type="unknown", message=_NOTHING_CHECKED)

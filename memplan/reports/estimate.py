@@ -45,12 +45,8 @@ def estimate_headline(found: Estimate) -> str:
 
 
 def verdict_text(found: Estimate) -> str:
-    return " ".join(filter(None, _verdict_sentences(found)))
-
-
-def _verdict_sentences(found: Estimate) -> list[str]:
     if found.verdict is None:
-        return [f"It needs {size(found.needed_bytes)}.", "For a verdict, name a card with --gpu or --gpu-mem."]
+        return f"It needs {size(found.needed_bytes)}. For a verdict, name a card with --gpu or --gpu-mem."
     ruling = VERDICT_WORDS[found.verdict] + (f" on {card_label(found)}" if found.gpu else "")
     agrees = found.confirmed and not found.imitated and found.probes[-1].outcome.value == found.verdict.value
     parts = [ruling + (", as a probe confirms." if agrees else "."), sentences(found.reasons)]
@@ -60,7 +56,7 @@ def _verdict_sentences(found: Estimate) -> list[str]:
         parts.append(f"It {verb} {size(found.needed_bytes)} of {size(found.available_bytes)}: {rest}.")
     if found.verdict is Verdict.TIGHT:
         parts.append(f"With the safety margin of {found.margin:.1%} held back it can fail, so only a probe can tell.")
-    return parts
+    return " ".join(filter(None, parts))
 
 
 def _breakdown(found: Estimate) -> str:

@@ -49,7 +49,7 @@ def compare(check: Check, earlier: Sequence[EarlierRow]) -> Check:
         for number, row in enumerate(check.rows):
             if number not in paired and (candidates := waiting[_key(row)[:length]]):
                 paired[number] = candidates.popleft()
-    if check.gate.max_growth is not None and not paired:
+    if check.max_growth is not None and not paired:
         raise BadInputError("The baseline has none of these entries on these cards, so growth cannot be judged.")
     rows = [
         replace(row, baseline_needed_bytes=paired[number].needed_bytes) if number in paired else row

@@ -52,11 +52,17 @@ class Row:
         return self.verdict_as_read in (Verdict.OOM, Verdict.TIGHT)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Gate:
+@dataclass(frozen=True)
+class Check:
+    """The rows, and the gate that they must pass."""
+
+    rows: Sequence[Row]
     allow_tight: bool = False
     allow_unknown: bool = False
     max_growth: float | None = None
+    has_baseline: bool = False
+    removed: Sequence[str] = ()
+    """Entries of the baseline that are there no longer."""
 
     def has_grown(self, row: Row) -> bool:
         return self.max_growth is not None and (row.growth or 0) > self.max_growth
@@ -65,15 +71,6 @@ class Gate:
         """An unknown entry that is too large even as far as it could be read does not pass for merely unknown."""
         allowed = {None: True, Verdict.FITS: True, Verdict.TIGHT: self.allow_tight, Verdict.UNKNOWN: self.allow_unknown}
         return self.has_grown(row) or not (allowed.get(row.verdict) and allowed.get(row.verdict_as_read))
-
-
-@dataclass(frozen=True)
-class Check:
-    rows: Sequence[Row]
-    gate: Gate
-    has_baseline: bool = False
-    removed: Sequence[str] = ()
-    """Entries of the baseline that are there no longer."""
 
     @property
     def unchecked_profiles(self) -> list[Path]:
@@ -84,9 +81,9 @@ class Check:
     @property
     def outcome(self) -> Verdict:
         """For the exit code: `fits` if the gate is passed, `oom` for an OOM or too much growth, and else `unknown`."""
-        if any(row.verdict is Verdict.OOM or self.gate.has_grown(row) for row in self.rows):
+        if any(row.verdict is Verdict.OOM or self.has_grown(row) for row in self.rows):
             return Verdict.OOM
-        return Verdict.UNKNOWN if self.unchecked_profiles or any(map(self.gate.stops, self.rows)) else Verdict.FITS
+        return Verdict.UNKNOWN if self.unchecked_profiles or any(map(self.stops, self.rows)) else Verdict.FITS
 
 
 def judge_rows(unjudged: Iterable[Row], survey: Survey, multiple_of: int | None = None) -> list[Row]:

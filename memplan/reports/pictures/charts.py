@@ -66,12 +66,12 @@ def step_chart(timeline: Timeline, estimate: Estimate, context_bytes: int) -> st
         return _svg(axes)
 
 
-def batch_chart(growth: NeedCurve, estimate: Estimate, fits: Sequence[Fit]) -> str:
+def batch_chart(curve: NeedCurve, estimate: Estimate, fits: Sequence[Fit]) -> str:
     answers: Sequence[Fit | Estimate] = fits or (estimate,)
-    top_bytes, last = max(growth.needs.values()), max(growth.needs)
+    top_bytes, last = max(curve.needs.values()), max(curve.needs)
     with _axes(height=3.4) as axes:
-        needs = [size_bytes / GIB for size_bytes in growth.needs.values()]
-        axes.plot(list(growth.needs), needs, color=COLOURS["parameters_bytes"], linewidth=2.2)
+        needs = [size_bytes / GIB for size_bytes in curve.needs.values()]
+        axes.plot(list(curve.needs), needs, color=COLOURS["parameters_bytes"], linewidth=2.2)
         axes.set(xlim=(0, last), ylim=(0, 1.05 * top_bytes / GIB), xlabel="Batch size")
         axes.xaxis.set(major_locator=MaxNLocator(integer=True), major_formatter=StrMethodFormatter("{x:,.0f}"))
         drawn: list[int] = []
@@ -86,11 +86,11 @@ def batch_chart(growth: NeedCurve, estimate: Estimate, fits: Sequence[Fit]) -> s
                     f", limit {answer.max_batch_size:,}" if isinstance(answer, Fit) and answer.max_batch_size else ""
                 )
                 _mark_limit(axes, answer.available_bytes, card_label(answer) + limit)
-        for card in growth.other_cards:
+        for card in curve.other_cards:
             if has_room(card.capacity_bytes):
                 drawn.append(card.capacity_bytes)
                 _mark_limit(axes, card.capacity_bytes, f"{card.id}, {size(card.capacity_bytes)}", is_asked=False)
-        need_bytes = growth.needs[estimate.batch_size]
+        need_bytes = curve.needs[estimate.batch_size]
         _mark_point(axes, estimate.batch_size, need_bytes, f"batch {estimate.batch_size:,}: {size(need_bytes)}")
         return _svg(axes)
 

@@ -13,22 +13,25 @@ from memplan.records.trace import Trace
 from memplan.replay.history import Moment
 from memplan.reports.estimate import PARTS, VERDICT_WORDS, verdict_text
 from memplan.reports.pictures.charts import COLOURS, batch_chart, step_chart
-from memplan.reports.pictures.need_curve import NeedCurve
+from memplan.reports.pictures.need_curve import need_curve
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.timeline import timeline_of
 from memplan.reports.program import render_program
 from memplan.reports.text import batch_text, card_label, describe_workload, printable, size
 from memplan.reports.wording import worded
+from memplan.tracing.traces import Traces
 
 _LARGEST_TENSORS = 12
 
 
-def render_page(estimate: Estimate, playback: Playback | None, growth: NeedCurve | None, fits: Sequence[Fit]) -> str:
+def render_page(estimate: Estimate, playback: Playback | None, traces: Traces, fits: Sequence[Fit]) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters.update(size=size, printable=printable, card_label=card_label)
     template = environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     workload = estimate.workload
     description = describe_workload(workload, estimate.sample, f"batch {batch_text(workload, estimate.batch_size)}")
+    largest_card_bytes = max(answer.available_bytes or 0 for answer in (estimate, *fits))
+    curve = playback and need_curve(estimate, playback.target, traces, largest_card_bytes)
     return template.render(
         estimate=estimate,
         fits=list(map(worded, fits)),
@@ -38,7 +41,7 @@ def render_page(estimate: Estimate, playback: Playback | None, growth: NeedCurve
         summary=verdict_text(estimate),
         assumptions=dict.fromkeys(note for answer in (*fits, estimate) for note in worded(answer).assumptions),
         run=playback and _run(estimate, playback),
-        batch_chart=growth and batch_chart(growth, estimate, fits),
+        batch_chart=curve and batch_chart(curve, estimate, fits),
     )
 
 

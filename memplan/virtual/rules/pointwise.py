@@ -27,6 +27,24 @@ def _roll(kernel: Kernel, input: Tensor, shifts: list[int], *_: Any) -> None:
         kernel.contiguous(input)
 
 
+@rule(aten._to_copy.default)
+def _upload(kernel: Kernel, source: Tensor) -> None:
+    kernel.outputs()
+    _copy(kernel, kernel.result, source, kernel.kwargs.get("non_blocking", False))
+
+
+@rule(aten.copy_.default)
+def _copy(kernel: Kernel, target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
+    """From the host, only bytes that lie alike on both sides can go straight to their place.
+
+    The host changes the type first, unless it must not wait.
+    """
+    changes_type = non_blocking and source.dtype != target.dtype
+    changes_layout = target.stride() != source.stride() and not target.is_contiguous()
+    if not source.is_meta and (changes_type or changes_layout):
+        kernel.scratch(target.numel() * (source if non_blocking else target).element_size())
+
+
 @rule(aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default, aten.binary_cross_entropy.default)
 def _pointwise_loss(kernel: Kernel, input: Tensor, *_: Any) -> None:
     """Even when reduced to one number, the result keeps the storage of the unreduced loss."""
