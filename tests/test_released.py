@@ -127,13 +127,13 @@ def test_bad_input_is_still_a_value_error():
 
 
 WORKLOAD = memplan.Workload("resnet18", input_shape=(3, 32, 32))
-PROGRAM = [sys.executable, "-c", "import torch; torch.nn.Linear(8, 8).cuda()(torch.ones(8).cuda()).sum().backward()"]
+PROGRAM = [sys.executable, "-c", "import torch; torch.ones(8).cuda()"]
 
 
 @pytest.mark.parametrize(
     "ask",
     [
-        partial(memplan.fewest_gpus, WORKLOAD, 8),
+        partial(memplan.fewest_gpus, memplan.Workload("alexnet", input_shape=(3, 64, 64)), 8),
         partial(memplan.run, PROGRAM),
         partial(assert_fits, WORKLOAD, batch_size=8),
         partial(assert_fits, PROGRAM),

@@ -31,7 +31,7 @@ def proven(cli):
     def run(question, top=4):
         done = cli(f"advise {question} --json --top {top}")
         options = json.loads(done.stdout)["options"]
-        assert done.returncode == cli(f"estimate {question}").returncode != 0
+        assert done.returncode == cli(f"estimate {question}").returncode == 1
         for option in options:
             again = cli(f"estimate {question} --json", *option["flags"])
             assert again.returncode == 0 and json.loads(again.stdout) == option["estimate"]
@@ -88,7 +88,7 @@ def test_a_job_that_fits_needs_nothing(cli):
 
 def test_nothing_is_offered_that_cannot_be_proven(cli):
     done = cli(f"advise {SMALL} -b 9000 --gpu t4 --alloc-conf backend:cudaMallocAsync --json")
-    assert done.returncode != 0 and json.loads(done.stdout)["options"] == []
+    assert done.returncode == 1 and json.loads(done.stdout)["options"] == []
     assert "does not follow backend" in json.loads(done.stdout)["obstacle"]
 
 
@@ -115,7 +115,9 @@ def test_bad_input(cli, flags, complaint):
 def test_accumulation_keeps_the_global_batch_and_some_remedy_can_always_shrink_it(batch_size, accumulate):
     asked = Scenario(Workload("any", accumulate=accumulate), batch_size, CardChoice())
     doses = {remedy.name: remedy.doses(asked, ANY_MODEL) for remedy in remedies_for(asked, ANY_MODEL)}
-    assert all(scenario.global_batch_size == asked.global_batch_size for scenario in doses.get("accumulation", []))
+    can_be_split = any(batch_size % count == 0 for count in range(2, min(64, batch_size // 2) + 1))
+    global_batch_sizes = {scenario.global_batch_size for scenario in doses.get("accumulation", [])}
+    assert global_batch_sizes == ({asked.global_batch_size} if can_be_split else set())
     assert min(scenario.batch_size for scenarios in doses.values() for scenario in scenarios) <= 4
 
 
@@ -143,7 +145,7 @@ def test_the_search_finds_just_the_sets_with_nothing_to_spare_in_order(pairs, sh
 def test_a_hopeless_job_is_given_up_after_few_trials():
     remedies, tried = [Remedy(str(n), None, n, Shares()) for n in range(10)], []
     assert list(least_disruptive_first(remedies, lambda chosen: bool(tried.append(chosen)))) == []
-    assert len(tried) < 20
+    assert 0 < len(tried) < 20 and frozenset(remedies) in tried
 
 
 @pytest.mark.gpu

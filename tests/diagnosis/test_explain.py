@@ -17,6 +17,7 @@ from memplan import explain
 from memplan.cards.failures import ERROR_PATTERNS
 from memplan.diagnosis.log import BLOCK_BYTES
 from tests.support.oom_messages import FIGURES, FORMATS, FULL_V100, torch_1_4, torch_2_1
+from tests.support.sizes import sizes_up_to
 
 OOM = torch_2_1(*FULL_V100)
 WITHOUT_FIGURES = {
@@ -181,7 +182,7 @@ PREFIXES += ["\x1b[36m(Worker pid=41)\x1b[0m ", "2026-01-02T03:04:{n:02}Z [rank0
 
 @given(
     st.sampled_from(FORMATS),
-    st.lists(st.integers(0, 200 * GIB), min_size=5, max_size=5),
+    st.lists(sizes_up_to(200), min_size=5, max_size=5),
     st.sampled_from(PREFIXES),
     st.integers(30, 200),
     st.sampled_from(["\n", "\r\n"]),

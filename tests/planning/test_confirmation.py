@@ -57,7 +57,7 @@ def test_a_stand_in_gives_the_more_cautious_answer(gpu, error):
     found = memplan.fit(WORKLOAD, "t4", probe=True)
     assert found.imitated and "stood in for Tesla T4" in found.assumptions[0]
     assert found.max_batch_size == prediction.max_batch_size + min(error, 0)
-    assert found.batch_size <= prediction.batch_size
+    assert prediction.batch_size - 2 * abs(error) <= found.batch_size <= prediction.batch_size
     t4 = load_catalog().find("t4")
     assert found.probes[0].peak_reserved_bytes == t4.capacity_bytes - t4.overhead_bytes, "the cap that it ran under"
 

@@ -77,7 +77,7 @@ def test_estimate_and_fit_agree():
 def test_no_margin_removes_the_band_and_a_wide_one_widens_it():
     bare, wide = (memplan.fit(RESNET18, "rtx3070", margin=margin) for margin in (0, 0.2))
     assert bare.batch_size == bare.max_batch_size == wide.max_batch_size
-    assert wide.batch_size <= 0.8 * wide.max_batch_size
+    assert 0.7 * wide.max_batch_size < wide.batch_size <= 0.8 * wide.max_batch_size
     assert memplan.estimate(RESNET18, bare.batch_size, "rtx3070", margin=0).fits
 
 
@@ -170,7 +170,7 @@ def test_the_card_chooses_the_attention_kernel():
 
 @pytest.mark.parametrize("model", ["resnet18", "densenet121", "vgg11", "vit_b_32", "googlenet", "timm:resnet18", LLAMA])
 def test_checkpointing_saves_memory(model):
-    assert allocated(model, 128, checkpointing=True) < allocated(model, 128)
+    assert 0.1 < allocated(model, 128, checkpointing=True) / allocated(model, 128) < 1
 
 
 def test_each_optimizer_keeps_its_own_state():

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpu_catalog import GIB
 from memplan import Command, Workload
 from memplan.cards.targets import CardChoice
 from memplan.cli.pictures import Pictures
@@ -17,6 +16,7 @@ from memplan.reports.bar import stacked_bar
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.timeline import timeline_of
 from memplan.tracing.traces import Traces
+from tests.support.sizes import sizes_up_to
 
 SMALL = "resnet18 --input-shape 3,64,64"
 MLP = "tests/factories.py:mlp --input-shape 1024"
@@ -37,7 +37,7 @@ def played(workload, batch_size):
     return estimate, hardware, traces
 
 
-@given(st.lists(st.integers(0, 99 * GIB), min_size=3, max_size=3), st.integers(1, 200 * GIB))
+@given(st.lists(sizes_up_to(99), min_size=3, max_size=3), sizes_up_to(200).filter(bool))
 def test_the_bar_is_80_wide_and_passes_the_limit_only_if_the_job_does(sizes, available_bytes):
     bar, pointer = stacked_bar(list(zip("ABC", sizes, strict=True)), available_bytes).splitlines()
     assert len(bar) == 80 and len(pointer) <= 80 and bar.isascii()

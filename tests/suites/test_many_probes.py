@@ -59,7 +59,7 @@ def test_probes_run_side_by_side_one_a_gpu_and_on_their_own_kind(check, tmp_path
     threading.Thread(target=release).start()
     done, rows = check("--gpu t4", 8, 16, 24)
     assert sorted(at_once) == ["0", "1"] and {note["gpu"] for note in started(tmp_path)} == {"0", "1"}
-    assert done.returncode == 0 and all(row["confirmed"] and not row["imitated"] for row in rows)
+    assert done.returncode == 0 and len(rows) == 3 and all(row["confirmed"] and not row["imitated"] for row in rows)
 
 
 def test_a_card_that_is_not_here_is_imitated_on_one_that_is_large_enough(check, tmp_path):

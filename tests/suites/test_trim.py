@@ -210,6 +210,6 @@ def test_a_template_is_sized_as_it_will_be_read(cli, tmp_path, safe):
     script = cli(f"profile new alexnet --precision fp32,fp16 {CARD} --template", template).stdout
     fp32, fp16 = read("p.sh", script)
     assert (script.count("#!"), script.count("${name}"), fp16.workload.precision) == (1, 2, "fp16")
-    assert fp32.batch_size < safe / 2
+    assert safe / 8 <= fp32.batch_size < safe / 2
     done = cli(f"profile new alexnet --precision bf16 {CARD} --template", template)
     assert done.returncode == 2 and "{bf16:--amp}" in done.stderr
