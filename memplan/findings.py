@@ -79,6 +79,7 @@ class Obstacle(Kind):
     NO_TORCH = auto()
     BLACK_BOX = auto()
     UNGUARDED_PROCESS = auto()
+    GUARD_IN_THE_WAY = auto()
     UNUSABLE_INTERPRETER = auto()
     PROCESS_DIED = auto()
     WORKER_TIMED_OUT = auto()
@@ -126,6 +127,12 @@ class Note(Kind):
     # A program
     METRICS_INVENTED = auto()
     LOADERS_UNREAD = auto()
+    KERNEL_GUARD = auto()
+    PYTHON_GUARD = auto()
+    FILES_LEFT = auto()
+    FILES_READ_ONLY = auto()
+    FILES_THINNED = auto()
+    BACKUPS_LEFT = auto()
     FILES_DISCARDED = auto()
     FILES_SPARED = auto()
     SAVE_SKIPPED = auto()
@@ -214,6 +221,7 @@ class Finding:
 
 
 Findings = tuple[Finding, ...]
+ON_FILES = Note.FILES_LEFT, Note.FILES_DISCARDED, Note.FILES_SPARED
 
 
 def doubts_among(findings: Iterable[Finding]) -> Findings:

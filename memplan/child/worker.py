@@ -9,7 +9,7 @@ from memplan.errors import CouldNotTellError
 from memplan.findings import Obstacle
 
 VIRTUAL_GPU_VARIABLES = {
-    "CUDA_VISIBLE_DEVICES": "",
+    "CUDA_VISIBLE_DEVICES": "-1",  # not empty: DeepSpeed reads it as a number
     "HIP_VISIBLE_DEVICES": "-1",
     "USE_HUB_KERNELS": "NO",
     "TORCHDYNAMO_DISABLE": "1",

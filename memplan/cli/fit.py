@@ -61,7 +61,9 @@ def command(
     cards = cards_as_typed(context, gpu, gpu_mem) or [(None, None)]
     if workload.command:
         workload, probe = Workload(replace(workload.command, black_box=black_box, **vars(how))), bool(probe)
-    elif flags := in_typed_order(context, "--steps", "--fake-data", "--timeout", "--black-box"):
+    elif flags := in_typed_order(
+        context, "--steps", "--fake-data", "--timeout", "--black-box", "--guard", "--discard-files"
+    ):
         raise BadInputError(f"{flags[0]} is for a script, given after --.")
     if fewest_gpus_for is not None:
         from memplan.api import fewest_gpus  # which would slow down every other answer

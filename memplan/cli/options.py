@@ -116,6 +116,8 @@ class ProgramOptions:
     steps: int | None
     fake_data: bool
     timeout: float
+    guard: str
+    discard_files: bool
 
 
 def program_options(
@@ -127,8 +129,12 @@ def program_options(
         bool, Option("--fake-data", help="Stand in for a script's missing ImageFolder or torchvision data set.")
     ] = False,
     timeout: Annotated[float, Option(metavar="SECONDS", help="The time limit of a script's run.")] = DEFAULT_TIMEOUT_S,
+    guard: Annotated[
+        str, Option(metavar="NAME", help="What protects your files: kernel, python, or auto for the best to be had.")
+    ] = "auto",
+    discard_files: Annotated[bool, Option("--discard-files", help="Leave none of a script's new files.")] = False,
 ) -> ProgramOptions:
-    return ProgramOptions(steps, fake_data, timeout)
+    return ProgramOptions(steps, fake_data, timeout, guard, discard_files)
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:

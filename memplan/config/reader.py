@@ -220,9 +220,9 @@ def _settings(table: Table) -> dict[str, Any]:
 def _command(table: Table, settings: dict[str, Any]) -> Command | None:
     """The only commands that memplan ever runs are these, which the user has written into the config."""
     words, steps, timeout = table.texts("command"), table.count("steps"), table.count("timeout")
-    fake_data = table.switch("fake_data")
+    fake_data, guard, discard_files = table.switch("fake_data"), table.text("guard"), table.switch("discard_files")
     if not words:
-        for key in table.values.keys() & {"steps", "timeout", "fake_data"}:
+        for key in table.values.keys() & {"steps", "timeout", "fake_data", "guard", "discard_files"}:
             raise table.error(key, "it is for a `command`")
         return None
     for key in settings.keys() - {"gpus"}:
@@ -234,6 +234,8 @@ def _command(table: Table, settings: dict[str, Any]) -> Command | None:
             fake_data=bool(fake_data),
             gpus=settings.get("gpus", 1),
             timeout=timeout or DEFAULT_TIMEOUT_S,
+            guard=guard or "auto",
+            discard_files=bool(discard_files),
             directory=str(table.source.path.parent.resolve()),
         )
     except BadInputError as error:

@@ -1,4 +1,4 @@
-"""A probe of the user's own program: with memplan's guards inside it, or as a black box."""
+"""A probe of the user's own program: with memplan inside it, or as a black box."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -11,8 +11,10 @@ from gpu_catalog import format_bytes
 from memplan.cards.failures import Failure, classify
 from memplan.child.process import describe_exit
 from memplan.errors import BadInputError
-from memplan.programs.launch import Ending, failure_among, run_as_it_is, run_with_memplan
+from memplan.programs.guarded import Ending
+from memplan.programs.launch import failure_among, run_as_it_is, run_with_memplan
 from memplan.programs.protocol import Pace, Request
+from memplan.records.attempt import Attempt
 from memplan.records.command import Command
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
@@ -23,7 +25,7 @@ _BATCHES = 10
 
 def probe_program(command: Command, request: ProbeRequest, timeout_s: float, selection: Mapping[str, str]) -> Probe:
     """`selection` is the environment that picks the GPU."""
-    command = replace(command, timeout=min(command.timeout, timeout_s), output="hidden")
+    command = replace(command, timeout=min(command.timeout, timeout_s), output="hidden", discard_files=True)
     return (_black_box if command.black_box else _guarded)(command, request, selection)
 
 
@@ -32,6 +34,10 @@ def _guarded(command: Command, request: ProbeRequest, selection: Mapping[str, st
     sent = replace(request, workload=replace(request.workload, model=Command([str(command)])))  # a function stays here
     asked = Request(pace=pace, fake_data=command.fake_data, gpus=1, batch_size=request.batch_size, probe=sent)
     ending, attempts = run_with_memplan(command, asked, selection)
+    return replace(_outcome(command, request, ending, attempts), guard=ending.guard)
+
+
+def _outcome(command: Command, request: ProbeRequest, ending: Ending, attempts: list[Attempt]) -> Probe:
     probes = [attempt.probe for attempt in attempts if attempt.probe]
     if failed := next((probe for probe in probes if probe.outcome is not ProbeOutcome.FITS), None):
         return failed
@@ -65,7 +71,7 @@ def _black_box(command: Command, request: ProbeRequest, selection: Mapping[str, 
         probe = _ended(request, ProbeOutcome.KILLED, "was never seen on the GPU")
     else:
         probe = _ended(request, ProbeOutcome.FITS, "still running at the time limit" * (ending.exit_code is None))
-    return replace(probe, peak_reserved_bytes=meter.peak_bytes or None)
+    return replace(probe, peak_reserved_bytes=meter.peak_bytes or None, guard=ending.guard)
 
 
 def _lacked_memory(request: ProbeRequest, ending: Ending) -> Probe | None:

@@ -41,6 +41,11 @@ class _Probes:
 
     def grounds(self, predicted: Answer, probed: Standing, stand_in: Kind = Note.STAND_IN) -> Grounds:
         grounds = replace(predicted.grounds, probed=probed)
+        guards = {probe.guard for probe in self.by_size.values()}
+        if "python" in guards and not grounds.find(Note.PYTHON_GUARD):
+            grounds = grounds.adding(Note.PYTHON_GUARD(why="in the probes"))
+        elif "kernel" in guards and not grounds.find(Note.KERNEL_GUARD, Note.PYTHON_GUARD):  # a black box
+            grounds = grounds.adding(Note.KERNEL_GUARD())
         if self.target.usage.ranks > 1:
             grounds = grounds.adding(Note.ONE_RANK_PROBED())
         if self.imitated:

@@ -1,55 +1,55 @@
-"""Starts the program with memplan inside it, watches it, and leaves none of its processes behind."""
+"""Starts the program with memplan inside it, and watches that it stays there."""
 
+import errno
 import os
 import shlex
 import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import IO
 
 import psutil
 
 from memplan.child.process import describe_exit, pickled
-from memplan.errors import BadInputError, CouldNotTellError
+from memplan.errors import CouldNotTellError
 from memplan.findings import Obstacle, doubts_among
 from memplan.programs import protocol
+from memplan.programs.guard.layout import FOLDER_VARIABLE
+from memplan.programs.guarded import Ending, Look, run_guarded
 from memplan.programs.protocol import Request
+from memplan.programs.scratch import scratch_folder
 from memplan.records.attempt import Attempt
 from memplan.records.command import Command
 
 _STARTUP = str(Path(__file__).with_name("startup"))
 _LAUNCHERS = ("python", "python3", "torchrun", "accelerate")
-_OUTPUT_TAIL_BYTES = 2**16
-_POLL_S = 0.02
-
-
-@dataclass(frozen=True)
-class Ending:
-    exit_code: int | None
-    """None if it was still running at the time limit, or when the watcher had seen enough."""
-    output: str
-    """The end of what it printed, if that was hidden."""
+# What a program gets from a file that the kernel's guard could not give it a copy of.
+_GUARD_ERRORS = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.EXDEV)
 
 
 def run_with_memplan(command: Command, request: Request, variables: Mapping[str, str]) -> tuple[Ending, list[Attempt]]:
-    with _scratch_folder() as folder:
+    with scratch_folder() as (folder, lock):
         protocol.write_request(folder, request)
         environment = {**_trackers_off(folder), **_hooks(folder), **variables}
-        watchdog = _Watchdog(folder)
-        ending = run_as_it_is(command, _words(command, request.batch_size, folder), environment, watchdog.look)
+        words = _words(command, request.batch_size, folder)
+        ending = run_guarded(command, words, environment, _Watchdog(folder).look, folder, lock)
         return ending, protocol.read_attempts(folder)
+
+
+def run_as_it_is(command: Command, words: list[str], variables: Mapping[str, str], look: Look) -> Ending:
+    """With nothing of memplan inside it but the guards."""
+    with scratch_folder() as (folder, lock):
+        return run_guarded(command, words, {**_trackers_off(folder), **_hooks(folder), **variables}, look, folder, lock)
 
 
 def failure_among(attempts: list[Attempt], ending: Ending, command: Command) -> Attempt | None:
     """The first process that failed, or else the command itself if it did."""
     if failed := next((attempt for attempt in attempts if attempt.has_failed), None):
+        if ending.guard == "kernel" and any(f"[Errno {number}]" in failed.crash for number in _GUARD_ERRORS):
+            return Attempt(obstacles=(Obstacle.GUARD_IN_THE_WAY(error=failed.crash),))
         return replace(failed, crash=failed.crash and f"{command} failed: {failed.crash}")
     if not ending.exit_code:
         return None
@@ -60,56 +60,6 @@ def failure_among(attempts: list[Attempt], ending: Ending, command: Command) -> 
         return Attempt(obstacles=doubts)
     last_lines = "\n".join(ending.output.splitlines()[-20:])
     return replace(last, crash=f"{command} failed: it {describe_exit(ending.exit_code)}.", traceback=last_lines)
-
-
-def run_as_it_is(
-    command: Command, words: list[str], variables: Mapping[str, str], look: Callable[[list[psutil.Process]], bool]
-) -> Ending:
-    """`look` is given the program's processes many times a second, and returns False to end them."""
-    with tempfile.TemporaryFile() as hidden:
-        streams: dict[str, IO[bytes] | int | None] = {"hidden": hidden, "stderr": 2, "shown": None}
-        process = _start(command, words, variables, streams[command.output])
-        try:
-            deadline, root = time.monotonic() + command.timeout, psutil.Process(process.pid)
-            while process.poll() is None and time.monotonic() < deadline and look(_family(root)):
-                time.sleep(_POLL_S)
-            exit_code = process.poll()
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
-            process.wait()
-        hidden.seek(max(0, hidden.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
-        return Ending(exit_code, hidden.read().decode(errors="replace"))
-
-
-def _start(
-    command: Command, words: list[str], variables: Mapping[str, str], output: IO[bytes] | int | None
-) -> subprocess.Popen[bytes]:
-    try:
-        return subprocess.Popen(
-            [sys.executable, *words] if words[0].endswith(".py") else words,
-            cwd=command.directory,
-            env={**os.environ, **variables},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    except OSError as error:
-        raise BadInputError(f"Cannot run {error.filename or words[0]}: {error.strerror}.") from None
-
-
-def _family(root: psutil.Process) -> list[psutil.Process]:
-    try:
-        return [root, *root.children(recursive=True)]
-    except psutil.Error:
-        return []
-
-
-@contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="memplan-", ignore_cleanup_errors=True) as name:
-        yield Path(name).resolve()
 
 
 def _words(command: Command, batch_size: int, folder: Path) -> list[str]:
@@ -135,7 +85,7 @@ def _hooks(folder: Path) -> dict[str, str]:
             )
             (shims / name).chmod(0o700)
     return {
-        protocol.FOLDER_VARIABLE: str(folder),
+        FOLDER_VARIABLE: str(folder),
         "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")])),
         "PATH": os.pathsep.join([str(shims), *os.get_exec_path()]),
         "TMPDIR": str(folder / "tmp"),

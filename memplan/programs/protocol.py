@@ -12,7 +12,6 @@ from memplan.findings import Obstacle
 from memplan.records.attempt import Attempt
 from memplan.records.probe_request import ProbeRequest
 
-FOLDER_VARIABLE = "MEMPLAN_RUN_FOLDER"
 STEADY_STEPS = 3
 """The first step makes an optimizer's state, and in the second DDP rebuilds its buckets."""
 

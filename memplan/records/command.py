@@ -31,6 +31,10 @@ class Command:
     directory: str | None = None
     black_box: bool = False
     """It is not PyTorch, so only probes can size it."""
+    guard: str = "auto"
+    """What protects files: "kernel", "python", or "auto" for the kernel's where it can be had."""
+    discard_files: bool = False
+    """Leave no new file behind, except in download caches."""
     output: Literal["hidden", "shown", "stderr"] = field(default="hidden", compare=False)
 
     def __post_init__(self) -> None:
@@ -39,6 +43,8 @@ class Command:
         if self.steps is not None:
             object.__setattr__(self, "steps", checked_count("--steps", self.steps))
         object.__setattr__(self, "gpus", checked_count("--gpus", self.gpus))
+        if self.guard not in ("auto", "kernel", "python"):
+            raise BadInputError(f"--guard must be auto, kernel or python, not {self.guard!r}.")
         if not 0 < self.timeout < math.inf:
             raise BadInputError(f"--timeout must be a positive number of seconds, not {self.timeout}.")
 

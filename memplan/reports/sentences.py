@@ -144,6 +144,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Obstacle.BLACK_BOX: "A black box is not traced.",
     Obstacle.UNGUARDED_PROCESS: "{name} loaded torch without memplan, and was stopped. memplan gets in through "
     "PYTHONPATH, so add to that variable and do not replace it, and leave out -I, -E and -S.",
+    Obstacle.GUARD_IN_THE_WAY: "It failed on a file, perhaps because of the kernel's guard: {error}. Have it write "
+    "elsewhere, or use the weaker --guard python.",
     Obstacle.UNUSABLE_INTERPRETER: "memplan cannot run in {python} with torch {torch}: {error}.",
     Obstacle.PROCESS_DIED: "The process for {job} {how}.",
     Obstacle.WORKER_TIMED_OUT: "The process for {job} took more than {seconds:g} seconds.",
@@ -186,8 +188,17 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.BOTH_WAYS_TRIED: "Both ways were tried at {where}, and the larger that runs is shown.",
     Note.METRICS_INVENTED: "The losses and metrics that the program printed or logged are invented.",
     Note.LOADERS_UNREAD: "No batch was read from the loader made at {lines:few}.",
+    Note.KERNEL_GUARD: "The kernel's guard kept every process from changing existing files. It cannot catch what is "
+    "asked of a server or done over the network.",
+    Note.PYTHON_GUARD: "Python's guard, not the kernel's ({why}), kept Python code from changing existing files. It "
+    "cannot catch shell lines, other programs, C libraries such as h5py, or what is done over the network.",
+    Note.FILES_LEFT: "New files left behind: {files:many}.",
+    Note.FILES_READ_ONLY: "Read-only for the program, since the kernel has no overlay for it: {files:few}.",
+    Note.FILES_THINNED: "To save space, older files of a series that the program wrote were replaced by one of them.",
+    Note.BACKUPS_LEFT: "A file that the program read was changed past the guard, so what may be its backup was kept: "
+    "{files:list}.",
     Note.FILES_DISCARDED: "Written to a scratch folder and discarded: {files:few}.",
-    Note.FILES_SPARED: "Left in place, though the program deletes or renames it: {files:few}.",
+    Note.FILES_SPARED: "Left in place, though the program changes, deletes or renames it: {files:few}.",
     Note.SAVE_SKIPPED: "{call} was skipped, so that no invented weights are saved.",
     Note.FAKE_DATA: "Blank images in {classes} classes stood in for the missing {name}.",
     Note.LARGEST_PROCESS: "{processes} processes used the GPU, and the largest is shown.",

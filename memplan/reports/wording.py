@@ -22,6 +22,7 @@ def few(items: Iterable[str], most: int = 4) -> str:
 class _Figures(Formatter):
     def format_field(self, value: Any, spec: str) -> Any:
         own: dict[str, Any] = {"size": format_bytes, "list": ", ".join, "either": " or ".join, "few": few}
+        own["many"] = lambda items: few(items, 20)
         return own[spec](value) if spec in own else super().format_field(value, spec)
 
 

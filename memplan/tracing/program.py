@@ -6,7 +6,7 @@ from itertools import pairwise
 from gpu_catalog import Card
 from memplan.child.worker import VIRTUAL_GPU_VARIABLES
 from memplan.errors import CouldNotTellError
-from memplan.findings import Doubt, Note, Obstacle, doubts_among
+from memplan.findings import Doubt, Findings, Note, Obstacle, doubts_among
 from memplan.programs.launch import failure_among, run_with_memplan
 from memplan.programs.protocol import Pace, Request
 from memplan.records.attempt import Attempt
@@ -25,6 +25,7 @@ class ProgramAttempts:
             raise CouldNotTellError(Obstacle.BLACK_BOX())
         pace = Pace.of_exactly(command.steps) if command.steps else Pace()
         self._command = command
+        self._notes: Findings = ()
         self._request = Request(
             pace=pace, fake_data=command.fake_data, gpus=command.gpus, batch_size=batch_size, card=card
         )
@@ -41,11 +42,15 @@ class ProgramAttempts:
         return attempt
 
     def _run(self, request: Request) -> Attempt:
-        command, self._command = self._command, replace(self._command, output="hidden")
+        command, self._command = self._command, replace(self._command, output="hidden", discard_files=True)
         ending, attempts = run_with_memplan(command, request, _VARIABLES)
+        self._notes = self._notes or ending.notes  # only the first run leaves files
         if ending.exit_code is None:
-            return Attempt(obstacles=(Obstacle.PROGRAM_TIMED_OUT(seconds=command.timeout),))
-        return failure_among(attempts, ending, command) or _largest(attempts)
+            return Attempt(obstacles=(Obstacle.PROGRAM_TIMED_OUT(seconds=command.timeout), *self._notes))
+        attempt = failure_among(attempts, ending, command) or _largest(attempts)
+        if attempt.obstacles:
+            return replace(attempt, obstacles=(*attempt.obstacles, *self._notes))
+        return attempt.adding(*self._notes) if attempt.trace else attempt
 
 
 def _largest(attempts: list[Attempt]) -> Attempt:

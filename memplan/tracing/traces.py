@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpu_catalog import MIB, Card
 from memplan.cache.model_cache import ModelCache, Value
-from memplan.findings import doubts_among
+from memplan.findings import ON_FILES, doubts_among
 from memplan.kernels.attention import AttentionKernels
 from memplan.records.trace import Detail, Growth, Portability, Trace
 from memplan.records.workload import Workload
@@ -23,6 +23,8 @@ class Traces:
     def __init__(self, workload: Workload, *, with_layers: bool = False, detailed: bool = False) -> None:
         """`detailed` also records where each allocation came from."""
         self.workload = workload
+        self.leaves_files = True
+        """Whether the next run of a program may leave its new files."""
         self._detail = (Detail.LAYERS if with_layers else Detail.NONE) | (Detail.ORIGINS if detailed else Detail.NONE)
         self._traced: list[tuple[Hashable, Trace]] = []
         self._linear_up_to: dict[Hashable, int] = {}
@@ -77,11 +79,17 @@ class Traces:
         workload = replace(self.workload, accumulate=min(self.workload.accumulate, _MOST_ACCUMULATED))
         if workload.command and self._traced:  # what it prints is worth seeing once
             workload = Workload(replace(workload.command, output="hidden"))
+        if workload.command and not self.leaves_files:
+            workload = Workload(replace(workload.command, discard_files=True))
+        self.leaves_files = False
         key = replace(workload, alloc_conf=None), batch_size, self._detail
         for portability in Portability:
             if trace := self._on_disk.find(*key, _scope(portability, card)):
                 return trace
         trace = trace_job(workload, batch_size, card, self._detail)
+        if workload.command and self._traced:  # the report may show any trace, and only the first left files
+            of_first = (finding for finding in self._traced[0][1].findings if finding.kind in ON_FILES)
+            trace = replace(trace, findings=(*(f for f in trace.findings if f.kind not in ON_FILES), *of_first))
         self._on_disk.keep(trace, *key, _scope(trace.portability, card))
         return trace
 

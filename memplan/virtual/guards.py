@@ -5,14 +5,17 @@ from functools import cache
 
 import torch
 
-from memplan.virtual.libraries import accelerate, diffusers, huggingface_hub, peft, transformers
-from memplan.virtual.skipping import skip_saves
+from memplan.virtual.libraries import accelerate, diffusers, huggingface_hub, peft, trackio, transformers
+from memplan.virtual.skipping import before_torch, skip_saves
+from memplan.virtual.state import found
 
 
 @cache
 def install() -> None:
-    for library in (accelerate, diffusers, huggingface_hub, peft, transformers):
+    for library in (accelerate, diffusers, huggingface_hub, peft, trackio, transformers):
         library.install()
+    for finding in before_torch:
+        found(finding)
     skip_saves("torch.onnx", "export")
     skip_saves("torch.export", "save")
     skip_saves("torch.jit", "save")

@@ -1,17 +1,22 @@
-"""Skips the calls that would save or publish a model, whose weights are invented or barely trained."""
+"""Skips the calls that would save or publish a model, whose weights are invented or barely trained.
 
+It does not import torch, since a program can publish without that.
+"""
+
+import sys
 from functools import partial
 from typing import Any
 
-from memplan.findings import Note
+from memplan.findings import Finding, Note
 from memplan.virtual.patching import patch
-from memplan.virtual.state import found
+
+before_torch: list[Finding] = []
 
 
 def skip_saves(owner: str, names: str) -> None:
     for name in names.split():
-        patch(owner, name, partial(_skip, f"{owner.rpartition(':')[2]}.{name}"))
+        patch(owner, name, partial(skip, f"{owner.rpartition(':')[2]}.{name}"))
 
 
-def _skip(call: str, *args: Any, **kwargs: Any) -> None:
-    found(Note.SAVE_SKIPPED(call=call))
+def skip(call: str, *args: Any, **kwargs: Any) -> None:
+    getattr(sys.modules.get("memplan.virtual.state"), "found", before_torch.append)(Note.SAVE_SKIPPED(call=call))

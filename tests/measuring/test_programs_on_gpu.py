@@ -33,6 +33,25 @@ def test_a_scripts_batch_is_confirmed_under_the_same_guards(cli, tmp_path):
     assert (tmp_path / "best.pt").read_text() == "real"
 
 
+def test_a_probe_that_saves_a_checkpoint_runs_under_the_kernels_guard(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "best.pt").write_text("real")
+    body = """
+        for (x,) in DataLoader(TensorDataset(torch.ones(800, 1024)), 8, num_workers=2, pin_memory=True):
+            step(x)
+        for name in ("best.pt", "new.pt"):
+            torch.save(model.state_dict(), name)
+            model.load_state_dict(torch.load(name))
+        """
+    done = cli("run --gpu-mem 3GiB --probe --json --", sys.executable, write(tmp_path, body))
+    assert done.returncode == 0, done.stderr
+    found = json.loads(done.stdout)
+    about_guard = [line for line in found["assumptions"] if "guard" in line]  # which says why, if the kernel refused
+    print(found["confirmed_on"], found["probes"], about_guard)
+    assert (tmp_path / "best.pt").read_text() == "real" and not (tmp_path / "new.pt").exists()
+    assert [(probe["outcome"], probe["guard"]) for probe in found["probes"]] == [("fits", "kernel")], about_guard
+
+
 def test_the_limit_of_a_program_that_is_not_pytorch_is_found(cli, tmp_path):
     pytest.importorskip("cupy")
     body = "import sys, time, cupy\nheld = cupy.ones((int(sys.argv[1]), 2**22), 'float32')\ntime.sleep(0.3)"

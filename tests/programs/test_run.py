@@ -7,10 +7,12 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 import memplan
+import memplan.programs.launch
 from gpu_catalog import GIB
 from memplan.testing import assert_fits
 from tests.support.scripts import HEAD, run, said, write
@@ -125,8 +127,7 @@ def test_saving_harms_no_file_and_the_script_can_load_what_it_saved(cli, tmp_pat
     assert code == 0
     assert {name: (tmp_path / name).read_bytes() for name in precious} == precious
     assert (tmp_path / "log.txt").read_text() == "text is written"
-    assert "discarded: best.pt, open.bin, model.safetensors" in said(found)
-    assert "deletes or renames it: old.pt" in said(found)
+    assert "deletes or renames it: best.pt, model.safetensors, old.pt, open.bin" in said(found)
 
 
 def test_a_trainer_evaluates_and_neither_writes_nor_rotates_checkpoints(cli, tmp_path):
@@ -307,7 +308,9 @@ def test_a_wrapper_that_replaces_pythonpath_runs_torchrun_as_one_rank(cli, tmp_p
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the watchdog reads /proc")
 def test_an_interpreter_that_shuts_memplan_out_is_stopped(cli, tmp_path):
-    script = write(tmp_path, f"import torch, time; time.sleep(1); open({str(tmp_path / 'ran')!r}, 'w')", head="")
+    script = write(
+        tmp_path, f"import torch, time; time.sleep(1); open({str(tmp_path / 'ran')!r}, 'w').write('x')", head=""
+    )
     done = cli("run --gpu t4 --", sys.executable, "-E", script)
     assert done.returncode == 3 and "without memplan" in done.stdout
     assert not (tmp_path / "ran").exists()
@@ -326,19 +329,20 @@ def test_the_interpreter_needs_nothing_but_torch(cli, tmp_path, monkeypatch):
     assert cli("run --gpu t4 --", tmp_path / "venv" / "bin" / "python", "-m", "package_main").returncode == 0
 
 
-def test_fit_finds_a_scripts_batch_in_three_runs(cli, tmp_path):
+def test_fit_finds_a_scripts_batch_in_three_runs(cli, tmp_path, monkeypatch):
+    runs = Mock(wraps=memplan.programs.launch.run_guarded)
+    monkeypatch.setattr(memplan.programs.launch, "run_guarded", runs)
     script = write(
         tmp_path,
-        f"""
+        """
         import sys
-        open({str(tmp_path / "runs")!r}, "a").write(sys.argv[1] + " ")
         for _ in range(5):
             step(torch.empty(int(sys.argv[1].removeprefix("-b=")), 1024, device="cuda"))
         """,
     )
     done = cli("fit --gpu t4 --json --", sys.executable, script, "-b={batch}")
     found = json.loads(done.stdout)
-    assert done.returncode == 0 and len((tmp_path / "runs").read_text().split()) == 3
+    assert done.returncode == 0 and runs.call_count == 3
     # A sample has its input and three tensors as wide as the hidden layer. Fragmentation can cost a fourth.
     assert 4 * (1024 + 3 * 4096) < 14.4 * GIB / found["max_batch_size"] < 4 * (1024 + 4.1 * 4096)
 

@@ -1,11 +1,9 @@
 """Says what a short run of the program reached, what it left out, and when that leaves the answer in doubt."""
 
 import linecache
-import os
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from memplan.findings import Doubt, Finding, Note
 from memplan.programs.inside.pacing import Pacer
@@ -44,20 +42,12 @@ def doubts(session: Session) -> Iterator[Finding]:
 
 
 def notes(session: Session, inventor: Inventor) -> Iterator[Finding]:
-    pacer, overlay = session.pacer, session.overlay
+    pacer = session.pacer
     if unread := tuple(line for _, line in pacer.loaders_never_read()):
         yield Note.LOADERS_UNREAD(lines=unread)
     if inventor.total:
         yield Note.METRICS_INVENTED()
-    if overlay.ever_diverted:
-        yield Note.FILES_DISCARDED(files=tuple(map(_short, overlay.ever_diverted)))
-    if overlay.ever_spared:
-        yield Note.FILES_SPARED(files=tuple(map(_short, overlay.ever_spared)))
 
 
 def _main_source() -> str:
     return "".join(linecache.getlines(getattr(sys.modules["__main__"], "__file__", "")))
-
-
-def _short(path: str) -> str:
-    return path.removeprefix(f"{Path.cwd()}{os.sep}")

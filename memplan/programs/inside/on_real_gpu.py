@@ -9,6 +9,7 @@ import torch
 
 from memplan.errors import BadInputError
 from memplan.jobs.measurement import Measurement, unusable_because
+from memplan.programs.inside.saving import has_model
 from memplan.programs.inside.session import Session
 from memplan.programs.protocol import Request
 from memplan.records.attempt import Attempt
@@ -26,6 +27,7 @@ class RealSession(Session):
     def install(self) -> None:
         # Not at once: the program may yet choose its allocator's settings, or fork.
         when_cuda_starts(self._measurement.cap_allocator)
+        when_cuda_starts(has_model)
         super().install()
 
     def has_used_gpu(self) -> bool:

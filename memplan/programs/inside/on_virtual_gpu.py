@@ -13,6 +13,7 @@ from memplan.programs.inside import coverage
 from memplan.programs.inside.growth import find_growths, net_bytes
 from memplan.programs.inside.missing_data import is_missing_data
 from memplan.programs.inside.pacing import LoopRecord
+from memplan.programs.inside.saving import has_model
 from memplan.programs.inside.session import Session
 from memplan.programs.protocol import STEADY_STEPS, Request
 from memplan.records.attempt import Attempt
@@ -83,6 +84,7 @@ class VirtualSession(Session):
 
     def _first_allocation(self, allocate: Callable[..., int], *args: Any) -> int:
         del self._gpu.recorder.allocate
+        has_model()
         if self._gpu.usage.alloc_conf is None:
             self._gpu.uses(alloc_conf=next(filter(None, map(os.environ.get, _ALLOC_CONF_VARIABLES)), None))
         return allocate(*args)

@@ -16,12 +16,11 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from memplan.findings import Obstacle
 from memplan.programs import protocol
-from memplan.programs.inside.checkpoints import guard_checkpoints
 from memplan.programs.inside.loaders import shorten_loaders
 from memplan.programs.inside.loops import shorten_loops
-from memplan.programs.inside.overlay import Overlay
 from memplan.programs.inside.pacing import Pacer
 from memplan.programs.inside.ranks import run_as_first_rank
+from memplan.programs.inside.saving import flush_files, guard_saves, has_model
 from memplan.programs.protocol import Request
 from memplan.records.attempt import Attempt
 from memplan.virtual import guards
@@ -35,15 +34,13 @@ class Session(ABC):
     def __init__(self, folder: Path, request: Request) -> None:
         self.request, self._started = request, time.time()
         self.pacer = Pacer(request.pace, self.clock, self._stop)
-        self.overlay = Overlay(folder, lambda: self._has_model or self.has_used_gpu())
         self.stopped_at = ""
         self.stands_for_a_long_run = False
         self._folder, self._pid = folder, os.getpid()
-        self._has_model = self._has_reported = False
+        self._has_reported = False
 
     def install(self) -> None:
-        self.overlay.install()
-        guard_checkpoints(self.overlay)
+        guard_saves()
         guards.install()
         run_as_first_rank(self.joined_world)
         self.pacer.install()
@@ -51,7 +48,7 @@ class Session(ABC):
         shorten_loops(self.pacer, self.repeats)
         if self.request.fake_data:
             fake_missing_data()
-        register_module_parameter_registration_hook(lambda *_: setattr(self, "_has_model", True))
+        register_module_parameter_registration_hook(lambda *_: has_model())
         sys.excepthook = lambda kind, error, trace: self._end(error)
         atexit.register(self._end)
         threading.Thread(target=self._die_with_parent, daemon=True).start()
@@ -93,7 +90,6 @@ class Session(ABC):
             self._report(error or _uncaught_error())
         if self.stopped_at:
             self._leave()
-        self.overlay.tidy_up()
 
     def _report(self, error: BaseException | None) -> None:
         self._has_reported = True
@@ -104,7 +100,7 @@ class Session(ABC):
         protocol.write_attempt(self._folder, attempt)
 
     def _leave(self) -> None:
-        self.overlay.tidy_up()
+        flush_files()
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()

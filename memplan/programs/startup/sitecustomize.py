@@ -1,4 +1,4 @@
-"""Python runs this at start-up when its folder is on PYTHONPATH. It starts memplan once torch has been imported.
+"""Python runs this at start-up when its folder is on PYTHONPATH. It guards files, and starts memplan with torch.
 
 It must be quick, and valid in any Python 3: the interpreter may belong to another venv, with no memplan in it.
 """
@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import os
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))
@@ -44,11 +46,31 @@ def _run_the_one_that_this_hides() -> None:
         spec.loader.exec_module(module)
 
 
+def _load(name: str) -> Any:
+    """One module of memplan, without the packages around it, which need a recent Python."""
+    module = sys.modules[name] = ModuleType(name)
+    SourceFileLoader(name, os.path.join(_PACKAGES, *name.split(".")) + ".py").exec_module(module)
+    return module
+
+
+def _stop_uploads(library: ModuleType) -> None:
+    if sys.version_info >= (3, 11):  # noqa: UP036
+        import_module(f"memplan.virtual.libraries.{library.__name__}").install()
+
+
 if os.path.isdir(_FOLDER):
+    try:
+        _when_imported = _load("memplan.virtual.patching").when_imported
+        _load("memplan.programs.guard.layout")
+        _load("memplan.programs.guard.in_python").install(_FOLDER, _when_imported)
+    except Exception as error:  # Python would only warn, and run the script unguarded
+        sys.stderr.write(f"memplan cannot guard files in {sys.executable}: {error!r}\n")
+        os._exit(1)
     open(os.path.join(_FOLDER, f"{os.getpid()}.started"), "w").close()
     sys.meta_path.insert(0, _OwnPackages)
-    _patching = ModuleType("patching")
-    SourceFileLoader("patching", os.path.join(_PACKAGES, "memplan", "virtual", "patching.py")).exec_module(_patching)
-    _patching.when_imported("torch", _start)
+    _when_imported("huggingface_hub", _stop_uploads)
+    _when_imported("trackio", _stop_uploads)
+    if os.path.exists(os.path.join(_FOLDER, "request")):  # a black box has none
+        _when_imported("torch", _start)
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 _run_the_one_that_this_hides()

@@ -1,24 +1,55 @@
-"""Nothing is uploaded to the Hugging Face Hub, or deleted from it."""
+"""Nothing on the Hugging Face Hub is made, changed or deleted."""
 
+import io
+import json
+import re
+import sys
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any
+from urllib.parse import urlsplit
 
-from memplan.findings import Note
-from memplan.virtual.patching import patch
-from memplan.virtual.state import found
+from memplan.virtual.patching import patch, when_imported
+from memplan.virtual.skipping import skip
 
-_WRITES = """
-    create_repo create_commit create_branch create_tag upload_file upload_folder upload_large_folder delete_file
-    delete_folder delete_repo preupload_lfs_files
-"""
+# These send their bytes from native code, or need more of an answer than `_send` makes up.
+_UPLOADS = "create_repo create_commit upload_file upload_folder upload_large_folder preupload_lfs_files"
+_READING_POSTS = re.compile(r"/paths-info(/|$)|/validate-yaml$|^/oauth/")
 
 
+@cache
 def install() -> None:
     for owner in ("huggingface_hub.hf_api", "huggingface_hub.hf_api:HfApi"):
-        patch(owner, _WRITES, _skip_upload)
+        patch(owner, _UPLOADS, _skip_upload)
+    when_imported("huggingface_hub.hf_api", _skip_bucket_uploads)
+    patch("httpx:Client", "send", partial(_send, "httpx"))
+    patch("requests:Session", "send", partial(_send, "requests"))  # its client before 1.0
+
+
+def _skip_bucket_uploads(module: Any) -> None:
+    if hasattr(module, "create_bucket"):
+        for owner in ("huggingface_hub.hf_api", "huggingface_hub.hf_api:HfApi"):
+            patch(owner, "batch_bucket_files", _skip_upload)
 
 
 def _skip_upload(original: Any, *args: Any, **kwargs: Any) -> Any:
-    found(Note.SAVE_SKIPPED(call=f"huggingface_hub.{original.__name__}"))
+    skip(f"huggingface_hub.{original.__name__}")
     repo_id = kwargs.get("repo_id") or next((arg for arg in args if isinstance(arg, str)), "")
     return SimpleNamespace(repo_id=repo_id, url="", commit_url="", oid="", pr_url=None)
+
+
+def _send(library: str, original: Any, client: Any, request: Any, **options: Any) -> Any:
+    """Any request that would write is answered here, whichever function made it."""
+    url = urlsplit(str(request.url))
+    endpoint = urlsplit(getattr(sys.modules.get("huggingface_hub.constants"), "ENDPOINT", ""))
+    is_own_call = "hf_hub/" in str(request.headers.get("user-agent")) and url.path.startswith("/api/")
+    is_for_hub = is_own_call or url.netloc in (endpoint.netloc, "huggingface.co", "api.endpoints.huggingface.cloud")
+    if not is_for_hub or request.method in ("GET", "HEAD", "OPTIONS") or _READING_POSTS.search(url.path):
+        return original(client, request, **options)
+    skip(f"{request.method} {url.netloc}{url.path}")
+    answer = {"url": f"{url.scheme}://{url.netloc}{url.path.removeprefix('/api')}"}
+    if library == "httpx":
+        return sys.modules[library].Response(200, json=answer, request=request)
+    response = sys.modules[library].Response()
+    response.status_code, response.request, response.raw = 200, request, io.BytesIO(json.dumps(answer).encode())
+    return response

@@ -6,12 +6,17 @@ from typing import Any
 from memplan.virtual.patching import patch
 
 
-def redirect_files(for_reading: Callable[[Any], Any], for_writing: Callable[[Any], Any]) -> None:
+def redirect_files(for_reading: Callable[[Any], Any], saving: Callable[[Callable[[Any], None], Any], None]) -> None:
     def save(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        if "filename" in kwargs:
-            return original(*args, **{**kwargs, "filename": for_writing(kwargs["filename"])})
-        return original(args[0], for_writing(args[1]), *args[2:], **kwargs)
+        file = kwargs.pop("filename") if "filename" in kwargs else args[1]
+        saving(
+            lambda to: original(*args[:1], to, *args[2:], **kwargs) if args else original(filename=to, **kwargs), file
+        )
+
+    def load(original: Callable[..., Any], filename: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(for_reading(filename), *args, **kwargs)
 
     for module in ("safetensors.torch", "safetensors.numpy"):
         patch(module, "save_file", save)
-        patch(module, "load_file", lambda load, filename, *args, **kwargs: load(for_reading(filename), *args, **kwargs))
+        patch(module, "load_file", load)
+    patch("safetensors", "safe_open", load)

@@ -2,7 +2,7 @@
 
 import sys
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -94,6 +94,11 @@ def _zero(*args: Any, **kwargs: Any) -> int:
     return 0
 
 
+@cache  # transformers and dynamo unwrap the cached functions that this stands in for
+def _no() -> bool:
+    return False
+
+
 def _random_state(device: Any = None) -> torch.Tensor:
     return torch.zeros(16, dtype=torch.uint8, device="cpu")
 
@@ -138,6 +143,9 @@ def install() -> None:
     vars(torch._C).update(
         _cuda_clearCublasWorkspaces=_nothing, _get_accelerator=lambda check=False: torch.device("cuda")
     )
+    for other in (torch.mps, torch.xpu):  # a script that prefers one of these would really train there
+        vars(other).update(is_available=_no, device_count=_zero)
+    vars(torch.backends.mps).update(is_available=_no, is_built=_no)
     torch.get_device_module.cache_clear()
     # DTensor works out shapes on fake CUDA tensors, for which torch would first start the driver.
     vars(torch._subclasses.fake_tensor).update(init_gpu_context=_nothing)

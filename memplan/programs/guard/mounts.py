@@ -1,0 +1,233 @@
+"""The kernel's guard: moves this process into a view of the machine in which every writable mount has an overlay."""
+
+import ctypes
+import os
+import re
+import shutil
+import stat
+import time
+from collections import deque
+from contextlib import suppress
+from itertools import count, islice
+from pathlib import Path
+
+from memplan.programs.guard.layout import append, is_within
+
+_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
+_READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _PRIVATE = 1, 32, 4096, 8192, 16384, 1 << 18
+_REAL, _SHARED_MEMORY = ("/dev", "/proc", "/sys"), "/dev/shm"
+_MOST_COPIED_BYTES = 2**27
+_SEARCH_S = 0.1
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def enter(scratch: str, places: list[str]) -> list[str]:
+    """Returns the paths that could only be made read-only. After an OSError this process is of no more use.
+
+    `places` are paths that the program is likely to write below, the likeliest first.
+    """
+    places = [os.path.realpath(place) for place in places]  # which also wakes an automounter, while that can be done
+    foreign = []
+    if libc.unshare(_NEW_MOUNTS):
+        foreign = _foreign_paths(places) if os.geteuid() else []
+        _enter_user_namespace()
+    _mount("none", "/", _RECURSIVE | _PRIVATE)
+    directory, view = os.getcwd(), _View(scratch, places, foreign)
+    view.build()
+    os.chdir(view.root)
+    _mount(".", "/", _MOVE)
+    os.chroot(".")
+    os.chdir(directory)
+    return view.read_only
+
+
+def _enter_user_namespace() -> None:
+    """Root keeps its sight of every user's files, which only a process outside the namespace can grant."""
+    pid, own_ids, (wait, go) = os.getpid(), {"uid_map": os.geteuid(), "gid_map": os.getegid()}, os.pipe()
+    if not (helper := os.fork()):
+        os.close(go)
+        os.read(wait, 1)
+        with suppress(OSError):
+            for name in own_ids:
+                ranges = map(str.split, Path(f"/proc/self/{name}").read_text().splitlines())
+                Path(f"/proc/{pid}/{name}").write_text("".join(f"{low} {low} {size}\n" for low, _, size in ranges))
+        os._exit(0)
+    try:
+        _check(libc.unshare(_NEW_USER | _NEW_MOUNTS), "unshare")
+    finally:
+        os.close(go)
+        os.waitpid(helper, 0)
+    for name, own in own_ids.items():
+        if not Path(f"/proc/self/{name}").read_text():
+            Path("/proc/self/setgroups").write_text("deny")
+            Path(f"/proc/self/{name}").write_text(f"{own} {own} 1")
+
+
+def _foreign_paths(places: list[str]) -> list[str]:
+    """In a user namespace an overlay cannot copy what has another owner or group, so these are copied beforehand."""
+    found, waiting, deadline = set(places), deque(places), time.monotonic() + _SEARCH_S
+    while waiting and time.monotonic() < deadline:
+        with suppress(OSError):
+            if os.path.islink(path := waiting.popleft()):
+                if (path := os.path.realpath(path)) in found:
+                    continue
+                found.add(path)
+            if os.access(path, os.W_OK) and not is_within(path, _REAL):
+                status = os.stat(path)
+                found.update([path] * ((status.st_uid, status.st_gid) != (os.geteuid(), os.getegid())))
+                waiting.extend(entry.path for entry in islice(os.scandir(path), 1000))
+    return sorted(found | {str(parent) for path in found for parent in Path(path).parents})
+
+
+class _View:
+    def __init__(self, scratch: str, places: list[str], foreign: list[str]) -> None:
+        self.root, self._scratch, self._layers = f"{scratch}/view", scratch, f"{scratch}/layers"
+        self._places, self._foreign, self._numbers, self._copied_bytes = places, foreign, count(), 0
+        points = (line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+        paths = {os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), p)) for p in points}
+        self._mounts = {path for path in paths if not is_within(path, _REAL) or is_within(path, [_SHARED_MEMORY])}
+        self._mounts |= {*_REAL, _SHARED_MEMORY} - set(filter(os.path.islink, [_SHARED_MEMORY]))
+        self.read_only: list[str] = []
+
+    def build(self) -> None:
+        os.mkdir(self.root)
+        try:
+            self._choose_options()
+        except OSError:  # the scratch folder is itself on an overlay, or on NFS
+            _mount("tmpfs", self._layers, kind="tmpfs")
+            self._choose_options()
+        self._cover("/")
+        for path in filter(_is_file_or_folder, self._mounts - {*_REAL}):
+            if os.path.samefile(path, self.root + path) and not os.statvfs(self.root + path).f_flag & os.ST_RDONLY:
+                raise OSError(f"{path} is still writable")
+        for path in (self._scratch, self._layers):
+            _mount(path, self.root + path, _BIND)
+        # A server's socket does not answer through an overlay, and names of users and CUDA's MPS come from such.
+        with suppress(OSError):
+            for path in set(map(os.fsdecode, re.findall(rb" (/.*)", Path("/proc/net/unix").read_bytes()))):
+                with suppress(OSError):
+                    if stat.S_ISSOCK(os.stat(path := os.path.realpath(path)).st_mode):
+                        _mount(path, self.root + path, _BIND)
+
+    def _choose_options(self) -> None:
+        """Only true root may have the redirects with which an existing folder is renamed."""
+        try:
+            os.setxattr(self._layers, "trusted.memplan", b"")
+            self._attributes, self._options = "trusted", "redirect_dir=on,metacopy=off,index=off"
+        except OSError:
+            os.setxattr(self._layers, "user.memplan", b"")
+            self._attributes, self._options = "user", "userxattr"
+        self._mount_overlay(self.root, self._new_layer(), self.root)
+        _check(libc.umount(os.fsencode(self.root)), "umount")
+
+    def _cover(self, path: str) -> None:
+        below = {mount for mount in self._mounts if mount != path and is_within(mount, [path])}
+        inner = {mount for mount in below if not any(str(parent) in below for parent in Path(mount).parents)}
+        if path == self._scratch or not os.path.exists(path):  # as for a mount that this user cannot reach
+            return
+        if path in _REAL or not _is_file_or_folder(path):
+            _mount(path, self.root + path, _BIND | _RECURSIVE)
+        elif os.statvfs(path).f_flag & os.ST_RDONLY:
+            self._bind_read_only(path)
+        elif not os.path.isdir(path):
+            copy = f"{self._new_layer()}/file"
+            _mount(copy, self.root + path, _BIND) if self._copy(path, copy) else self._bind_read_only(path)
+        else:
+            try:
+                self._overlay(path, path, inner)
+            except OSError:
+                if inner:
+                    inner = self._overlay_in_parts(path)
+                else:
+                    self._bind_read_only(path)
+        for mount in sorted(inner):
+            self._cover(mount)
+
+    def _overlay_in_parts(self, path: str) -> set[str]:
+        """A user namespace may not overlay a folder with a mount below it. A copy of its top level stands in for it.
+
+        Returns the entries that are still to be covered.
+        """
+        known = (Path(other) for other in (*self._mounts, *self._places, self._scratch) if is_within(other, [path]))
+        names = {name for other in known for name in other.relative_to(path).parts[:1]}
+        with suppress(PermissionError):
+            names.update(os.listdir(path))
+        lower, parts = f"{self._new_layer()}/upper", set()
+        for name in names:
+            real, stand_in = os.path.join(path, name), os.path.join(lower, name)
+            if os.path.islink(real):
+                os.symlink(os.readlink(real), stand_in)
+            elif os.path.exists(real) and not self._copy(real, stand_in):
+                os.mkdir(stand_in) if os.path.isdir(real) else Path(stand_in).touch()
+                parts.add(real)
+        self._overlay(path, lower, {os.path.join(path, name) for name in names})
+        return parts
+
+    def _overlay(self, path: str, lower: str, inner: set[str]) -> None:
+        layer, folders = self._new_layer(in_memory=path == _SHARED_MEMORY), []
+        for real in [path, *(p for p in self._foreign if p != path and is_within(p, [path]))]:
+            copy = os.path.join(layer, "upper", os.path.relpath(real, path))
+            if not is_within(real, inner) and not self._copy(real, copy) and os.path.isdir(real):
+                os.makedirs(copy, exist_ok=True)
+                folders.append((real, copy))
+        for real, copy in reversed(folders):
+            with suppress(OSError):
+                os.setxattr(copy, f"{self._attributes}.memplan.origin", b"")
+            # The copy is this user's, whose rights must stay what they were.
+            rights = sum(right << 6 for right in (os.R_OK, os.W_OK, os.X_OK) if os.access(real, right))
+            os.chmod(copy, stat.S_IMODE(os.stat(real).st_mode) & ~0o700 | rights)
+        self._mount_overlay(lower, layer, self.root + path)
+        if path != _SHARED_MEMORY:
+            append(layer, "path", path)
+
+    def _mount_overlay(self, lower: str, layer: str, target: str) -> None:
+        """No path is spelled out, since one with a comma or a colon would be misread."""
+        descriptor = os.open(lower, os.O_PATH)
+        try:
+            os.chdir(layer)
+            options = f"lowerdir=/proc/self/fd/{descriptor},upperdir=upper,workdir=work,{self._options}"
+            _mount("overlay", target, kind="overlay", options=options)
+        finally:
+            os.close(descriptor)
+
+    def _new_layer(self, *, in_memory: bool = False) -> str:
+        os.mkdir(layer := f"{self._layers}/{next(self._numbers)}")
+        if in_memory:  # a loader's workers pass their batches through it
+            _mount("tmpfs", layer, kind="tmpfs")
+        for name in ("upper", "work"):
+            os.mkdir(f"{layer}/{name}")
+        return layer
+
+    def _copy(self, path: str, copy: str) -> bool:
+        with suppress(OSError):
+            size_bytes = os.stat(path).st_size
+            if (
+                os.path.isfile(path)
+                and os.access(path, os.W_OK)
+                and self._copied_bytes + size_bytes < _MOST_COPIED_BYTES
+            ):
+                shutil.copy2(path, copy)
+                self._copied_bytes += size_bytes
+                return True
+        return False
+
+    def _bind_read_only(self, path: str) -> None:
+        # A user namespace may not drop any of the mount's own flags. With none given for times, those stay too.
+        flags = os.statvfs(path).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+        _mount(path, self.root + path, _BIND | _RECURSIVE)
+        _mount("none", self.root + path, _REMOUNT | _BIND | _READ_ONLY | flags)
+        self.read_only += [path] * os.access(path, os.W_OK)
+
+
+def _is_file_or_folder(path: str) -> bool:
+    return os.path.isdir(path) or os.path.isfile(path)
+
+
+def _mount(source: str, target: str, flags: int = 0, kind: str = "", options: str = "") -> None:
+    texts = [os.fsencode(text) or None for text in (source, target, kind, options)]
+    _check(libc.mount(*texts[:3], ctypes.c_ulong(flags), texts[3]), f"mount {kind or source}")
+
+
+def _check(result: int, call: str) -> None:
+    if result:
+        raise OSError(f"{call}: {os.strerror(ctypes.get_errno())}")
