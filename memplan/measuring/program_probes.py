@@ -1,9 +1,12 @@
 """A probe of the user's own program: with memplan inside it, or as a black box."""
 
+import shutil
+import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import psutil
 
@@ -26,6 +29,9 @@ _BATCHES = 10
 def probe_program(command: Command, request: ProbeRequest, timeout_s: float, selection: Mapping[str, str]) -> Probe:
     """`selection` is the environment that picks the GPU."""
     command = replace(command, timeout=min(command.timeout, timeout_s), output="hidden", discard_files=True)
+    # CUDA runs this setuid helper for its first use after a boot, which it cannot do from a user namespace.
+    if not Path("/dev/nvidia-uvm").exists() and shutil.which("nvidia-modprobe"):
+        subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True)
     return (_black_box if command.black_box else _guarded)(command, request, selection)
 
 

@@ -22,7 +22,13 @@ from memplan.records.command import Command
 
 Look = Callable[[list[psutil.Process]], bool]
 """Is given the program's processes many times a second, and returns False to end them."""
-_KEEPER = "import sys; sys.path.append(sys.argv[1]); from memplan.programs.guard.keeper import keep; keep(sys.argv[2])"
+# An empty package stands in for memplan, whose own imports would double the time that the keeper takes to start.
+_KEEPER = """import sys
+sys.modules["memplan"] = type(sys)("memplan")
+sys.modules["memplan"].__path__ = sys.argv[1:2]
+from memplan.programs.guard.keeper import keep
+keep(sys.argv[2])
+""".strip().replace("\n", "; ")
 _CACHE_VARIABLES = (
     *("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR"),
     *("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "PYTHONPYCACHEPREFIX"),
@@ -80,11 +86,8 @@ def run_guarded(
         ending = _told(folder, "ending") or {"exit_code": keeper.returncode}
         if "error" in ending:
             raise BadInputError(f"Cannot run {words[0]}: {ending['error']}.")
-        files = Leftovers(str(folder), caches, keeps_files=keeps_files)
-        if guard == "kernel":
-            files.take_from_overlays(f"/proc/self/fd/{layers}")
-        else:
-            files.take_from_python(str(folder / "layers" / "python" / "upper"))
+        files = Leftovers(str(folder), caches, keeps_files=keeps_files, is_overlay=guard == "kernel")
+        files.take(layout.layers(f"/proc/self/fd/{layers}") if guard == "kernel" else layout.drives(str(folder)))
         said = Note.KERNEL_GUARD() if guard == "kernel" else Note.PYTHON_GUARD(why=refusal or "as asked")
         notes = said, *_notes(files, {**ready, **ending}, directory)
         hidden.seek(max(0, hidden.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
@@ -100,7 +103,7 @@ def _keeper(folder: Path, plan: dict[str, Any], options: Any) -> Iterator[tuple[
         layout.append(str(folder / "layers" / "python"), "path", os.sep)
     (folder / "ready").unlink(missing_ok=True)
     (folder / "plan").write_text(json.dumps(plan) + "\n")
-    words = [sys.executable, "-I", "-S", "-c", _KEEPER, str(Path(__file__).parents[2]), str(folder)]
+    words = [sys.executable, "-I", "-S", "-c", _KEEPER, str(Path(__file__).parents[1]), str(folder)]
     try:
         keeper = subprocess.Popen(words, stdin=subprocess.PIPE, bufsize=0, start_new_session=True, **options)
     except OSError as error:
@@ -119,7 +122,8 @@ def _keeper(folder: Path, plan: dict[str, Any], options: Any) -> Iterator[tuple[
 def _watch(keeper: subprocess.Popen[bytes], deadline: float, look: Look) -> bool:
     """Lets the program start, and returns whether it ended by itself."""
     assert keeper.stdin
-    root, family = psutil.Process(keeper.pid), []
+    root = psutil.Process(keeper.pid)
+    family: list[psutil.Process] = []
     keeper.stdin.write(b"!")
     while keeper.poll() is None and time.monotonic() < deadline:
         with suppress(psutil.Error):
@@ -137,6 +141,8 @@ def _watch(keeper: subprocess.Popen[bytes], deadline: float, look: Look) -> bool
 
 def _end(keeper: subprocess.Popen[bytes]) -> None:
     assert keeper.stdin
+    with suppress(OSError, ValueError):
+        keeper.stdin.write(b".")  # a process that the caller has forked may hold the pipe open
     keeper.stdin.close()
     keeper.wait()
 

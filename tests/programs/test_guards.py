@@ -98,6 +98,8 @@ def test_the_program_sees_each_change_and_the_user_only_those_past_pythons_guard
     assert done.returncode == 0, done.stderr
     assert len(WAYS) >= 40 and damaged() == (set() if guard == "kernel" else set(PAST_PYTHON))
     assert not list((work.parent / "scratch").iterdir())
+    for way in ("rename", "rename a folder", "log rotation"):  # what has only moved is not new
+        assert names_in(work / way) == names_in(work / "remove")
 
 
 @both_guards
@@ -150,6 +152,7 @@ def test_any_user_is_guarded_with_mounts_below_and_files_of_others(user):
         words = ["unshare", "-m", "sh", "-c", outer, "sh", python, *inner]
         done = subprocess.run(words, cwd=work, env=environment, capture_output=True, text=True)
         assert "all tried" in done.stdout and done.stdout.endswith(")\n"), done.stdout + done.stderr
+        assert not (work / "rename a folder" / "z").exists()
         assert not damaged() and (work / "group/new.txt").read_text() == "text\n"
         assert not list(Path(top).glob("memplan-run-*"))
 
@@ -161,6 +164,15 @@ def test_scratch_space_on_an_overlay_as_in_a_container_is_no_obstacle(work):
     words = launch("kernel", "sh", "-c", "rm a; echo text > log.txt")
     subprocess.run(["unshare", "-m", "sh", "-ec", f'{mount}; "$@"', "sh", *words], check=True)
     assert names_in(work) == ["a", "log.txt"]
+
+
+@as_root
+def test_a_mount_that_can_have_no_overlay_is_read_only_and_named(work):
+    make(work, {"0/a": "precious"})
+    stack = "for n in 1 2; do mkdir $n u$n w$n; mount -t overlay o -olowerdir=$((n-1)),upperdir=u$n,workdir=w$n $n;done"
+    words = ["unshare", "-m", "sh", "-ec", f'{stack}; "$@"; cat 2/a', "sh", *launch("kernel", "sh", "-c", "! rm 2/a")]
+    done = subprocess.run(words, capture_output=True, text=True)  # the kernel stacks no third overlay
+    assert "FILES_READ_ONLY" in done.stdout and done.stdout.endswith("precious"), done.stderr
 
 
 def test_where_the_kernel_refuses_python_steps_in_unless_the_user_insists(work):

@@ -46,7 +46,7 @@ def test_a_search_leaves_and_lists_one_runs_files(cli, work):
 
 def test_a_check_leaves_one_runs_files(cli, work):
     write(work, SAVES)
-    table = f'[workloads.{{}}]\ncommand = ["{sys.executable}", "train.py", "{{}}"]\nbatch_size = 1\n'
+    table = f'[workloads.{{}}]\ncommand = ["{sys.executable}", "train.py", "{{}}"]\n'
     (work / "memplan.toml").write_text(table.format("a", 2) + table.format("b", 3) + 'guard = "kernel"\n')
     done = cli("check --gpu t4 --jobs 1")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -95,6 +95,7 @@ def _rename_across_overlays(original: Callable[..., None], src: Any, dst: Any, *
             raise
         import shutil
 
+        os.lstat(src)
         if lexists(dst):
             os.rmdir(dst) if _is_folder(src) else os.remove(dst)
         _on_real_files(shutil.move, src, dst)
@@ -304,7 +305,8 @@ class Guard:
         if moves and lexists(self._seen(new)):
             self._delete(os.remove, new)
         is_own = seen == old and self._has_mark("own", old)
-        kind = "held" if seen != old else "text" if is_own else "binary"
+        is_the_users = not is_own and os.lstat(seen).st_ctime <= os.stat(join(self._folder, "plan")).st_ctime
+        kind = "held" if seen != old or is_the_users else "text" if is_own else "binary"
         goal = self.locate(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, kind=kind)
         if moves and (seen != old or is_own or self._is_exempt(old)):
             shutil.move(seen, goal)

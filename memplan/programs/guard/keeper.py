@@ -1,7 +1,7 @@
 """The process between memplan and the program. It sets up the guard, and outlives memplan to end the program.
 
-It writes `ready`, waits for a byte on its input, runs the program until that ends or the input closes, and writes
-`ending`. A killed memplan closes that input too.
+It writes `ready`, waits for "!" on its input, runs the program until it ends or the input stirs again, and writes
+`ending`. A killed memplan closes that input, which counts too.
 """
 
 import json
@@ -33,7 +33,7 @@ def keep(folder: str) -> None:
         except OSError as error:
             return _tell(folder, "ready", refusal=str(error))
     _tell(folder, "ready", read_only=read_only)
-    if not os.read(0, 1):
+    if os.read(0, 1) != b"!":
         return None
     try:
         program = subprocess.Popen(plan["words"], stdin=subprocess.DEVNULL, start_new_session=True)

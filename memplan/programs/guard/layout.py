@@ -67,6 +67,14 @@ def layers(root: str) -> list[tuple[str, str]]:
     return [(os.path.join(layer, "upper"), "\n".join(path)) for layer, path in found if path]
 
 
+def drives(folder: str) -> list[tuple[str, str]]:
+    """As `layers`, for Python's guard."""
+    upper = os.path.join(folder, "layers", "python", "upper")
+    if os.name != "nt":
+        return [(upper, os.sep)]
+    return [(os.path.join(upper, name), f"{name[0]}:\\") for name in os.listdir(upper) if name[1:] == "%"]
+
+
 def files_in(folder: str) -> list[str]:
     return [os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names]
 

@@ -20,25 +20,26 @@ _NEVER_ADDED_TO = {*_INSTALLATIONS, ".git", "conda-meta"}
 
 
 class Leftovers:
-    def __init__(self, folder: str, caches: list[str], *, keeps_files: bool) -> None:
-        self._folder, self._caches, self._keeps_files = folder, caches, keeps_files
+    def __init__(self, folder: str, caches: list[str], *, keeps_files: bool, is_overlay: bool) -> None:
+        self._caches, self._keeps_files = caches, keeps_files
         self._model_time, self._saved = layout.model_time(folder) or 0, set(map(int, layout.lines(folder, "saved")))
         self._own = set(layout.marked(folder, "own"))
-        self.left = sorted(path for path in self._own if os.path.isfile(path) and not layout.is_within(path, caches))
+        self._is_overlay = is_overlay
+        self._moved: set[object] | None = None
+        self.left: list[str] = []
         self.discarded: list[str] = []
         self.spared = [path for path in layout.marked(folder, "gone") if os.path.lexists(path)]
-        self._is_overlay = True
 
-    def take_from_overlays(self, layers: str) -> None:
-        for upper, real in layout.layers(layers):
+    def take(self, layers: list[tuple[str, str]]) -> None:
+        """A first pass only finds what the program changed: under another name, that is still no new file."""
+        for upper, real in layers:
             self._visit(upper, real, real)
-
-    def take_from_python(self, upper: str) -> None:
-        self._is_overlay = False
-        for name in os.listdir(upper) if os.name == "nt" else [""]:  # each drive
-            real = os.path.join(layout.unmirrored(upper, os.path.join(upper, name)) + os.sep * bool(name), "")
-            if os.path.isabs(real):
-                self._visit(os.path.join(upper, name), real, real)
+        self._moved = {_signature(file) for path in self.spared for file in (path, *layout.files_in(path))}
+        self.left = sorted(p for p in self._own if os.path.isfile(p) and not layout.is_within(p, self._caches))
+        self.discarded = []
+        for upper, real in layers:
+            self._visit(upper, real, real)
+        self.spared = sorted(set(self.spared))
 
     def _visit(self, upper: str, real: str, destination: str | None, *, is_checkpoint: bool = False) -> None:
         """`destination` is where the files of `real` are put, if anywhere."""
@@ -86,9 +87,11 @@ class Leftovers:
         is_listed = not is_cached and "__pycache__" not in parts
         if os.path.lexists(path):
             return self.spared.extend([path] * (is_listed and _signature(path) != _signature(upper)))
-        if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
+        if self._moved is None or not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return None
-        if status.st_size in self._saved and not os.path.islink(upper) and not _is_text(upper):
+        if _signature(upper) in self._moved:
+            stays = False
+        elif status.st_size in self._saved and not os.path.islink(upper) and not _is_text(upper):
             stays, is_listed = False, True
         elif is_cached:
             stays = True

@@ -86,7 +86,7 @@ class _View:
         points = (line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
         paths = {os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), p)) for p in points}
         self._mounts = {path for path in paths if not is_within(path, _REAL) or is_within(path, [_SHARED_MEMORY])}
-        self._mounts |= {*_REAL, _SHARED_MEMORY} - set(filter(os.path.islink, [_SHARED_MEMORY]))
+        self._mounts |= {path for path in (*_REAL, _SHARED_MEMORY) if not os.path.islink(path)}
         self.read_only: list[str] = []
 
     def build(self) -> None:
@@ -97,7 +97,7 @@ class _View:
             _mount("tmpfs", self._layers, kind="tmpfs")
             self._choose_options()
         self._cover("/")
-        for path in filter(_is_file_or_folder, self._mounts - {*_REAL}):
+        for path in (path for path in self._mounts if path not in _REAL and _is_file_or_folder(path)):
             if os.path.samefile(path, self.root + path) and not os.statvfs(self.root + path).f_flag & os.ST_RDONLY:
                 raise OSError(f"{path} is still writable")
         for path in (self._scratch, self._layers):
