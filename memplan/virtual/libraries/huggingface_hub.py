@@ -13,23 +13,22 @@ from memplan.virtual.patching import patch, when_imported
 from memplan.virtual.skipping import skip
 
 # These send their bytes from native code, or need more of an answer than `_send` makes up.
-_UPLOADS = "create_repo create_commit upload_file upload_folder upload_large_folder preupload_lfs_files"
+_UPLOADS = "create_repo create_commit upload_file upload_folder preupload_lfs_files"
+_IN_SOME_RELEASES = ("upload_large_folder", "batch_bucket_files")
 _READING_POSTS = re.compile(r"/paths-info(/|$)|/validate-yaml$|^/oauth/")
 
 
 @cache
 def install() -> None:
+    when_imported("huggingface_hub.hf_api", _skip_uploads)
+    for client in ("requests:Session", "httpx:Client", "httpx2:Client"):  # of its various releases
+        patch(client, "send", partial(_send, client.partition(":")[0]))
+
+
+def _skip_uploads(module: Any) -> None:
+    names = " ".join([_UPLOADS, *(name for name in _IN_SOME_RELEASES if hasattr(module, name))])
     for owner in ("huggingface_hub.hf_api", "huggingface_hub.hf_api:HfApi"):
-        patch(owner, _UPLOADS, _skip_upload)
-    when_imported("huggingface_hub.hf_api", _skip_bucket_uploads)
-    patch("httpx:Client", "send", partial(_send, "httpx"))
-    patch("requests:Session", "send", partial(_send, "requests"))  # its client before 1.0
-
-
-def _skip_bucket_uploads(module: Any) -> None:
-    if hasattr(module, "create_bucket"):
-        for owner in ("huggingface_hub.hf_api", "huggingface_hub.hf_api:HfApi"):
-            patch(owner, "batch_bucket_files", _skip_upload)
+        patch(owner, names, _skip_upload)
 
 
 def _skip_upload(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -48,7 +47,7 @@ def _send(library: str, original: Any, client: Any, request: Any, **options: Any
         return original(client, request, **options)
     skip(f"{request.method} {url.netloc}{url.path}")
     answer = {"url": f"{url.scheme}://{url.netloc}{url.path.removeprefix('/api')}"}
-    if library == "httpx":
+    if library != "requests":
         return sys.modules[library].Response(200, json=answer, request=request)
     response = sys.modules[library].Response()
     response.status_code, response.request, response.raw = 200, request, io.BytesIO(json.dumps(answer).encode())
