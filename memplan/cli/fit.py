@@ -60,7 +60,7 @@ def command(
     if workload.command:
         workload, probe = Workload(replace(workload.command, black_box=black_box, **vars(how))), bool(probe)
     elif flags := in_typed_order(
-        context, "--steps", "--fake-data", "--timeout", "--black-box", "--guard", "--discard-files"
+        context, "--steps", "--fake-data", "--timeout", "--follow", "--black-box", "--guard", "--discard-files"
     ):
         raise BadInputError(f"{flags[0]} is for a script, given after --.")
     if fewest_gpus_for is not None:

@@ -10,7 +10,7 @@ from memplan.records.workload import Workload
 _PARAMETERS_BY_HEADING = {
     "Card": ("gpu", "gpu_mem", "reserve", "allocator_cap", "margin"),
     "Workload": (*(field.name for field in fields(Workload)), "fp16", "bf16"),
-    "Script": ("steps", "fake_data", "timeout", "guard", "discard_files", "black_box"),
+    "Script": ("steps", "fake_data", "follow", "timeout", "guard", "discard_files", "black_box"),
     "Real steps": ("probe", "probe_timeout", "slurm", "fresh"),
     "Output": ("as_json", "format_name", "report", "html", "snapshot", "output", "dry_run", "force"),
     "General": ("config", "jobs", "no_cache", "help"),

@@ -13,7 +13,7 @@ from memplan.cards.targets import CardChoice
 from memplan.cli.flag_order import in_typed_order, typed_program
 from memplan.cli.option_groups import with_options
 from memplan.errors import BadInputError
-from memplan.records.command import DEFAULT_TIMEOUT_S, Command
+from memplan.records.command import DEFAULT_FOLLOW_S, DEFAULT_TIMEOUT_S, Command
 from memplan.records.workload import MODES, OPTIMIZERS, PRECISIONS, Workload
 
 GPU_HELP = "A card, such as t4 or a100-80gb; `memplan gpus` lists them. The default is the local GPU."
@@ -126,6 +126,7 @@ class ProgramOptions:
     steps: int | None
     fake_data: bool
     timeout: float
+    follow: float
     guard: str
     discard_files: bool
 
@@ -139,12 +140,15 @@ def program_options(
         bool, Option("--fake-data", help="Stand in for a script's missing ImageFolder or torchvision data set.")
     ] = False,
     timeout: Annotated[float, Option(metavar="SECONDS", help="The time limit of a script's run.")] = DEFAULT_TIMEOUT_S,
+    follow: Annotated[
+        float, Option(metavar="SECONDS", help="How long to follow a script before turns are left out.")
+    ] = DEFAULT_FOLLOW_S,
     guard: Annotated[
         str, Option(metavar="NAME", help="What protects your files: kernel, python, or auto for the best to be had.")
     ] = "auto",
     discard_files: Annotated[bool, Option("--discard-files", help="Leave none of a script's new files.")] = False,
 ) -> ProgramOptions:
-    return ProgramOptions(steps, fake_data, timeout, guard, discard_files)
+    return ProgramOptions(steps, fake_data, timeout, follow, guard, discard_files)
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:

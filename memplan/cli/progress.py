@@ -1,6 +1,8 @@
-"""Progress on stderr: a spinner or a bar in a terminal, and one line for each probe in a log."""
+"""Progress on stderr: a spinner or a bar in a terminal, and in a log a line for each probe and each long wait."""
 
 import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -8,11 +10,14 @@ from memplan.records.activity import Activity, OnActivity
 from memplan.reports.text import printable
 from memplan.reports.wording import activity_line
 
+_LONG_WAIT_S = 15
+
 
 @contextmanager
 def progress(first_line: str) -> Iterator[OnActivity]:
     if not sys.stderr.isatty():
-        yield _log
+        with logged_progress(first_line) as log:
+            yield log
         return
     from rich.console import Console
     from rich.text import Text
@@ -24,7 +29,8 @@ def progress(first_line: str) -> Iterator[OnActivity]:
 @contextmanager
 def progress_bar() -> Iterator[Callable[[int, int, Activity], None]]:
     if not sys.stderr.isatty():
-        yield lambda done, total, activity: _log(activity, f"[{done}/{total}] ")
+        with logged_progress("Reading") as log:
+            yield lambda done, total, activity: log(activity, f"[{done}/{total}] ")
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -37,6 +43,22 @@ def progress_bar() -> Iterator[Callable[[int, int, Activity], None]]:
         )
 
 
-def _log(activity: Activity, count: str = "") -> None:
-    if activity.gpu and not activity.step:
-        print(count + printable(activity_line(activity)), file=sys.stderr, flush=True)
+@contextmanager
+def logged_progress(line: str) -> Iterator[Callable[..., None]]:
+    began, is_done = time.monotonic(), threading.Event()
+
+    def log(activity: Activity, count: str = "") -> None:
+        nonlocal line
+        line = count + activity_line(activity)
+        if activity.gpu and not activity.step:
+            print(printable(line), file=sys.stderr, flush=True)
+
+    def keep_telling() -> None:
+        while not is_done.wait(_LONG_WAIT_S):
+            print(f"{printable(line)} ({time.monotonic() - began:.0f} s)", file=sys.stderr, flush=True)
+
+    threading.Thread(target=keep_telling, daemon=True).start()
+    try:
+        yield log
+    finally:
+        is_done.set()

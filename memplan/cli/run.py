@@ -11,6 +11,7 @@ from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json, ProgramOptions, one_card_options, program_options
 from memplan.cli.outputs import exit_code
 from memplan.cli.pictures import Pictures, picture_options
+from memplan.cli.progress import logged_progress
 from memplan.measuring.prober import Prober
 from memplan.planning.estimate import estimate_on
 from memplan.planning.run import batch_size_for, without_batch
@@ -30,7 +31,7 @@ def command(
     program: Annotated[list[str] | None, Argument(metavar="-- COMMAND...", help="Such as: -- python train.py")] = None,
     *,
     card: CardChoice,
-    gpus: Annotated[int, Option(metavar="N", help="How many GPUs the script sees. The first is judged.")] = 1,
+    gpus: Annotated[int, Option(metavar="N", help="How many GPUs the script sees. The fullest is judged.")] = 1,
     how: ProgramOptions,
     probe: Annotated[bool, Option("--probe/--no-probe", help="Also run it on the local GPU.")] = False,
     pictures: Pictures,
@@ -39,8 +40,9 @@ def command(
     """Say whether a script fits, as it is. It runs unmodified, on a virtual GPU."""
     workload = Workload(Command(program or [], gpus=gpus, output="stderr" if as_json else "shown", **vars(how)))
     hardware, traces = card.hardware_if_any(workload), Traces(workload)
-    prober = Prober.if_wanted(probe, workload, how.timeout)
-    found = estimate_on(hardware, traces, batch_size_for(workload, None), prober)
+    with logged_progress(f"Following {workload.name}") as on_activity:  # a spinner would garble what it prints
+        prober = Prober.if_wanted(probe, workload, how.timeout, on_activity)
+        found = estimate_on(hardware, traces, batch_size_for(workload, None), prober)
     answer = without_batch(found)
     typer.echo(json.dumps(worded(answer).to_dict(), indent=2) if as_json else f"\n{render_estimate(answer, 1)}")
     if found.verdict in (Verdict.OOM, Verdict.TIGHT):

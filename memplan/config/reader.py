@@ -16,7 +16,7 @@ from memplan.config.table import Table
 from memplan.errors import BadInputError
 from memplan.files.text_file import Location, TextFile
 from memplan.findings import Finding, Reason
-from memplan.records.command import DEFAULT_TIMEOUT_S, PLACEHOLDER, Command
+from memplan.records.command import DEFAULT_FOLLOW_S, DEFAULT_TIMEOUT_S, PLACEHOLDER, Command
 from memplan.records.model_reference import ModelKind, parse_model
 from memplan.records.workload import Workload
 
@@ -215,9 +215,10 @@ def _settings(table: Table) -> dict[str, Any]:
 def _command(table: Table, settings: dict[str, Any]) -> Command | None:
     """The only commands that memplan ever runs are these, which the user has written into the config."""
     words, steps, timeout = table.texts("command"), table.count("steps"), table.count("timeout")
+    follow = table.count("follow")
     fake_data, guard, discard_files = table.switch("fake_data"), table.text("guard"), table.switch("discard_files")
     if not words:
-        for key in table.values.keys() & {"steps", "timeout", "fake_data", "guard", "discard_files"}:
+        for key in table.values.keys() & {"steps", "timeout", "follow", "fake_data", "guard", "discard_files"}:
             raise table.error(key, "it is for a `command`")
         return None
     for key in settings.keys() - {"gpus"}:
@@ -229,6 +230,7 @@ def _command(table: Table, settings: dict[str, Any]) -> Command | None:
             fake_data=bool(fake_data),
             gpus=settings.get("gpus", 1),
             timeout=timeout or DEFAULT_TIMEOUT_S,
+            follow=follow or DEFAULT_FOLLOW_S,
             guard=guard or "auto",
             discard_files=bool(discard_files),
             directory=str(table.source.path.parent.resolve()),

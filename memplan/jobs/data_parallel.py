@@ -26,7 +26,11 @@ class FirstBuckets:
         self._reductions = 0
         self._buckets: list[torch.Tensor] = []
         parallel.register_comm_hook(None, self._reduce)
-        parallel.register_forward_pre_hook(lambda *_: self._buckets.clear() if self._reductions > 1 else None)
+        self._hook = parallel.register_forward_pre_hook(lambda *_: self._let_go() if self._reductions > 1 else None)
+
+    def _let_go(self) -> None:
+        self._buckets.clear()
+        self._hook.remove()
 
     def _reduce(self, state: object, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
         """An all-reduce works in place, so leaving it out changes nothing for memory."""

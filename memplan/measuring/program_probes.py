@@ -36,7 +36,7 @@ def probe_program(command: Command, request: ProbeRequest, timeout_s: float, sel
 
 
 def _guarded(command: Command, request: ProbeRequest, selection: Mapping[str, str]) -> Probe:
-    pace = Pace.of_exactly(command.steps) if command.steps else Pace(batches=_BATCHES, steps=request.steps)
+    pace = Pace(seconds=command.follow, steps=command.steps or request.steps, batches=command.steps or _BATCHES)
     sent = replace(request, workload=replace(request.workload, model=Command([str(command)])))  # a function stays here
     asked = Request(pace=pace, fake_data=command.fake_data, gpus=1, batch_size=request.batch_size, probe=sent)
     ending, attempts = run_with_memplan(command, asked, selection)
@@ -58,6 +58,7 @@ def _outcome(command: Command, request: ProbeRequest, ending: Ending, attempts: 
     if not probes:
         return _ended(request, ProbeOutcome.KILLED, "never used the GPU")
     largest = max(probes, key=lambda probe: probe.peak_reserved_bytes or 0)
+    largest = replace(largest, is_partial=not command.steps and any(attempt.was_cut for attempt in attempts))
     return largest if command.takes_batch else replace(largest, samples_per_second=None)
 
 

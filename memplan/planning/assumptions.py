@@ -44,6 +44,10 @@ def _of_memory(target: Target) -> Iterator[Finding]:
     if target.chosen_margin is None and target.cap_bytes < UNLIMITED // 2:
         shares = tuple(risks_of(target.card, usage).items())
         yield Note.MARGIN(shares=shares, for_context=target.card.overhead_evidence is not Evidence.MEASURED)
+    if target.chosen_margin is not None and target.chosen_margin < (
+        usual := sum(risks_of(target.card, usage).values())
+    ):
+        yield Note.SMALL_MARGIN(usual=usual)
     if usage.alloc_conf:
         yield Note.OWN_ALLOCATOR_OPTIONS(options=usage.alloc_conf)
     if usage.cudnn_benchmark:

@@ -1,5 +1,6 @@
 """Checks a prediction with probes, and decides what to answer when the two differ."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from memplan.records.counts import LARGEST_COUNT
 from memplan.records.results import Answer, Estimate, Fit, Grounds, Probe, ProbeOutcome, Standing, Verdict
 
 _GUESS_WITHOUT_A_PREDICTION = 8
+_NEAR_THE_PEAK = 0.97
 
 
 class _InconclusiveError(Exception):
@@ -41,6 +43,11 @@ class _Probes:
 
     def grounds(self, predicted: Answer, probed: Standing, stand_in: Kind = Note.STAND_IN) -> Grounds:
         grounds = replace(predicted.grounds, probed=probed)
+        # Of a program that it did not finish, a probe speaks only if it got as far as the peak.
+        passed = [probe for probe in self.by_size.values() if probe.outcome is ProbeOutcome.FITS and probe.is_partial]
+        peak_bytes = getattr(predicted, "peak_allocated_bytes", None) or math.inf
+        if passed and max(probe.peak_allocated_bytes or 0 for probe in passed) < _NEAR_THE_PEAK * peak_bytes:
+            grounds = grounds.adding(Note.PROBE_CUT_SHORT())
         guards = {probe.guard for probe in self.by_size.values()}
         if "python" in guards and not grounds.find(Note.PYTHON_GUARD):
             grounds = grounds.adding(Note.PYTHON_GUARD(why="in the probes"))

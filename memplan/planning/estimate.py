@@ -8,6 +8,7 @@ from memplan.cards.targets import ENDLESS_CARD, Hardware, Target, endless_target
 from memplan.errors import CouldNotTellError
 from memplan.measuring.prober import Prober
 from memplan.planning.confirmation import confirm_estimate
+from memplan.planning.earning import without_unearned_failure
 from memplan.planning.leaks import leak_in
 from memplan.planning.replays import (
     adapted,
@@ -58,7 +59,8 @@ def _on_worst_card(traces: Traces, batch_size: int, hardware: Hardware) -> tuple
     replays = {target: replay_on(target, traces.traced(target.card, batch_size), workload) for target in targets}
     grounds = {t: grounds_of(replay, t, workload, standing_of(replay, t)) for t, replay in replays.items()}
     target = min(targets, key=lambda t: (_WORST_FIRST.index(judge(grounds[t])), t.cap_bytes - replays[t].least_bytes))
-    found = _figures(replays[target], target, workload, grounds[target].adding(*hardware.findings))
+    earned = without_unearned_failure(grounds[target], replays[target], target, traces)
+    found = _figures(replays[target], target, workload, earned.adding(*hardware.findings))
     assert found.needed_bytes is not None
     return target, replace(
         found, headroom_bytes=target.available_bytes - found.needed_bytes, **card_fields(hardware, target)
@@ -66,13 +68,13 @@ def _on_worst_card(traces: Traces, batch_size: int, hardware: Hardware) -> tuple
 
 
 def _figures(replay: Replay, target: Target, workload: Workload, grounds: Grounds) -> Estimate:
-    verdict = judge(grounds)
+    verdict, fails = judge(grounds), not replay.survives(target.cap_bytes)
     needed_cap_bytes, context_bytes = least_cap_bytes(replay, target), target.overhead_bytes
-    outcome = replay.run(needed_cap_bytes if verdict is Verdict.OOM else target.cap_bytes)
+    outcome = replay.run(needed_cap_bytes if fails else target.cap_bytes)
     if not outcome.survived:
         outcome = replay.run(UNLIMITED)
     by_role = replay.bytes_by_role(outcome)
-    reserved_bytes = max(outcome.peak_reserved_bytes, needed_cap_bytes if verdict is Verdict.OOM else 0)
+    reserved_bytes = max(outcome.peak_reserved_bytes, needed_cap_bytes if fails else 0)
     found = Estimate(
         workload=workload,
         batch_size=replay.trace.batch_size,
@@ -104,14 +106,4 @@ def _located(found: Estimate, replay: Replay, target: Target, peak: int | None) 
     )
     if leak is None:
         return found
-    final_bytes = max(growth.final_bytes for growth in replay.trace.growths)
-    found = _with_activations(found, max(0, final_bytes - (found.peak_allocated_bytes or 0)))
     return replace(found, growth_bytes_per_step=leak["step_bytes"], oom_step=leak["oom_step"] or None)
-
-
-def _with_activations(found: Estimate, more_bytes: int) -> Estimate:
-    """For what an evaluation collects in the batches that were not run."""
-    assert found.breakdown is not None
-    totals = ("peak_allocated_bytes", "peak_reserved_bytes", "total_bytes", "needed_bytes")
-    breakdown = replace(found.breakdown, activations_bytes=found.breakdown.activations_bytes + more_bytes)
-    return replace(found, breakdown=breakdown, **{name: getattr(found, name) + more_bytes for name in totals})

@@ -10,6 +10,7 @@ from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Doubt, Finding, Note, Obstacle, Reason
 from memplan.measuring.prober import Prober
 from memplan.planning.confirmation import confirm_fit
+from memplan.planning.earning import without_unearned_failure
 from memplan.planning.replays import (
     adapted,
     card_fields,
@@ -69,13 +70,15 @@ class _BatchSearch:
         self._smallest_batch = 1
         self._replay, self._passes = cache(self._new_replay), cache(self._try)
 
-    def predict(self, multiple_of: int) -> tuple[Target, Fit]:
-        self._hardware = adapted(self._hardware, self._traces, FIRST_BATCH_SIZES[0])
+    def predict(self, multiple_of: int, traced_size: int | None = None) -> tuple[Target, Fit]:
+        self._hardware = adapted(self._hardware, self._traces, traced_size)
         if self._workload.command is None:  # a program is stopped on Ctrl-C only by the thread that waits for it
             self._work_ahead(self._hardware.targets[0], multiple_of)
         limit, target = self._largest_on_all(is_within_limit, LARGEST_COUNT, 1)
         if limit == LARGEST_COUNT and self._workload.command:
             raise CouldNotTellError(Obstacle.BATCH_HAS_NO_EFFECT())
+        if limit and not traced_size and self._replay(target, limit).trace.usage != target.usage:
+            return self.predict(multiple_of, max(limit, self._smallest_batch))  # late in its run, it asks more of CUDA
         recommended, wariest = self._largest_on_all(is_safe, limit, multiple_of)
         notes = list(self._hardware.findings)
         if recommended and wariest is not target:
@@ -110,8 +113,9 @@ class _BatchSearch:
             stopper = size_limit(Reason.SIZE_LIMIT, self._replay(target, limit + 1).trace)
             grounds = grounds.adding(stopper) if stopper else grounds
             return self.with_peaks(judged(found, grounds, max_batch_size=limit, batch_size=recommended), target)
+        grounds = without_unearned_failure(grounds, replay, target, self._traces)
         needed_bytes = least_cap_bytes(replay, target) + target.overhead_bytes
-        if not grounds.find(Reason.LEAK, Doubt.LEAK, Doubt.SIZE_LIMIT):
+        if not grounds.find(Reason.LEAK, Doubt.LEAK, Doubt.SIZE_LIMIT) and grounds.replayed is standing:
             kind = Reason.SMALLEST_IS_TIGHT if limit else Reason.SMALLEST_FAILS
             grounds = grounds.adding(
                 kind(batch_size=shown, needed_bytes=needed_bytes, available_bytes=target.available_bytes)

@@ -5,8 +5,6 @@ from memplan.findings import Doubt, Finding, Note, Reason
 from memplan.records.trace import Growth
 from memplan.replay.replay import Replay
 
-# A run whose length is not known is taken to be shorter than this.
-_LONGEST_RUN_STEPS = 1_000_000
 # What is collected is usually concatenated in the end, and then exists twice.
 _COPIES = 2
 _HARMLESS_SHARE = 0.005
@@ -20,19 +18,19 @@ def leak_in(replay: Replay, target: Target) -> Finding | None:
 
 
 def _leak(growth: Growth, target: Target, least_bytes: int) -> Finding:
-    per_step, planned = growth.bytes_per_step, growth.steps_planned
-    rise_bytes = max(per_step, growth.evaluation_bytes_per_step)
-    oom_step = growth.steps_seen + max(0, target.cap_bytes - growth.highest_bytes) // rise_bytes + 1
-    unseen_bytes = per_step * max(0, (planned or _LONGEST_RUN_STEPS) - growth.steps_seen)
+    """Only growth that was seen can fill the card: a buffer that is still filling may have a bound."""
+    oom_step = max(1, growth.steps_seen + (target.cap_bytes - growth.highest_bytes) // growth.bytes_per_step + 1)
     is_harmless = (
-        unseen_bytes <= _HARMLESS_SHARE * target.cap_bytes
-        or least_bytes + _COPIES * unseen_bytes <= 0.9 * target.safe_cap_bytes
+        growth.unseen_bytes <= _HARMLESS_SHARE * target.cap_bytes
+        or least_bytes + _COPIES * growth.unseen_bytes <= 0.9 * target.safe_cap_bytes
     )
-    kind = Reason.LEAK if planned and planned >= oom_step else Note.LEAK if is_harmless else Doubt.LEAK
-    return kind(
-        growth.source,
-        step_bytes=per_step,
-        steps_planned=planned,
-        oom_step=0 if target.card is ENDLESS_CARD else oom_step,
-        in_evaluation=bool(growth.evaluation_bytes_per_step),
+    has_filled_it = (
+        growth.highest_bytes > target.cap_bytes > growth.highest_bytes - growth.steps_seen * growth.bytes_per_step
     )
+    kind = Reason.LEAK if has_filled_it else Note.LEAK if is_harmless else Doubt.LEAK
+    oom_step = (
+        0
+        if target.card is ENDLESS_CARD or (growth.highest_bytes > target.cap_bytes and not has_filled_it)
+        else oom_step
+    )
+    return kind(growth.source, step_bytes=growth.bytes_per_step, steps_planned=growth.steps_planned, oom_step=oom_step)

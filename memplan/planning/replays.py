@@ -1,6 +1,7 @@
 """What a replay means for one card: the job's standing there, and its need."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gpu_catalog import MIB
@@ -18,9 +19,10 @@ from memplan.tracing.traces import Traces
 _NEED_PRECISION = 0.004
 
 
-def adapted(hardware: Hardware, traces: Traces, batch_size: int) -> Hardware:
+def adapted(hardware: Hardware, traces: Traces, batch_size: int | None = None) -> Hardware:
     """Only a trace shows what a program asks of its card. One that uses bf16 is not meant for cards without it."""
-    targets = [target.running(traces.traced(target.card, batch_size).usage) for target in hardware.targets]
+    trace = partial(traces.traced, batch_size=batch_size) if batch_size else traces.sketch
+    targets = [target.running(trace(target.card).usage) for target in hardware.targets]
     able = [target for target in targets if not _lacks_bf16(target)] or targets
     left_out = tuple(target.card.id for target in targets if target not in able)
     findings = (*hardware.findings, Note.CARDS_WITHOUT_BF16(cards=left_out)) if left_out else hardware.findings

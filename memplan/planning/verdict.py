@@ -8,7 +8,7 @@ from memplan.records.results import Answer, Grounds, Standing, Verdict
 
 AnyAnswer = TypeVar("AnyAnswer", bound=Answer)
 # A probe is short and has the local GPU's kernels, so it says nothing of a long run's growth or of another card.
-_BEYOND_A_PROBE = (Note.STAND_IN, Reason.LEAK, Doubt.LEAK, Note.LEAK)
+_BEYOND_A_PROBE = (Note.STAND_IN, Note.PROBE_CUT_SHORT, Reason.LEAK, Doubt.LEAK, Note.LEAK)
 _VERDICTS = {Standing.FAILS: Verdict.OOM, Standing.SURVIVES: Verdict.TIGHT, Standing.SAFE: Verdict.FITS}
 
 

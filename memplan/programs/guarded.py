@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +17,7 @@ from memplan.errors import BadInputError
 from memplan.findings import Finding, Findings, Note
 from memplan.programs.guard import layout
 from memplan.programs.guard.leftovers import Leftovers
+from memplan.programs.output import Output
 from memplan.records.command import Command
 
 Look = Callable[[list[psutil.Process]], bool]
@@ -34,7 +34,7 @@ _CACHE_VARIABLES = (
     *("TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "PYTHONPYCACHEPREFIX"),
 )
 _CACHES_AT_HOME = (".cache", ".triton", ".nv", "Library/Caches")
-_OUTPUT_TAIL_BYTES = 2**16
+_SHOWN_ON = {"hidden": (None,), "stderr": (2,), "shown": (1, 2)}
 _POLL_S = 0.02
 _SET_UP_S = 30
 
@@ -63,9 +63,11 @@ def run_guarded(
         "keeps_files": keeps_files,
         "is_black_box": command.black_box,
     }
-    with tempfile.TemporaryFile() as hidden, ExitStack() as stack:
-        streams: dict[str, Any] = {"hidden": hidden, "stderr": 2, "shown": None}
-        options = {"cwd": directory, "stdout": streams[command.output], "stderr": streams[command.output]}
+    with ExitStack() as stack:
+        outputs = [
+            stack.enter_context(Output(folder / f"output-{shown}", shown)) for shown in _SHOWN_ON[command.output]
+        ]
+        options: dict[str, Any] = {"cwd": directory, "stdout": outputs[0].file, "stderr": outputs[-1].file}
         options["pass_fds"] = [lock.fileno()] * (os.name == "posix")
         refusal = "" if sys.platform == "linux" else "this is not Linux"
         for guard in ("kernel", "python")[bool(refusal) or command.guard == "python" :]:
@@ -82,7 +84,7 @@ def run_guarded(
         if guard == "kernel":  # the layers may be in memory that only the keeper's namespace has mounted
             layers = os.open(f"/proc/{keeper.pid}/root{folder}/layers", os.O_RDONLY)
             stack.callback(os.close, layers)
-        has_ended = _watch(keeper, time.monotonic() + command.timeout, look)
+        has_ended = _watch(keeper, time.monotonic() + command.timeout, look, outputs)
         ending = _told(folder, "ending") or {"exit_code": keeper.returncode}
         if "error" in ending:
             raise BadInputError(f"Cannot run {words[0]}: {ending['error']}.")
@@ -90,8 +92,7 @@ def run_guarded(
         files.take(layout.layers(f"/proc/self/fd/{layers}") if guard == "kernel" else layout.drives(str(folder)))
         said = Note.KERNEL_GUARD() if guard == "kernel" else Note.PYTHON_GUARD(why=refusal or "as asked")
         notes = said, *_notes(files, {**ready, **ending}, directory)
-        hidden.seek(max(0, hidden.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
-        return Ending(ending["exit_code"] if has_ended else None, hidden.read().decode(errors="replace"), guard, notes)
+        return Ending(ending["exit_code"] if has_ended else None, outputs[0].tail(), guard, notes)
 
 
 @contextmanager
@@ -119,7 +120,7 @@ def _keeper(folder: Path, plan: dict[str, Any], options: Any) -> Iterator[tuple[
         _end(keeper)
 
 
-def _watch(keeper: subprocess.Popen[bytes], deadline: float, look: Look) -> bool:
+def _watch(keeper: subprocess.Popen[bytes], deadline: float, look: Look, outputs: list[Output]) -> bool:
     """Lets the program start, and returns whether it ended by itself."""
     assert keeper.stdin
     root = psutil.Process(keeper.pid)
@@ -130,6 +131,8 @@ def _watch(keeper: subprocess.Popen[bytes], deadline: float, look: Look) -> bool
             family = root.children(recursive=True) or family
         if not look(family):
             break
+        for output in outputs:
+            output.show_what_is_new()
         time.sleep(_POLL_S)
     has_ended = keeper.poll() is not None
     _end(keeper)

@@ -5,31 +5,25 @@ import pickle
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
 
 from gpu_catalog import Card
 from memplan.findings import Obstacle
-from memplan.records.attempt import Attempt
+from memplan.records.attempt import Attempt, Run
 from memplan.records.probe_request import ProbeRequest
 
+REWRITE_VARIABLE = "MEMPLAN_REWRITE"
 STEADY_STEPS = 3
 """The first step makes an optimizer's state, and in the second DDP rebuilds its buckets."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pace:
-    batches: int = STEADY_STEPS
-    """What loaders and training loops are shortened to."""
-    steps: int = 4 * STEADY_STEPS
-    """After this many steps the program is stopped, unless there is more to be seen."""
-    is_exact: bool = False
-    """The user chose `steps`, so it is stopped there in any case."""
-    is_gentle: bool = False
-    """For a program that broke when it was shortened: only loops that train are."""
-
-    @classmethod
-    def of_exactly(cls, steps: int) -> Self:
-        return cls(batches=steps, steps=steps, is_exact=True)
+    seconds: float
+    """About how long the program may work, once it has started."""
+    steps: int | None = None
+    """If given, it is stopped after so many optimizer steps instead, and nothing is said about the rest."""
+    batches: int | None = None
+    """With `steps`, what each pass over a loader is shortened to."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +36,11 @@ class Request:
     """For the virtual GPU."""
     probe: ProbeRequest | None = None
     """For the real one."""
-    invent_high: bool = False
+    run: Run = Run.FIRST
+    repeats_calls: bool = True
+    rank: int = 0
+    broadcasts: tuple[bytes, ...] = ()
+    """What the first rank sent."""
     parent_pid: int = field(default_factory=os.getpid)
 
 

@@ -2,11 +2,22 @@
 
 import time
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 from memplan.errors import BadInputError, CouldNotTellError
-from memplan.findings import Finding, Findings
+from memplan.findings import Finding, Findings, Obstacle, doubts_among
 from memplan.records.results import Probe
 from memplan.records.trace import Trace
+
+
+class Run(Enum):
+    """What a run of the job is for."""
+
+    FIRST = auto()
+    OTHER_WAY = auto()
+    """Other values are invented, and branches that hang on them or on the clock go the other way."""
+    LEAST = auto()
+    """Whatever is bounded keeps as little as it can, to see whether the job fails even so."""
 
 
 @dataclass(kw_only=True)
@@ -16,12 +27,22 @@ class Attempt:
     crash: str = ""
     """The job's own error, in one line."""
     traceback: str = ""
+    was_refused: bool = False
+    """The crash is a `raise` or an `assert` of the job's, as a guard against bad data would be."""
     obstacles: Findings = ()
     """Why memplan could not follow it to the end."""
-    was_shortened: bool = False
-    lacks_steps: bool = False
+    was_cut: bool = False
+    """Whether any of the program was left out."""
+    needs_full_tracing: bool = False
+    """It did something to a repeated call that only a traced one allows."""
+    seconds_followed: float = 0.0
+    other_ranks: tuple[int, ...] = ()
+    """Those that may behave otherwise than this one."""
+    broadcasts: list[bytes] = field(default_factory=list)
+    """The objects that it sent to the other ranks, pickled."""
     unsettled_counts: list[str] = field(default_factory=list)
     """The lines at which an invented value may have become a size."""
+    sizes_after_counts: dict[str, list[object]] = field(default_factory=dict)
     unsettled_branches: list[str] = field(default_factory=list)
     started: float = field(default_factory=time.time)
     ended: float = 0.0
@@ -29,6 +50,14 @@ class Attempt:
     @property
     def has_failed(self) -> bool:
         return bool(self.crash or self.obstacles)
+
+    @property
+    def is_idle(self) -> bool:
+        return any(obstacle.kind is Obstacle.NEVER_USED_GPU for obstacle in self.obstacles)
+
+    @property
+    def doubts(self) -> Findings:
+        return doubts_among(self.trace.findings) if self.trace else () if self.is_idle else self.obstacles
 
     @property
     def highest_bytes(self) -> int:

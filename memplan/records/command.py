@@ -12,7 +12,7 @@ from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 
 PLACEHOLDER = "{batch}"
-DEFAULT_TIMEOUT_S = 600.0
+DEFAULT_TIMEOUT_S, DEFAULT_FOLLOW_S = 600.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,10 @@ class Command:
     """Run just this many optimizer steps, and shorten loaders to as many batches."""
     fake_data: bool = False
     gpus: int = 1
-    """How many GPUs the program sees. The first is judged."""
+    """How many GPUs the program sees. The fullest is judged."""
     timeout: float = DEFAULT_TIMEOUT_S
+    follow: float = DEFAULT_FOLLOW_S
+    """About how many seconds it may work before turns of its loops are left out."""
     directory: str | None = None
     black_box: bool = False
     """It is not PyTorch, so only probes can size it."""
@@ -45,8 +47,9 @@ class Command:
         object.__setattr__(self, "gpus", checked_count("--gpus", self.gpus))
         if self.guard not in ("auto", "kernel", "python"):
             raise BadInputError(f"--guard must be auto, kernel or python, not {self.guard!r}.")
-        if not 0 < self.timeout < math.inf:
-            raise BadInputError(f"--timeout must be a positive number of seconds, not {self.timeout}.")
+        for name in ("timeout", "follow"):
+            if not 0 < getattr(self, name) < math.inf:
+                raise BadInputError(f"--{name} must be a positive number of seconds, not {getattr(self, name)}.")
 
     def __str__(self) -> str:
         if callable(self.program):

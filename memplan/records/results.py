@@ -67,6 +67,8 @@ class Probe:
     step_seconds: float | None = None
     samples_per_second: float | None = None
     detail: str = ""
+    is_partial: bool = False
+    """It ran only the beginning of a program."""
     guard: str | None = None
     """For a program, what protected files: "kernel" or "python"."""
 

@@ -112,24 +112,18 @@ class Usage(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """Memory that each turn of a loop leaves behind."""
+    """Memory that each turn of a loop was seen to leave behind."""
 
     bytes_per_step: int
     steps_seen: int
     steps_planned: int | None
-    """None if the script was stopped before its end, which is then not known."""
+    """None for a loop with no known end."""
     highest_bytes: int
-    """The most that was alive in the last step seen."""
+    """The most that was alive in the steps seen."""
     source: str
     """The line that makes most of what is kept."""
-    evaluation_bytes_per_step: int = 0
-    """How fast the peak rises, if the loop only evaluates. Such a loop is run to its end, so that counts as needed."""
-
-    @property
-    def final_bytes(self) -> int:
-        """The peak of the whole evaluation. The last batch seen may only have been read ahead, so it counts again."""
-        unseen_steps = max(0, (self.steps_planned or 0) - self.steps_seen)
-        return self.highest_bytes + (unseen_steps + bool(unseen_steps)) * self.evaluation_bytes_per_step
+    unseen_bytes: int = 0
+    """What the turns that were left out would add."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +133,7 @@ class Reach:
     optimizer_steps: int
     evaluation_batches: int
     shortened: bool
+    """Whether turns of its loops were left out."""
     stopped_at: str | None
     """None if it ran to its end."""
 
@@ -172,6 +167,8 @@ class Trace:
     usage: Usage = field(default_factory=Usage)
     growths: tuple[Growth, ...] = ()
     reach: Reach | None = None
+    guessed_from: int | None = None
+    """The first allocation after the job was sent down a branch that it may never take."""
 
     def highest_tensor_bytes(self) -> int:
         """A rough peak that needs no card."""

@@ -18,12 +18,11 @@ def _place(title: str, lines: tuple[CodeLine, ...]) -> str:
 
 def _reach(reach: Reach) -> str:
     steps = _counted(reach.optimizer_steps, "optimizer step")
-    evaluations = _counted(reach.evaluation_batches, "evaluation batch", "es")
-    shortened = ", with its loaders and loops shortened" if reach.shortened else ""
+    work = f"{steps} and {_counted(reach.evaluation_batches, 'evaluation batch', 'es')}"
     if reach.stopped_at:
-        return f"It ran {steps} and {evaluations}{shortened}. It was stopped at {reach.stopped_at}: nothing after ran."
-    return f"It ran to its end{shortened}: {steps} and {evaluations}."
+        return f"It ran {work}. It was stopped at {reach.stopped_at}: nothing after ran."
+    return f"It ran {work}, with turns of its loops left out." if reach.shortened else f"It ran to its end: {work}."
 
 
 def _counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count or 'no'} {noun}{plural if count > 1 else ''}"
+    return f"{f'{count:,}' if count else 'no'} {noun}{plural if count > 1 else ''}"

@@ -7,6 +7,7 @@ from memplan.findings import Caution, Doubt, Finding, Kind, Note, Obstacle, Reas
 
 _ON_KERNELS = "Switch to PyTorch's own operators for the check, or measure it on a real GPU with --probe."
 _CANNOT_FOLLOW = f"(at {{where}}), which memplan cannot follow. {_ON_KERNELS}"
+_FURTHER = "--follow SECONDS goes further."
 _SHORTFALL = "it needs {needed_bytes:size} of the {available_bytes:size} available"
 _SIZE_LIMIT = (
     "A kernel's size limit, not memory, is in the way: {operator} takes at most {bound:,} {unit}, "
@@ -50,8 +51,9 @@ def _leak(leak: Finding) -> str:
             f", and would run out at about step {oom_step:,}{f' of {planned:,}' if planned else ''}" if oom_step else ""
         )
         outlook = f"every step{end}"
-    in_trainer = " (in a Trainer, set eval_accumulation_steps)" if leak["in_evaluation"] else ""
-    advice = "" if leak.kind is Note.LEAK else f" Keep .item() or .cpu() of them instead{in_trainer}."
+    advice = (
+        "" if leak.kind is Note.LEAK else " Keep .item() or .cpu() of them (in a Trainer, set eval_accumulation_steps)."
+    )
     return (
         f"Memory grows by {_growth(leak['step_bytes'])} with {outlook}: tensors made at {leak.where} are kept.{advice}"
     )
@@ -71,7 +73,7 @@ def _margin(margin: Finding) -> str:
 def _extent(extent: Finding) -> str:
     run = f"{extent['steps']} training steps" if extent["trains"] else "inference under no_grad"
     if extent["is_program"]:
-        run = f"the program as far as it ran, with its steady step taken {extent['steps']} times"
+        run = "the program as it is written"
     return f"The job is {run}{', with no other process on the card' * extent['is_alone']}."
 
 
@@ -99,11 +101,25 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.TOO_FEW_STEPS: "An optimizer took {steps} steps, and its second needs the most. Raise --steps.",
     Doubt.ONLY_ONE_STEP: "An optimizer's second step needs more than its first. Take two, or return the function that "
     "takes one.",
-    Doubt.STOPPED_BEFORE_TRAINING: "It was stopped at {where}, before any training.",
-    Doubt.LARGER_LOADER_UNREAD: "The loader made at {where}, with its larger batch of {batch_size}, was not reached. "
-    "Raise --steps.",
-    Doubt.BATCHES_UNSEEN: "The batches at {where} differ in size, and there was time to look at only {seen:,} of them. "
-    "Pad them to the largest size for the check.",
+    Doubt.STOPPED: f"Time ran out at {{where}}, and nothing after that line ran. {_FURTHER}",
+    Doubt.BRANCH_UNREACHED: "The condition at {lines:few} could go the other way in a turn that there was no time for. "
+    + _FURTHER,
+    Doubt.BROKE_WHEN_HURRIED: f"It failed after it was hurried along at {{where}}: {{error}}. {_FURTHER}",
+    Doubt.BATCHES_UNSEEN: "The turns of the loop at {where} differ in size, and there was no time to look at all. "
+    f"Pad them to the largest size for the check. {_FURTHER}",
+    Doubt.COLLECTS_UNSEEN: "The loop at {where} collects tensors, and there was no time for all its turns. " + _FURTHER,
+    Doubt.CALLBACK_UNFINISHED: f"{{name}} may change the model in an epoch that there was no time for. {_FURTHER}",
+    Doubt.REPEAT_DIFFERENTIATED: "The gradients that it takes at {where} could not be followed.",
+    Doubt.RANKS_UNSEEN: "Its ranks can differ, and {count:,} of them were not run.",
+    Doubt.RANK_FAILED: "Rank {rank} may differ from the first, and could not be followed. {error}",
+    Doubt.COMMUNICATION_HOOK: "The communication hook at {where} can allocate, and is not followed.",
+    Doubt.LATE_ALLOCATOR_OPTIONS: "It changes the allocator's options at {where}, after its first allocation. Set them "
+    "in PYTORCH_CUDA_ALLOC_CONF.",
+    Doubt.OTHER_WAY_FAILED: "What it does at {where} hangs on its data or the clock, and the other way could not be "
+    "followed. {error}",
+    Doubt.FAILS_IF_TAKEN: "It runs out of memory if it takes a branch that hangs on its data, on the clock or on a "
+    "count that was not reached, and memplan cannot tell whether it does.",
+    Doubt.FAILS_AT_BOUND: "It runs out of memory only by a figure that is taken at its largest.",
     Doubt.IMAGE_SIZE_INVENTED: "The transform of {name} does not fix the size of its images, so the size was invented.",
     Doubt.SEVERAL_PROCESSES: "Several processes use the GPU at once, and memplan sizes only one.",
     Doubt.ALLOCATOR_OPTIONS: "The allocator model does not follow {options:list}.",
@@ -186,8 +202,14 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.DATA_PARALLEL: "DataParallel over {replicas} GPUs is judged by the first, which is the fullest.",
     Note.BRANCHES_INVENTED: "Branches at {lines:few} were decided by invented values.",
     Note.BOTH_WAYS_TRIED: "Both ways were tried at {where}, and the larger that runs is shown.",
+    Note.OPERATORS_UNCHECKED: "Never checked against a GPU, and counted by their results alone: {operators}.",
     Note.METRICS_INVENTED: "The losses and metrics that the program printed or logged are invented.",
     Note.LOADERS_UNREAD: "No batch was read from the loader made at {lines:few}.",
+    Note.TURNS_LEFT_OUT: "Turns of the loop at {lines:few} were left out, and are taken to repeat those around them.",
+    Note.FULLEST_DEVICE: "It uses {devices} GPUs, and the fullest, cuda:{device}, is shown.",
+    Note.FULLEST_RANK: "Ranks {ranks:few} were run, and the fullest, rank {rank}, is shown.",
+    Note.PROBE_CUT_SHORT: "The probe ran only the first steps of the program, so it settles nothing about the rest.",
+    Note.SMALL_MARGIN: "The margin is below the {usual:.1%} that memplan would hold back for this job and card.",
     Note.KERNEL_GUARD: "The kernel's guard kept every process from changing existing files. It cannot catch what is "
     "asked of a server or done over the network.",
     Note.PYTHON_GUARD: "Python's guard, not the kernel's ({why}), kept Python code from changing existing files. It "
@@ -242,6 +264,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     "for that.",
     Note.NO_SHELL_ARGUMENTS: '"$@" is taken to be empty.',
     Note.SHELL_DEFAULT: "${name} is taken to have its default.",
+    Reason.ONLY_SOME_STEPS: "That is for its first {steps:,} steps alone, as --steps asks.",
+    Reason.NCCL_DECIDES: "It fails only by the {size_bytes:size} that is assumed for NCCL.",
     Reason.SMALLEST_IS_TIGHT: f"Even batch {{batch_size}} is inside the safety margin: {_SHORTFALL}.",
     Reason.SMALLEST_FAILS: f"Not even batch {{batch_size}} fits: {_SHORTFALL}.",
     Reason.PROBE_RAN_OUT: "It ran out of memory in step {step}.",

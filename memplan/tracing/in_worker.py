@@ -9,7 +9,7 @@ from memplan.errors import BadInputError
 from memplan.findings import Doubt
 from memplan.jobs.job import Job
 from memplan.jobs.step import Loop, job_for
-from memplan.records.attempt import Attempt
+from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Detail, Role
 from memplan.records.workload import Workload
 from memplan.virtual.distributed import fake_process_group
@@ -24,8 +24,8 @@ _MOST_STEPS = 5
 _HARMLESS_GROWTH_BYTES = 64
 
 
-def attempt_model(workload: Workload, batch_size: int, card: Card, detail: Detail, invent_high: bool) -> Attempt:
-    recording, activity = Recording(card, invent_high=invent_high), f"Building {workload.name}"
+def attempt_model(workload: Workload, batch_size: int, card: Card, detail: Detail, run: Run) -> Attempt:
+    recording, activity = Recording(card, run=run), f"Building {workload.name}"
     with (
         isolated(),
         fake_process_group(workload.ranks) if workload.ranks else nullcontext(),
@@ -63,5 +63,5 @@ def _record(recording: Recording, job: Job, workload: Workload, batch_size: int,
         SteadyStep(start, len(recorder.events), match.handovers),
         sample=job.sample,
         layers=layer_usage(job.model, recorder) if Detail.LAYERS in detail else (),
-        origins=tuple(recorder.origins) if Detail.ORIGINS in detail else (),
+        **({} if Detail.ORIGINS in detail else {"origins": ()}),
     )

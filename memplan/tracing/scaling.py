@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from memplan.records.trace import Growth, Trace
+from memplan.records.trace import Growth, Role, Trace
 
 
 def have_same_shape(first: Trace, second: Trace) -> bool:
@@ -46,10 +46,16 @@ def extrapolate(first: Trace, second: Trace, batch_size: int) -> Trace:
     )
 
 
-def scale_in_proportion(trace: Trace, batch_size: int) -> Trace:
-    """A rough guess from one trace alone, for a model whose every batch size runs other operators."""
-    sizes = [
-        size * batch_size // trace.batch_size if isinstance(size, int) and role.grows_with_batch else size
-        for size, role in zip(trace.sizes, trace.roles, strict=True)
-    ]
-    return replace(trace, batch_size=batch_size, sizes=sizes)
+def scale_like(trace: Trace, sketches: list[Trace], batch_size: int) -> Trace:
+    """A rough guess from one trace alone. Sizes go as in the sketches, or else in proportion."""
+    first, second = sketches
+    likes = {}
+    if have_same_shape(first, second):
+        old, new = (extrapolate(first, second, size).sizes for size in (trace.batch_size, batch_size))
+        likes = dict(zip(zip(old, second.roles, strict=True), new, strict=True))
+
+    def scaled(size: Any, role: Role) -> Any:
+        is_proportional = isinstance(size, int) and role.grows_with_batch
+        return likes.get((size, role), size * batch_size // trace.batch_size if is_proportional else size)
+
+    return replace(trace, batch_size=batch_size, sizes=list(map(scaled, trace.sizes, trace.roles)))

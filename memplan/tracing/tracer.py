@@ -1,36 +1,36 @@
 """Traces a job, named or a program. It runs once, unless invented values leave a question that a second run answers."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 from gpu_catalog import Card
 from memplan.child.worker import TIME_LIMIT_S, worker
 from memplan.findings import Doubt, Note, Obstacle
-from memplan.records.attempt import Attempt
+from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Detail, Trace
 from memplan.records.workload import Workload
 
 
-def trace_job(workload: Workload, batch_size: int, card: Card, detail: Detail) -> Trace:
-    run: Callable[..., Attempt] = partial(_in_worker, workload, batch_size, card, detail)
+def trace_job(workload: Workload, batch_size: int, card: Card, detail: Detail, first_run: Run = Run.FIRST) -> Trace:
+    run: Callable[[Run], Attempt] = partial(_in_worker, workload, batch_size, card, detail)
     if workload.command:
         from memplan.tracing.program import ProgramAttempts  # which would slow down a cached answer
 
         run = ProgramAttempts(workload.command, batch_size, card)
-    attempt = run(invent_high=False)
-    if not attempt.obstacles and (attempt.unsettled_counts or attempt.unsettled_branches):
-        attempt = _reconcile(attempt, run(invent_high=True))
+    attempt = run(first_run)
+    if first_run is Run.FIRST and not attempt.obstacles and (attempt.unsettled_counts or attempt.unsettled_branches):
+        attempt = _reconcile(attempt, run(Run.OTHER_WAY))
     attempt.raise_if_failed()
     assert attempt.trace is not None
     return attempt.trace
 
 
-def _in_worker(workload: Workload, batch_size: int, card: Card, detail: Detail, *, invent_high: bool) -> Attempt:
+def _in_worker(workload: Workload, batch_size: int, card: Card, detail: Detail, run: Run) -> Attempt:
     with worker(workload.name, runs_users_code=not workload.reference.libraries) as child:
-        arguments = workload, batch_size, card, detail, invent_high
+        arguments = workload, batch_size, card, detail, run
         attempt: Attempt = child.call("memplan.tracing.in_worker:attempt_model", *arguments, timeout_s=TIME_LIMIT_S)
-        findings = attempt.trace.findings if attempt.trace else attempt.obstacles
-        if any(finding.kind is Doubt.OTHER_ALLOCATOR for finding in findings):
+        if any(doubt.kind is Doubt.OTHER_ALLOCATOR for doubt in attempt.doubts):
             child.close()  # an import is seen only the first time in each process
         return attempt
 
@@ -46,14 +46,19 @@ def _reconcile(first: Attempt, second: Attempt) -> Attempt:
             if is_own_bug
             else Attempt(obstacles=(Obstacle.FAILS_ON_INVENTED(counts or branches, error=first.crash),))
         )
+    if second.has_failed and not second.was_refused:
+        return first.adding(*second.doubts, Doubt.OTHER_WAY_FAILED(counts or branches, error=second.crash))
+    largest = max(finished, key=lambda attempt: attempt.highest_bytes).adding(*first.doubts, *second.doubts)
     if len(finished) == 2 and _allocate_alike(first, second):
-        return first
-    largest = max(finished, key=lambda attempt: attempt.highest_bytes)
+        return largest
     return largest.adding(Doubt.SIZES_INVENTED(counts) if counts else Note.BOTH_WAYS_TRIED(branches))
 
 
 def _allocate_alike(first: Attempt, second: Attempt) -> bool:
-    """As far as both got: a run can be stopped by the clock."""
+    """Runs that are paced by the clock leave out different turns, so only parts of them can be compared."""
     assert first.trace and second.trace
-    pairs = zip(first.trace.sizes, second.trace.sizes, strict=False)
-    return all(one == other for one, other in pairs) and first.highest_bytes == second.highest_bytes
+    if not (first.was_cut or second.was_cut):
+        return first.trace.sizes == second.trace.sizes and first.highest_bytes == second.highest_bytes
+    return math.isclose(first.highest_bytes, second.highest_bytes, rel_tol=0.001) and all(
+        first.sizes_after_counts[line] == second.sizes_after_counts.get(line) for line in first.unsettled_counts
+    )

@@ -6,17 +6,20 @@ from dataclasses import replace
 
 from gpu_catalog import MIB, Card
 from memplan.cache.model_cache import ModelCache, Value
-from memplan.findings import ON_FILES, doubts_among
+from memplan.findings import ON_FILES, Findings, doubts_among
 from memplan.kernels.attention import AttentionKernels
+from memplan.records.attempt import Run
+from memplan.records.command import Command
 from memplan.records.trace import Detail, Growth, Portability, Trace
 from memplan.records.workload import Workload
-from memplan.tracing.scaling import extrapolate, have_same_shape, scale_in_proportion
+from memplan.tracing.scaling import extrapolate, have_same_shape, scale_like
 from memplan.tracing.tracer import trace_job
 
 # Batch 1 makes some copies needless, and batch norm can refuse it, so it tells little about other sizes.
 FIRST_BATCH_SIZES = (2, 4)
 # From the second on, the batches of a step allocate alike. A few more let the allocator settle between them.
 _MOST_ACCUMULATED = 4
+_STEPS_OF_A_SKETCH = 3
 
 
 class Traces:
@@ -29,6 +32,8 @@ class Traces:
         self._traced: list[tuple[Hashable, Trace]] = []
         self._linear_up_to: dict[Hashable, int] = {}
         self._fetched: dict[tuple[Card, int], Trace] = {}
+        self._short: list[tuple[Hashable, list[Trace]]] = []
+        self._on_files: Findings | None = None
         self._on_disk = ModelCache(workload)
 
     def remembered(self, work_out: Callable[[], Value], *question: object) -> Value:
@@ -44,25 +49,41 @@ class Traces:
             self._traced.append((_scope(trace.portability, card), trace))
         return known[batch_size]
 
+    def least(self, card: Card, batch_size: int) -> Trace:
+        """With whatever is bounded taken at its smallest."""
+        return self._new_trace(card, batch_size, Run.LEAST)
+
     def guessed(self, card: Card, batch_size: int) -> Trace:
         """Extrapolate from the nearest traces. An answer that rests on this must pass `confirms_guess`."""
-        for size in FIRST_BATCH_SIZES:
-            self.traced(card, size)
-        nearest, *others = sorted(self._known(card).values(), key=lambda trace: abs(trace.batch_size - batch_size))
-        if nearest.batch_size == batch_size:
-            return nearest
-        if nearest.batch_size < FIRST_BATCH_SIZES[0]:
-            nearest, *others = others
-        other = next((trace for trace in others if have_same_shape(trace, nearest)), None)
-        return extrapolate(other, nearest, batch_size) if other else scale_in_proportion(nearest, batch_size)
+        sketches, known = self._sketches(card), self._known(card)
+        if batch_size in known:
+            return known[batch_size]
+        telling = [trace for size, trace in known.items() if size >= FIRST_BATCH_SIZES[0]] or sketches
+        nearest, *others = sorted(telling, key=lambda trace: abs(trace.batch_size - batch_size))
+        if other := next((trace for trace in others if have_same_shape(trace, nearest)), None):
+            return extrapolate(other, nearest, batch_size)
+        return scale_like(nearest, sketches, batch_size)
+
+    def sketch(self, card: Card) -> Trace:
+        return self._sketches(card)[0]
+
+    def _sketches(self, card: Card) -> list[Trace]:
+        """The first sizes serve only to guess from, so a program is not followed to its end for them."""
+        command = self.workload.command
+        if command is None or command.steps:
+            return [self.traced(card, size) for size in FIRST_BATCH_SIZES]
+        if not (short := [pair for scope, pair in self._short if scope == _scope(pair[0].portability, card)]):
+            short = [[self._new_trace(card, size, steps=_STEPS_OF_A_SKETCH) for size in FIRST_BATCH_SIZES]]
+            self._short.append((_scope(short[0][0].portability, card), short[0]))
+        return short[0]
 
     def confirms_guess(self, card: Card, batch_size: int) -> bool:
         """Check the guess for this size against a real trace. If it was wrong, later guesses are better for it."""
         if self.is_settled(card, batch_size):
             return True
         guess = self.guessed(card, batch_size)
-        trace, first, second = (self.traced(card, size) for size in (batch_size, *FIRST_BATCH_SIZES))
-        if have_same_shape(first, second) and _agree(trace, extrapolate(first, second, batch_size)):
+        trace, (first, second) = self.traced(card, batch_size), self._sketches(card)
+        if not self._short and have_same_shape(first, second) and _agree(trace, extrapolate(first, second, batch_size)):
             self._linear_up_to[_scope(guess.portability, card)] = batch_size
         return _agree(trace, guess)
 
@@ -75,23 +96,29 @@ class Traces:
         """Have a trace ready for `traced`. No guess changes until then, so another thread may go on making them."""
         self._fetched[card, batch_size] = self._new_trace(card, batch_size)
 
-    def _new_trace(self, card: Card, batch_size: int) -> Trace:
+    def _new_trace(self, card: Card, batch_size: int, run: Run = Run.FIRST, steps: int | None = None) -> Trace:
         workload = replace(self.workload, accumulate=min(self.workload.accumulate, _MOST_ACCUMULATED))
-        if workload.command and self._traced:  # what it prints is worth seeing once
-            workload = Workload(replace(workload.command, output="hidden"))
-        if workload.command and not self.leaves_files:
-            workload = Workload(replace(workload.command, discard_files=True))
-        self.leaves_files = False
-        key = replace(workload, alloc_conf=None), batch_size, self._detail
+        if workload.command:
+            return self._run_program(
+                replace(workload.command, steps=steps or workload.command.steps), card, batch_size, run
+            )
+        key = replace(workload, alloc_conf=None), batch_size, self._detail, run
         for portability in Portability:
             if trace := self._on_disk.find(*key, _scope(portability, card)):
                 return trace
-        trace = trace_job(workload, batch_size, card, self._detail)
-        if workload.command and self._traced:  # the report may show any trace, and only the first left files
-            of_first = (finding for finding in self._traced[0][1].findings if finding.kind in ON_FILES)
-            trace = replace(trace, findings=(*(f for f in trace.findings if f.kind not in ON_FILES), *of_first))
+        trace = trace_job(workload, batch_size, card, self._detail, run)
         self._on_disk.keep(trace, *key, _scope(trace.portability, card))
         return trace
+
+    def _run_program(self, command: Command, card: Card, batch_size: int, run: Run) -> Trace:
+        """Only the first run prints and leaves files, and the report may show any trace."""
+        if self._on_files is not None:
+            command = replace(command, output="hidden")
+        command, self.leaves_files = command if self.leaves_files else replace(command, discard_files=True), False
+        trace = trace_job(Workload(command), batch_size, card, self._detail, run)
+        if self._on_files is None:
+            self._on_files = tuple(finding for finding in trace.findings if finding.kind in ON_FILES)
+        return replace(trace, findings=(*(f for f in trace.findings if f.kind not in ON_FILES), *self._on_files))
 
     def _known(self, card: Card) -> dict[int, Trace]:
         return {trace.batch_size: trace for scope, trace in self._traced if scope == _scope(trace.portability, card)}
@@ -107,8 +134,7 @@ def _agree(trace: Trace, guess: Trace) -> bool:
 
 
 def _grow_alike(true: Growth, guess: Growth) -> bool:
-    totals = (growth.bytes_per_step * (growth.steps_planned or 1) for growth in (true, guess))
-    return math.isclose(*totals, rel_tol=0.01, abs_tol=MIB)
+    return math.isclose(true.unseen_bytes, guess.unseen_bytes, rel_tol=0.01, abs_tol=MIB)
 
 
 def _scope(portability: Portability, card: Card) -> Hashable:

@@ -44,3 +44,12 @@ def traceback_without_memplan(error: BaseException) -> str:
         part.stack[:] = [frame for frame in part.stack if not Path(frame.filename).is_relative_to(_OWN_PACKAGE)]
         part = part.__cause__ or part.__context__
     return "".join(summary.format()).rstrip()
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether the job itself said no, with a `raise` or an `assert`."""
+    last = traceback.extract_tb(error.__traceback__)[-1:]
+    return any(
+        (frame.line or "").startswith(("raise", "assert")) and not Path(frame.filename).is_relative_to(_OWN_PACKAGE)
+        for frame in last
+    )

@@ -12,9 +12,9 @@ from memplan.virtual.composites.registry import CUDA_COMPOSITES, run_composite
 from memplan.virtual.contents import host, readback, selections, values
 from memplan.virtual.contents.checks import CHECKS
 from memplan.virtual.distributed import run_collective, run_on_shards
-from memplan.virtual.gpu import process
+from memplan.virtual.gpu import index_of, process
 from memplan.virtual.kernel import RULES, Action, CallPlan, Fresh, Given, Kernel
-from memplan.virtual.operators import Operator, describe
+from memplan.virtual.operators import Operator, describe, settings
 from memplan.virtual.recorder import allocation_of, is_virtual
 from memplan.virtual.state import META, found, give_up, is_really_meta, map_leaves, tensors_in, thread
 
@@ -84,6 +84,7 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
         if not any(map(is_really_meta, tensors)) and device != META:
             return host.run_weightless(operator, args, kwargs, tensors)
         return operator.overload(*args, **kwargs)
+    process.gpu.recorder.device = _device_for(tensors, device)
     if operator.overload.namespace == "c10d":
         return run_collective(operator.overload, args, kwargs)
     if _may_read_contents(operator.overload) and readback.reads_contents(operator.overload, args, kwargs):
@@ -114,6 +115,17 @@ def _involves_gpu(tensors: list[torch.Tensor], device: torch.device | None, kwar
     return device == META and not any(map(is_really_meta, tensors))
 
 
+def _device_for(tensors: list[torch.Tensor], device: torch.device | None) -> int:
+    """C++ code that copies a virtual tensor's options names no GPU, and means the one that it is working on."""
+    recorder = process.gpu.recorder
+    if thread.destination is not None:
+        return thread.destination
+    if device is not None and device.type == "cuda":
+        return index_of(device)
+    operand = next(filter(None, map(allocation_of, tensors)), None) if len(recorder.used_devices) > 1 else None
+    return operand.device if operand else recorder.device
+
+
 def _signature(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.shape, value.stride(), value.dtype, is_really_meta(value)
@@ -123,20 +135,17 @@ def _signature(value: Any) -> Any:
     return type(value), value if not isinstance(value, torch.Generator) else None
 
 
-def _settings() -> tuple[object, ...]:
-    """Those of torch's that change what a kernel allocates."""
-    return torch.get_default_dtype(), torch._C._get_cudnn_enabled(), torch._C._get_deterministic_algorithms()
-
-
 def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch.Tensor]) -> Any:
     overload = operator.overload
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
         give_up(Obstacle.SPARSE_TENSOR(operator=operator.name))
     if overload.namespace not in ("aten", "prims", "fsdp", "_c10d_functional") and overload not in RULES:
         found(Doubt.CUSTOM_OPERATOR(operator=operator.name))
+    if not operator.is_checked and overload not in RULES:
+        process.gpu.unchecked_operators.add(overload._opname)
     if overload in CHECKS:
         CHECKS[overload](*args)
-    key = overload, _signature(args), tuple(kwargs), _signature(list(kwargs.values())), _settings()
+    key = overload, _signature(args), tuple(kwargs), _signature(list(kwargs.values())), settings()
     if key not in _plans:
         if len(_plans) > _MOST_PLANS:
             _plans.clear()
@@ -176,7 +185,8 @@ def _carry_out(plan: CallPlan, name: str) -> list[torch.Tensor]:
             gpu.load_library(subject, in_backward=node is not None)
     while scratch:
         recorder.free(scratch.pop())
-    gpu.size_limits += plan.size_limits
+    if not recorder.log.is_quiet or any(limit.used > limit.bound for limit in plan.size_limits):
+        gpu.size_limits += plan.size_limits
     return fresh
 
 

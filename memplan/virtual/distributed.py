@@ -17,13 +17,13 @@ _MOST_GATHERED_VALUES = 1024
 _init_process_group = dist.init_process_group
 
 
-def join_fake_world(world_size: int) -> None:
+def join_fake_world(world_size: int, rank: int = 0) -> None:
     """It also works with real CUDA tensors, so a probe can run the same rank."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     # It compares shapes with those that the other ranks send, and they send nothing.
     torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *args, **kwargs: None
-    _init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
+    _init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
 
 
 @contextmanager
@@ -44,6 +44,8 @@ def run_collective(overload: OpOverload, args: Any, kwargs: Any) -> Any:
         originals[id(host_tensor)] = host_tensor, tensor
         return host_tensor
 
+    if "recv" in overload.name():
+        values.forget(tensors_in(args[:1]))
     if "gather" in overload.name() or "scatter" in overload.name():
         _fill_from_peers(tensors_in(args[:1]), tensors_in(args[1:2]), gathers="gather" in overload.name())
     result = overload(*map_leaves(torch.Tensor, stand_in, args), **kwargs)

@@ -4,6 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import Any
+from weakref import WeakSet
+
+import torch
 
 from gpu_catalog import Architecture, Card
 from memplan.kernels import BlasWorkspace
@@ -13,17 +16,24 @@ from memplan.virtual.recorder import Recorder
 
 
 class VirtualGpu:
-    """The process sees this card as `cuda:0`, and `recorder` logs its memory."""
+    """The process sees `device_count` of this card, and `recorder` logs their memory."""
 
     def __init__(self, card: Card, device_count: int = 1) -> None:
         self._card = card
-        self._libraries: set[tuple[BlasWorkspace, bool, int]] = set()
+        self._libraries: set[tuple[BlasWorkspace, bool, int, int]] = set()
         self.recorder = Recorder()
         self.device_count = device_count
         self.stream_numbers = count()
         self.usage = Usage()
         self.size_limits: list[SizeLimit] = []
         self.portability = Portability.ANY_CARD
+        self.selects_least = False
+        self.unchecked_operators: set[str] = set()
+        self.reads: list[object] | None = None
+        """What the job reads back, for whoever has put a list here."""
+        self.current_device = 0
+        self.downloads: WeakSet[Any] = WeakSet()
+        """The host's copies of invented results, for as long as the job keeps them."""
         self.draws_are_data = False
         """In a script, random numbers are what it really runs on. In a factory's batch they only stand for data."""
         self.is_building: Callable[[], bool] = lambda: False
@@ -57,7 +67,12 @@ class VirtualGpu:
 
     def load_library(self, workspace: BlasWorkspace, *, in_backward: bool) -> None:
         """Each stream and thread gets its own workspace, and on a real GPU the backward pass has a thread to itself."""
-        user = workspace, in_backward, self.recorder.placement.stream if self.recorder.placement else 0
+        user = (
+            workspace,
+            in_backward,
+            self.recorder.placement.stream if self.recorder.placement else 0,
+            self.recorder.device,
+        )
         if user not in self._libraries:
             self._libraries.add(user)
             self.recorder.allocate(workspace, Role.WORKSPACE, workspace.library)
@@ -82,3 +97,8 @@ class _Process:
 
 
 process = _Process()
+
+
+def index_of(device: Any) -> int:
+    index = device if isinstance(device, int | None) else torch.device(device).index
+    return process.gpu.current_device if index is None or index < 0 else index

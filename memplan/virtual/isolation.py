@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from memplan.virtual.branches import forget_branches
 from memplan.virtual.user_code import forget_sources, is_user_file
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
@@ -34,6 +35,7 @@ def _forget_user_modules(names: set[str]) -> None:
         if is_source and is_user_file(file) and not name.startswith("_remote_module"):
             del sys.modules[name]
     forget_sources()
+    forget_branches()
 
 
 def _restore_torch_defaults() -> None:

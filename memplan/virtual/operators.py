@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from memplan.kernels.checked import checked_operators
 from memplan.virtual.state import tensors_in
 
 aten = torch.ops.aten
@@ -30,6 +31,8 @@ class Operator:
             if argument.alias_info and argument.alias_info.is_write
         ]
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
+        is_known_to_need_no_scratch = torch.Tag.pointwise in overload.tags or overload.namespace != "aten"
+        self.is_checked = is_known_to_need_no_scratch or overload._opname.rstrip("_") in checked_operators()
         self.writes = bool(self._written)
         self.has_out = any(argument.is_out for argument in schema.arguments)
         self.changes_geometry = torch.Tag.inplace_view in overload.tags or overload.overloadpacket is aten.set_
@@ -58,3 +61,8 @@ def _has_kernel(overload: OpOverload, key: torch._C.DispatchKey) -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_autograd_node() is not None
+
+
+def settings() -> tuple[object, ...]:
+    """Those of torch's that change what a kernel allocates."""
+    return torch.get_default_dtype(), torch._C._get_cudnn_enabled(), torch._C._get_deterministic_algorithms()

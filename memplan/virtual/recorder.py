@@ -8,6 +8,7 @@ import torch
 from memplan.allocator.pool import Placement
 from memplan.kernels import Workspace
 from memplan.records.trace import Origin, Role
+from memplan.virtual.event_log import EventLog
 from memplan.virtual.state import is_really_meta, tensors_in, thread
 
 ANY_NUMBER = 2**62
@@ -27,6 +28,10 @@ class Allocation:
         """How to compute its contents, where they are known: a `contents.values.Recipe`."""
         self.most_marks = ANY_NUMBER
         """The most elements that are not zero."""
+
+    @property
+    def device(self) -> int:
+        return self.recorder.devices.get(self.number, 0)
 
     def __del__(self) -> None:
         self.recorder.free(self.number)
@@ -50,7 +55,18 @@ class Recorder:
         self.sizes: list[int | Workspace] = []
         self.roles: list[Role] = []
         self.operators: list[str] = []
-        self.events: list[int] = []
+        self.log = EventLog()
+        self.events = self.log.events
+        self.pieces: dict[int, int] = {}
+        """The size of the tensors that each bulk allocation stands for."""
+        self.skips_labels = False
+        """The optimizer's step was a repeat, so nothing is new."""
+        self.device = 0
+        """The GPU that new allocations go to."""
+        self.devices: dict[int, int] = {}
+        self.used_devices: set[int] = set()
+        self.guessed_from = ANY_NUMBER
+        """The first allocation after the job was sent down a branch that it may never take."""
         self.role = Role.ACTIVATIONS
         """What new tensors count as, until they are labelled."""
         self.placement: Placement | None = None
@@ -58,6 +74,7 @@ class Recorder:
         self.placements: dict[int, Placement] = {}
         self.cache_flushes: set[int] = set()
         self.describe: Callable[[str, torch.Tensor | None], Origin] | None = None
+        self.on_tracked: Callable[[int, str], None] | None = None
         self.origins: list[Origin] = []
         self._overwritable: tuple[int, Allocation] | None = None
 
@@ -67,23 +84,37 @@ class Recorder:
             self.origins.append(self.describe(operator, tensor))
         if self.placement:
             self.placements[number] = self.placement
+        if self.device:
+            self.devices[number] = self.device
+        self.used_devices.add(self.device)
         self.sizes.append(size)
         self.roles.append(role)
         self.operators.append(operator)
-        self.events.append(number)
+        self.log.made(number, size if isinstance(size, int) else 0)
         self._overwritable = None
         return number
 
     def free(self, number: int) -> None:
         overwritable, self._overwritable = self._overwritable, None
-        if overwritable is not None and overwritable[0] == number:
+        is_overwritten = overwritable is not None and overwritable[0] == number
+        if overwritable and is_overwritten:
             result = overwritable[1]
             result.number, number = number, result.number
             self.sizes[number] = 0
-        self.events.append(~number)
+        self.log.freed(number, never_existed=is_overwritten)
+
+    def allocate_bulk(self, total_bytes: int, piece_bytes: int, role: Role) -> Allocation:
+        """Stands for the many tensors that a repeated call would make."""
+        number = self.allocate(total_bytes, role, "a repeated call")
+        self.pieces[number] = piece_bytes
+        return Allocation(self, number, None)
 
     def resized(self, old: Allocation, size_bytes: int) -> Allocation:
+        self.device = old.device
         return Allocation(self, self.allocate(size_bytes, Role.PARAMETERS, "resize_"), old.node)
+
+    def start_guessing(self) -> None:
+        self.guessed_from = min(self.guessed_from, len(self.sizes))
 
     def briefly(self, size_bytes: int, operator: str) -> None:
         self.free(self.allocate(size_bytes, Role.WORKSPACE, operator))
@@ -94,6 +125,8 @@ class Recorder:
     def track(self, tensor: torch.Tensor, operator: str, node: int | None = None) -> Allocation:
         """Put a meta tensor's storage on the virtual GPU."""
         storage = tensor.untyped_storage()
+        if self.on_tracked:
+            self.on_tracked(storage.nbytes(), operator)
         allocation = Allocation(self, self.allocate(storage.nbytes(), self.role, operator, tensor), node)
         storage.allocation = allocation  # type: ignore[attr-defined]
         return allocation
@@ -103,12 +136,15 @@ class Recorder:
         if self.kind(operand.number) == self.kind(result.number):
             self._overwritable = operand.number, result
 
-    def kind(self, number: int) -> tuple[int | Workspace, Placement | None]:
+    def kind(self, number: int) -> tuple[int | Workspace, Placement | None, int | None]:
         """Equal for two allocations if one can take the other's place."""
-        return self.sizes[number], self.placements.get(number)
+        return self.sizes[number], self.placements.get(number), self.devices.get(number)
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.role = Role.ACTIVATIONS
+        if self.skips_labels:
+            self.skips_labels = False
+            return
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.label(tensors_in(parameter.grad for parameter in parameters), Role.GRADIENTS)
         self.label(tensors_in(list(state.values()) for state in optimizer.state.values()), Role.OPTIMIZER_STATE)

@@ -13,15 +13,16 @@ from gpu_catalog import Card
 from memplan.child.blame import describe_exception
 from memplan.findings import Doubt, Note, doubts_among
 from memplan.kernels.convolution import ConvolutionWorkspace
-from memplan.records.attempt import Attempt
+from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Trace
 from memplan.virtual import guards, rules  # noqa: F401 (rules register on import)
 from memplan.virtual.compile import graphs
 from memplan.virtual.composites import registry
 from memplan.virtual.contents import invention
 from memplan.virtual.contents.invention import Inventor
-from memplan.virtual.crashes import obstacle_behind, traceback_without_memplan
+from memplan.virtual.crashes import is_refusal, obstacle_behind, traceback_without_memplan
 from memplan.virtual.dispatch import VirtualDispatch
+from memplan.virtual.excerpt import fullest_device, trace_parts
 from memplan.virtual.gpu import VirtualGpu, process
 from memplan.virtual.libraries import torchvision, triton
 from memplan.virtual.origins import OriginTracker
@@ -32,8 +33,9 @@ from memplan.virtual.steady_state import SteadyStep
 
 
 class Recording:
-    def __init__(self, card: Card, *, invent_high: bool = False, device_count: int = 1) -> None:
-        self.gpu, self.inventor = VirtualGpu(card, device_count), Inventor(invent_high)
+    def __init__(self, card: Card, *, run: Run = Run.FIRST, device_count: int = 1) -> None:
+        self.gpu, self.inventor = VirtualGpu(card, device_count), Inventor(run is Run.OTHER_WAY)
+        self.gpu.selects_least = run is Run.LEAST
         self.origins = OriginTracker(self.gpu.recorder)
 
     @contextmanager
@@ -46,26 +48,22 @@ class Recording:
 
     def succeeded(self, batch_size: int, steady_step: SteadyStep, **parts: Any) -> Attempt:
         """`parts` are further fields of the trace."""
-        gpu, recorder, (start, stop, handovers) = self.gpu, self.gpu.recorder, steady_step
+        gpu, recorder = self.gpu, self.gpu.recorder
         has_convolutions = ConvolutionWorkspace in set(map(type, recorder.sizes))
         gpu.uses(cudnn=gpu.usage.cudnn or has_convolutions, cudnn_benchmark=torch.backends.cudnn.benchmark)
-        if self.inventor.branches:
-            found(Note.BRANCHES_INVENTED(lines=tuple(self.inventor.branches)))
+        if lines := tuple(dict.fromkeys(branch.line for branch in self.inventor.branches.values())):
+            found(Note.BRANCHES_INVENTED(lines=lines))
+        if gpu.unchecked_operators:
+            found(Note.OPERATORS_UNCHECKED(operators=tuple(sorted(gpu.unchecked_operators))))
+        if len(recorder.used_devices) > 1:
+            found(Note.FULLEST_DEVICE(device=fullest_device(recorder), devices=len(recorder.used_devices)))
         trace = Trace(
             batch_size=batch_size,
-            warm_up=recorder.events[:start],
-            steady_step=recorder.events[start:stop],
-            ending=recorder.events[stop:],
-            handovers=handovers,
-            sizes=list(recorder.sizes),
-            roles=list(recorder.roles),
-            size_limits=gpu.size_limits,
+            size_limits=list(dict.fromkeys(gpu.size_limits)) if recorder.log.was_quiet else gpu.size_limits,
             portability=gpu.portability,
-            placements=dict(recorder.placements),
-            cache_flushes=frozenset(recorder.cache_flushes),
             usage=gpu.usage,
             findings=(*findings, *(Doubt.PATCH_MISSING(target=target) for target in missing_targets())),
-            **parts,
+            **trace_parts(recorder, steady_step) | parts,
         )
         return self._attempt(trace=trace)
 
@@ -73,13 +71,15 @@ class Recording:
         """A library may have caught an obstacle and raised an error of its own, so any doubt comes before a crash."""
         if obstacle := obstacle_behind(error) or next(iter(doubts_among(findings)), None):
             return self._attempt(obstacles=(obstacle,))
-        return self._attempt(crash=describe_exception(error), traceback=traceback_without_memplan(error))
+        return self._attempt(
+            crash=describe_exception(error), traceback=traceback_without_memplan(error), was_refused=is_refusal(error)
+        )
 
     def _attempt(self, **fields: Any) -> Attempt:
         attempt = Attempt(**fields)
         attempt.unsettled_counts = self.inventor.unsettled_counts(has_crashed=attempt.has_failed)
-        branches = self.inventor.branches.items()
-        attempt.unsettled_branches = [line for line, matters in branches if matters or attempt.has_failed]
+        attempt.sizes_after_counts = self.inventor.sizes_after_counts()
+        attempt.unsettled_branches = self.inventor.unsettled_branches(has_crashed=attempt.has_failed)
         return attempt
 
 

@@ -22,6 +22,8 @@ class _ThreadState(threading.local):
     """A meta kernel is running, and must see meta tensors as what they are."""
     wants_true_meta = False
     """The program itself asked for the meta device, so the result is on no GPU."""
+    destination: int | None = None
+    """The GPU that a tensor is being moved to."""
     in_composite = False
     """One of torch's composite operators is running, which would update its temporaries in place on a real GPU."""
     is_compiling = False

@@ -31,7 +31,7 @@ def match_steps(recorder: Recorder, step_start: int, step_end: int | None = None
         inherited[recorder.kind(number)].append(number)
     handovers, growth_bytes = [], 0
     for number in sorted(born - died):
-        size, _ = kind = recorder.kind(number)
+        size, *_ = kind = recorder.kind(number)
         if inherited[kind]:
             handovers.append((number, inherited[kind].popleft()))
         else:

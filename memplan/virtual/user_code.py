@@ -8,6 +8,7 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from memplan.records.trace import CodeLine
 
@@ -60,3 +61,17 @@ def _lines(places: tuple[tuple[str, int], ...]) -> tuple[CodeLine, ...]:
 def _short(file: str) -> str:
     path = Path(file)
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file
+
+
+def short_line(file: str, line: int) -> str:
+    return f"{_short(file)}:{line}"
+
+
+def running(method: str, attribute: str) -> Any:
+    """The object with this attribute whose method of this name is running, if there is one."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == method and hasattr(owner := frame.f_locals.get("self"), attribute):
+            return owner
+        frame = frame.f_back
+    return None

@@ -25,7 +25,7 @@ def test_a_scripts_batch_is_confirmed_under_the_same_guards(cli, tmp_path):
             torch.save(model.state_dict(), {str(tmp_path / "best.pt")!r})
         """,
     )
-    done = cli("fit --gpu-mem 3GiB --probe --json --", sys.executable, script, "{batch}")
+    done = cli("fit --gpu-mem 3GiB --follow 5 --probe --json --", sys.executable, script, "{batch}")
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     print(found["predicted_max_batch_size"], [(probe["batch_size"], probe["outcome"]) for probe in found["probes"]])

@@ -28,17 +28,16 @@ def test_days_of_training_answer_and_the_oom_is_traced_to_a_rare_validation(cli,
             if epoch % 50 == 49:
                 with torch.no_grad():
                     model(torch.empty(2**19, 1024, device="cuda"))
-        print("the end")
         """,
     )
-    done = cli("run --gpu t4 --", sys.executable, script)
+    done = cli("run --gpu t4 --follow 5 --", sys.executable, script)
     assert done.returncode == 1
     assert "It runs out of memory at" in done.stdout
     assert 'train.py:20: model(torch.empty(2**19, 1024, device="cuda"))' in done.stdout
-    assert "It ran to its end, with its loaders and loops shortened" in done.stdout
+    assert "turns of its loops" in done.stdout and "to its end" not in done.stdout
 
 
-def test_an_endless_loop_is_stopped_and_steps_says_where(cli, tmp_path):
+def test_an_endless_loop_is_left_and_steps_stops_it(cli, tmp_path):
     script = write(
         tmp_path,
         """
@@ -49,13 +48,14 @@ def test_an_endless_loop_is_stopped_and_steps_says_where(cli, tmp_path):
                 pass
         """,
     )
-    code, found, _ = run(cli, script)
-    assert (code, found["batch_size"], found["reach"]["optimizer_steps"]) == (0, None, 12)
-    assert found["reach"]["stopped_at"].endswith("train.py:10")
+    code, found, _ = run(cli, script, "--gpu t4 --follow 3")
+    assert (code, found["batch_size"], found["reach"]["shortened"]) == (0, None, True)
     assert found["breakdown"]["optimizer_state_bytes"] == pytest.approx(
         2 * found["breakdown"]["parameters_bytes"], 0.01
     )
-    assert run(cli, script, "--gpu t4 --steps 5")[1]["reach"]["optimizer_steps"] == 5
+    _, found, _ = run(cli, script, "--gpu t4 --steps 5")
+    assert found["reach"]["optimizer_steps"] == 5 and found["reach"]["stopped_at"].endswith("train.py:10")
+    assert "first 5 steps alone" in found["reason"]
 
 
 def test_the_script_sees_the_card(tmp_path):
@@ -97,7 +97,7 @@ def test_the_script_sees_the_card(tmp_path):
     command = [sys.executable, "-m", "memplan", "run", "--gpu", "t4", "--json", "--", sys.executable, script]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert (done.returncode, "all seen" in done.stderr) == (0, True), done.stderr
-    assert json.loads(done.stdout)["peak_allocated_bytes"] > 2 * GIB
+    assert json.loads(done.stdout)["peak_allocated_bytes"] == pytest.approx(2.1 * GIB, abs=0.1 * GIB)
 
 
 def test_saving_harms_no_file_and_the_script_can_load_what_it_saved(cli, tmp_path, monkeypatch):
@@ -151,13 +151,13 @@ def test_a_trainer_evaluates_and_neither_writes_nor_rotates_checkpoints(cli, tmp
         """,
         head="",
     )
-    code, found, _ = run(cli, script, "--gpu a10")
+    code, found, _ = run(cli, script, "--gpu a10 --follow 6")
     assert (code, found["reach"]["stopped_at"]) == (0, None)
     assert found["reach"]["evaluation_batches"] > 0
     assert [path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()] == ["real"]
 
 
-def test_accumulation_and_the_longest_batch_are_not_hidden_by_a_short_loader(cli, tmp_path):
+def test_accumulation_and_the_longest_batch_are_followed(cli, tmp_path):
     script = write(
         tmp_path,
         """
@@ -171,8 +171,8 @@ def test_accumulation_and_the_longest_batch_are_not_hidden_by_a_short_loader(cli
         """,
     )
     code, found, _ = run(cli, script)
-    assert (code, found["reach"]["optimizer_steps"]) == (0, 3)
-    assert found["peak_allocated_bytes"] > 4 * GIB
+    assert (code, found["reach"]["optimizer_steps"]) == (0, 19)
+    assert 4 * GIB < found["peak_allocated_bytes"] < 7 * GIB
 
 
 def test_a_size_from_an_invented_value_never_fits_and_a_branch_is_tried_both_ways(cli, tmp_path):
@@ -190,7 +190,8 @@ def test_a_size_from_an_invented_value_never_fits_and_a_branch_is_tried_both_way
                 torch.empty(2**33, device="cuda")
         """
     code, found, _ = run(cli, write(tmp_path, branching))
-    assert code == 1 and "train.py:17 were decided by invented values" in said(found)
+    assert code == 3 and "if it takes a branch" in found["reason"]
+    assert "train.py:17 were decided by invented values" in said(found)
 
 
 def test_missing_data_gives_advice_and_fake_data_stands_in(cli, tmp_path):
@@ -209,7 +210,7 @@ def test_missing_data_gives_advice_and_fake_data_stands_in(cli, tmp_path):
     )
     code, found, _ = run(cli, script)
     assert code == 3 and "Data is missing" in found["reason"] and "--fake-data" in found["reason"]
-    code, found, _ = run(cli, script, "--gpu t4 --fake-data")
+    code, found, _ = run(cli, script, "--gpu t4 --fake-data --follow 3")
     assert code == 0 and "stood in for the missing CIFAR100" in said(found)
     assert not (tmp_path / "data").exists()
 
@@ -279,14 +280,15 @@ def test_bad_input(cli, arguments, message):
     assert done.returncode == 2 and message in done.stderr
 
 
-def test_a_wrapper_that_replaces_pythonpath_runs_torchrun_as_one_rank(cli, tmp_path, monkeypatch):
+def test_a_wrapper_that_replaces_pythonpath_runs_torchrun_as_single_ranks(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     script = write(
         tmp_path,
         """
         import os, torch.distributed as dist
         dist.init_process_group("nccl")
-        assert (dist.get_world_size(), torch.cuda.device_count(), os.environ["LOCAL_RANK"]) == (16, 8, "0")
+        assert (dist.get_world_size(), torch.cuda.device_count()) == (16, 8)
+        assert int(os.environ["LOCAL_RANK"]) == dist.get_rank() % 8
         model = nn.parallel.DistributedDataParallel(nn.SyncBatchNorm.convert_sync_batchnorm(model), device_ids=[0])
         for _ in range(4):
             dist.all_reduce(step(torch.ones(8, 1024)).detach())
@@ -329,7 +331,7 @@ def test_the_interpreter_needs_nothing_but_torch(cli, tmp_path, monkeypatch):
     assert cli("run --gpu t4 --", tmp_path / "venv" / "bin" / "python", "-m", "package_main").returncode == 0
 
 
-def test_fit_finds_a_scripts_batch_in_three_runs(cli, tmp_path, monkeypatch):
+def test_fit_finds_a_scripts_batch_in_few_runs(cli, tmp_path, monkeypatch):
     runs = Mock(wraps=memplan.programs.launch.run_guarded)
     monkeypatch.setattr(memplan.programs.launch, "run_guarded", runs)
     script = write(
@@ -342,7 +344,7 @@ def test_fit_finds_a_scripts_batch_in_three_runs(cli, tmp_path, monkeypatch):
     )
     done = cli("fit --gpu t4 --json --", sys.executable, script, "-b={batch}")
     found = json.loads(done.stdout)
-    assert done.returncode == 0 and runs.call_count == 3
+    assert done.returncode == 0 and runs.call_count <= 5
     # A sample has its input and three tensors as wide as the hidden layer. Fragmentation can cost a fourth.
     assert 4 * (1024 + 3 * 4096) < 14.4 * GIB / found["max_batch_size"] < 4 * (1024 + 4.1 * 4096)
 

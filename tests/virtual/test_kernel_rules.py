@@ -11,6 +11,7 @@ from benchmarks.kernels.history import first_difference, load_recordings, peak_b
 from gpu_catalog import Architecture
 from memplan.child.process import Child
 from memplan.kernels import ConvolutionWorkspace
+from memplan.kernels.checked import checked_operators
 
 RECORDINGS = load_recordings()
 # The rules for these give the peak, and not every step on the way there.
@@ -35,6 +36,11 @@ TOO_LOW = {
 }
 # The most that these may be of the real peak.
 TOO_HIGH = {"rare_prod": 2.2, "rare_qr": 1.65, "rare_bce_weight": 1.65, "rare_renorm": 1.6, "rare_eigh3": 1.5}
+
+
+def test_only_recorded_operators_count_as_checked():
+    recorded = {name for events in RECORDINGS.values() for _, operators in events for name in operators.split(" > ")}
+    assert {"mm", "sort"} <= checked_operators() <= recorded
 
 
 @pytest.fixture(scope="module")

@@ -1,60 +1,52 @@
-"""Shortens every DataLoader to a few batches, among which is the largest that could be found."""
+"""Follows each pass over a DataLoader. A data set that is too large to read is sampled over its whole length."""
 
+import dis
+import math
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sized
+from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any, Self
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
-import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from memplan.findings import Doubt
-from memplan.programs.inside.pacing import LoopRecord, Pacer, batch_size_of
-from memplan.programs.protocol import STEADY_STEPS
+from memplan.programs.inside.feeds import Feed
+from memplan.programs.inside.following import Follower
+from memplan.programs.inside.loops import Loop
+from memplan.programs.inside.pacing import Pacer
+from memplan.virtual.gpu import process
 from memplan.virtual.patching import wrap
-from memplan.virtual.state import found
-from memplan.virtual.user_code import here
+from memplan.virtual.shims import data_loading
+from memplan.virtual.user_code import here, is_user_file
 
-_SEARCH_S = 5
-_SAME_SIZE_TOLERANCE = 0.01
-_MOST_ACCUMULATED_BATCHES = 1024
-_MOST_BATCHES_WHILE_GROWING = 6
-_DEEPEST_BATCH = 8
-
-IsGrowing = Callable[[list[int]], bool]
-"""Whether the last turn between these marks left more memory in use than it found."""
-
-_full_length = DataLoader.__len__
-_largest_batches: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_SLOW_FETCH_S, _FEWEST_ALIKE, _ONE_REAL_IN = 0.05, 4, 8
+_FOR_ITER = dis.opmap["FOR_ITER"]
 
 
-def shorten_loaders(pacer: Pacer, is_growing: IsGrowing) -> None:
+def follow_loaders(pacer: Pacer, follower: Follower | None) -> None:
     def register(original: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
         # By data set, because libraries rebuild the loaders that they are given.
         pacer.unread_loaders[id(loader.dataset)] = ref(loader), here()
 
-    def length(original: Callable[..., int], loader: Any) -> int:
-        pacer.was_shortened |= original(loader) > pacer.pace.batches
-        return min(original(loader), pacer.pace.batches)
+    def iterate(original: Callable[[Any], Iterator[Any]], loader: Any) -> Iterator[Any]:
+        pacer.unread_loaders.pop(id(loader.dataset), None)
+        return _Pass(loader, original, pacer, follower)
 
     wrap(DataLoader, "__init__", register)
-    wrap(DataLoader, "__len__", length)
-    wrap(DataLoader, "__iter__", lambda original, loader: _Batches(pacer, loader, original(loader), is_growing))
+    wrap(DataLoader, "__iter__", iterate)
 
 
-class _Batches:
-    def __init__(self, pacer: Pacer, loader: Any, batches: Iterator[Any], is_growing: IsGrowing) -> None:
-        self._pacer, self._loader, self._batches, self._is_growing = pacer, loader, batches, is_growing
-        self._steps_before, self._backward_passes_before = pacer.steps, pacer.backward_passes
-        self._sizes: list[int] = []
-        try:
-            self._record = LoopRecord(_full_length(loader))
-        except TypeError:  # an iterable data set with no length
-            self._record = LoopRecord(None)
-        pacer.loops.append(self._record)
-        pacer.unread_loaders.pop(id(loader.dataset), None)
-        pacer.largest_read_batch = max(pacer.largest_read_batch, batch_size_of(loader))
+class _Pass:
+    def __init__(
+        self, loader: Any, usual: Callable[[Any], Iterator[Any]], pacer: Pacer, follower: Follower | None
+    ) -> None:
+        self._loader, self._pacer = loader, pacer
+        self._batches = data_loading.batches_in_this_process(loader, usual) if follower else usual(loader)
+        self._follower = follower
+        self._turns: Iterator[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._batches, name)
@@ -66,58 +58,105 @@ class _Batches:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        pacer, given = self._pacer, len(self._sizes)
-        self._record.marks.append(pacer.clock())
-        self._record.trains = pacer.backward_passes > self._backward_passes_before
-        if given >= pacer.pace.batches and not self._is_accumulating() and not self._may_be_collecting():
-            pacer.was_shortened |= given != self._record.planned
-            raise StopIteration
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            self._record.planned = given
-            raise
-        self._sizes.append(_bytes_in(batch))
-        is_last = given + 1 == pacer.pace.batches != self._record.planned
-        if is_last and max(self._sizes) > (1 + _SAME_SIZE_TOLERANCE) * min(self._sizes):
-            if self._loader not in _largest_batches:
-                _largest_batches[self._loader] = self._search_for_largest(batch)
-            return _largest_batches[self._loader]
-        return batch
+        if self._turns is None:
+            caller = sys._getframe(1)
+            # Code that calls next() itself counts on as many batches as the loader has.
+            is_counted_on = (
+                is_user_file(caller.f_code.co_filename) and caller.f_code.co_code[caller.f_lasti] != _FOR_ITER
+            )
+            if self._follower and not self._pacer.pace.steps:
+                feed = _LoaderFeed(self._loader, self._batches, self._follower, is_read_by_hand=is_counted_on)
+                self._turns = self._follower.turns(id(self._loader.dataset), here(), feed)
+            else:
+                self._turns = self._batches if is_counted_on else _first_few(self._batches, self._pacer)
+        return next(self._turns)
 
     next = __next__
 
-    def _is_accumulating(self) -> bool:
-        pacer = self._pacer
-        lacks_steps = pacer.steps - self._steps_before < min(STEADY_STEPS, pacer.pace.steps)
-        return self._record.trains and lacks_steps and len(self._sizes) < STEADY_STEPS * _MOST_ACCUMULATED_BATCHES
 
-    def _may_be_collecting(self) -> bool:
-        """Growth shows only in turns that are alike, and a wrapper that reads ahead hides the last of them."""
-        is_short = len(self._sizes) < _MOST_BATCHES_WHILE_GROWING and not self._pacer.pace.is_exact
-        return is_short and self._is_growing(self._record.marks)
-
-    def _search_for_largest(self, largest: Any) -> Any:
-        """Where batches are padded to their longest sample, a few of them say little about the worst."""
-        deadline, largest_bytes, seen = time.monotonic() + _SEARCH_S, _bytes_in(largest), len(self._sizes)
-        for batch in self._batches:
-            seen += 1
-            if _bytes_in(batch) > largest_bytes:
-                largest, largest_bytes = batch, _bytes_in(batch)
-            if time.monotonic() > deadline:
-                found(Doubt.BATCHES_UNSEEN(here(), seen=seen))
-                break
-        self._pacer.was_shortened = True
-        self._batches = iter(lambda: largest, None)
-        return largest
+def _first_few(batches: Iterator[Any], pacer: Pacer) -> Iterator[Any]:
+    """With only so many steps to take, a short pass lets the evaluation have its turn."""
+    steps_before, passes_before = pacer.steps, pacer.backward_passes
+    for number, batch in enumerate(batches):
+        done = pacer.steps - steps_before if pacer.backward_passes > passes_before else number
+        if done >= (pacer.pace.batches or 0):
+            pacer.cut_at[here()] = None
+            return
+        yield batch
 
 
-def _bytes_in(batch: Any, depth: int = 0) -> int:
-    if isinstance(batch, torch.Tensor):
-        return batch.numel() * batch.element_size()
-    if depth == _DEEPEST_BATCH:
-        return 0
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else None
-    if parts is None:
-        parts = [part for part in getattr(batch, "__dict__", {}).values() if not callable(part)]
-    return getattr(batch, "nbytes", 0) or sum(_bytes_in(part, depth + 1) for part in parts)
+class _LoaderFeed(Feed):
+    def __init__(self, loader: Any, batches: Iterator[Any], follower: Follower, *, is_read_by_hand: bool) -> None:
+        super().__init__(chain.from_iterable(iter(self._fetch, [])), follower.loaders)
+        self._loader, self._batches, self._follower, self.is_read_by_hand = loader, batches, follower, is_read_by_hand
+        self._fetches, self._fetching_s = 0, 0.0
+        self._host_fetches = 0.0 if isinstance(loader.dataset, Sized) else -math.inf
+        """In a row from the first. A data set that leaves the GPU alone is far quicker without the virtual one."""
+        self._latest: Callable[[], Any] | None = None
+        if not isinstance(loader.dataset, IterableDataset) and isinstance(
+            loader.batch_sampler or loader.sampler, Sized
+        ):
+            self.length = len(loader)
+        follower.loaders.passes += 1
+
+    @property
+    def may_skip(self) -> bool:
+        return not self.is_read_by_hand
+
+    def read(self, loop: Loop) -> list[Any]:
+        if self._latest and self._is_due_for_a_copy(loop):
+            data_loading.pass_over(self._batches, 1)
+            loop.has_missed_data()
+            return [self._latest()]
+        read = list(islice(self._items, 1))
+        for batch in read:
+            self._largest.is_topped_by(batch)
+            self._latest = data_loading.copier_of(batch) if self._is_slow else None
+        return read
+
+    @property
+    def _is_slow(self) -> bool:
+        return self._fetching_s > _SLOW_FETCH_S * self._fetches
+
+    def _is_due_for_a_copy(self, loop: Loop) -> bool:
+        """Where batches are slow to make and all alike, the last one stands in for most of those that must be run."""
+        pacer, site, done = self._follower.pacer, loop.site, loop.turns + loop.skipped
+        is_uniform = site.turns >= _FEWEST_ALIKE and site.turns_with_new_sizes <= 1
+        is_sampled = not pacer.is_late and (loop.turns % _ONE_REAL_IN == 0 or self._is_worth_a_look(loop))
+        return pacer.is_hurried and is_uniform and not is_sampled and done < (self.length or 0)
+
+    def _is_worth_a_look(self, loop: Loop) -> bool:
+        """One long sample can hide among many that are alike."""
+        rest_s = ((self.length or 0) - loop.turns - loop.skipped) * self._fetching_s / self._fetches
+        has_time = rest_s < self._follower.pacer.seconds_left / 3
+        return loop.site.varies or (not loop.site.was_seen_whole and loop.has_looked_at_all and has_time)
+
+    def skip(self, turns: float, loop: Loop) -> list[Any]:
+        skipped, pacer = loop.skipped, self._follower.pacer
+        if self.length is None or (self._is_worth_a_look(loop) and not pacer.is_overdue):
+            read = super().skip(turns, loop)
+        else:
+            read = []
+            data_loading.pass_over(self._batches, int(turns))
+            loop.has_skipped(int(turns), looked_at=False)
+        self._loaders.skips += loop.skipped - skipped
+        return read
+
+    def _fetch(self) -> list[Any]:
+        """What a data set counts and compares is about its samples, not about the progress of the run."""
+        conditions, began = self._follower.conditions, time.monotonic()
+        was_listening, conditions.is_listening = conditions.is_listening, False
+        sizes = process.gpu.recorder.sizes
+        allocations, needs_no_gpu = len(sizes), self._loader.num_workers or self._host_fetches >= _FEWEST_ALIKE
+        try:
+            with data_loading.as_in_a_worker() if needs_no_gpu else nullcontext():
+                read = list(islice(self._batches, 1))
+            if not needs_no_gpu:
+                is_on_host = len(sizes) == allocations and data_loading.copier_of(read)
+                self._host_fetches += 1 if is_on_host else -math.inf
+            return read
+        finally:
+            conditions.is_listening = was_listening
+            self._loaders.fetches += 1
+            self._fetches += 1
+            self._fetching_s += time.monotonic() - began

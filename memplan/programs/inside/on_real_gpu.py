@@ -9,6 +9,7 @@ import torch
 
 from memplan.errors import BadInputError
 from memplan.jobs.measurement import Measurement, unusable_because
+from memplan.programs.inside.loaders import follow_loaders
 from memplan.programs.inside.saving import has_model
 from memplan.programs.inside.session import Session
 from memplan.programs.protocol import Request
@@ -29,6 +30,7 @@ class RealSession(Session):
         when_cuda_starts(self._measurement.cap_allocator)
         when_cuda_starts(has_model)
         super().install()
+        follow_loaders(self.pacer, None)
 
     def has_used_gpu(self) -> bool:
         return torch.cuda.is_initialized()

@@ -1,25 +1,29 @@
 """A program's process on the virtual GPU, and how its log becomes a trace."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from memplan.child.blame import describe_exception
-from memplan.findings import Obstacle
+from memplan.findings import Doubt, Obstacle
 from memplan.programs.inside import coverage
-from memplan.programs.inside.growth import find_growths, net_bytes
+from memplan.programs.inside.following import Follower
+from memplan.programs.inside.loaders import follow_loaders
 from memplan.programs.inside.missing_data import is_missing_data
-from memplan.programs.inside.pacing import LoopRecord
+from memplan.programs.inside.rewriting import IdleHooks, rewritten, use_hooks
 from memplan.programs.inside.saving import has_model
 from memplan.programs.inside.session import Session
 from memplan.programs.protocol import STEADY_STEPS, Request
-from memplan.records.attempt import Attempt
+from memplan.records.attempt import Attempt, Run
+from memplan.records.trace import Role
 from memplan.virtual.contents.host import is_in_a_constructor
 from memplan.virtual.patching import wrap
 from memplan.virtual.recording import Recording
+from memplan.virtual.repeats.memory import Repeats
+from memplan.virtual.state import findings
 from memplan.virtual.steady_state import SteadyStep, match_steps
 
 _ALLOC_CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -29,7 +33,7 @@ class VirtualSession(Session):
     def __init__(self, folder: Path, request: Request) -> None:
         assert request.card is not None
         device_count = max(request.gpus, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        self._recording = Recording(request.card, invent_high=request.invent_high, device_count=device_count)
+        self._recording = Recording(request.card, run=request.run, device_count=device_count)
         self._gpu = self._recording.gpu
         self._gpu.is_building, self._gpu.draws_are_data = is_in_a_constructor, True
         self._for_ever = ExitStack()
@@ -42,45 +46,56 @@ class VirtualSession(Session):
         # As in torch, the allocator's settings are those of the environment at its first use.
         wrap(recorder, "allocate", self._first_allocation)
         super().install()
+        repeats = Repeats(self.pacer.count_forward, is_on=self.request.repeats_calls)
+        repeats.install()
+        self._follower = follower = Follower(self.pacer, repeats, other_way=self.request.run is Run.OTHER_WAY)
+        self.pacer.on_late = follower.conditions.give_up_waiting
+        recorder.on_tracked = lambda *made: (
+            None if self.pacer.is_inside or recorder.role is Role.WORKSPACE else follower.saw(*made)
+        )
+        follow_loaders(self.pacer, follower)
+        use_hooks(follower)
+        os.register_at_fork(after_in_child=lambda: use_hooks(IdleHooks()))
 
     def has_used_gpu(self) -> bool:
-        return bool(self._gpu.recorder.events)
+        return bool(self._gpu.recorder.sizes)
 
-    def clock(self) -> int:
-        return len(self._gpu.recorder.events)
-
-    def repeats(self, marks: list[int]) -> bool:
-        recorder = self._gpu.recorder
-        earlier, later = (
-            [recorder.sizes[event] for event in recorder.events[start:end] if event >= 0]
-            for start, end in pairwise(marks[-3:])
-        )
-        return earlier == later
-
-    def is_growing(self, marks: list[int]) -> bool:
-        return len(marks) >= 2 and net_bytes(self._gpu.recorder, *marks[-2:]) > 0
+    def clock(self) -> int | None:
+        log = self._gpu.recorder.log
+        return None if log.was_quiet else len(log.events)
 
     def joined_world(self, ranks: int) -> None:
         self._gpu.uses(ranks=ranks)
 
     def attempt(self, error: BaseException | None) -> Attempt:
-        recording, recorder = self._recording, self._gpu.recorder
-        if error is not None and is_missing_data(error):
-            missing = Obstacle.MISSING_DATA(error=describe_exception(error), is_faked=self.request.fake_data)
-            return Attempt(obstacles=(missing,))
+        use_hooks(IdleHooks())
         if error is not None:
-            return recording.failed(error)
-        if not any(recorder.sizes):
-            return Attempt()
-        attempt = recording.succeeded(
-            self.request.batch_size,
-            self._steady_step(),
-            origins=tuple(recorder.origins),
-            growths=find_growths(recorder, [*self.pacer.loops, *self._whole_run()]),
-            reach=coverage.reach(self),
-        )
-        attempt.lacks_steps = coverage.lacks_steps(self.pacer)
-        return attempt.adding(*coverage.doubts(self), *coverage.notes(self, recording.inventor))
+            attempt = self._failed(error)
+        else:
+            attempt = self._succeeded() if any(self._gpu.recorder.sizes) else Attempt()
+        attempt.needs_full_tracing = any(finding.kind is Doubt.REPEAT_DIFFERENTIATED for finding in findings)
+        attempt.unsettled_branches += self._follower.conditions.unsettled()
+        attempt.other_ranks = self.world.other_ranks(rewritten.values(), self._follower.conditions.ranks_named)
+        attempt.broadcasts = self.world.sent
+        return attempt
+
+    def _failed(self, error: BaseException) -> Attempt:
+        """Once turns were left out or a branch was forced, a crash may be memplan's doing."""
+        if where := self._follower.conditions.forced_line or next(iter(self.pacer.cut_at), "") * (
+            not self.request.pace.steps
+        ):
+            return self._succeeded().adding(Doubt.BROKE_WHEN_HURRIED(where, error=describe_exception(error)))
+        if is_missing_data(error):
+            return Attempt(
+                obstacles=(Obstacle.MISSING_DATA(error=describe_exception(error), is_faked=self.request.fake_data),)
+            )
+        return self._recording.failed(error)
+
+    def _succeeded(self) -> Attempt:
+        self._follower.close()
+        growths, reach = tuple(self._follower.growths.values()), coverage.reach(self)
+        attempt = self._recording.succeeded(self.request.batch_size, self._steady_step(), growths=growths, reach=reach)
+        return attempt.adding(*coverage.doubts(self, self._follower), *coverage.notes(self, self._recording.inventor))
 
     def _first_allocation(self, allocate: Callable[..., int], *args: Any) -> int:
         del self._gpu.recorder.allocate
@@ -96,12 +111,4 @@ class VirtualSession(Session):
             match = match_steps(self._gpu.recorder, start, stop)
             if not match.growth_bytes:
                 return SteadyStep(start, stop, match.handovers)
-        return SteadyStep(self.clock(), self.clock(), [])
-
-    def _whole_run(self) -> Iterator[LoopRecord]:
-        """For growth in a loop that was not shortened."""
-        pacer = self.pacer
-        marks = max((record.marks for record in pacer.optimizers), key=len, default=[]) or pacer.forward_marks
-        yield LoopRecord(None if pacer.was_stopped or self.stands_for_a_long_run else len(marks) - 1, marks)
-        if pacer.was_stopped:  # perhaps in an evaluation, long after the last step
-            yield LoopRecord(None, [mark for mark in pacer.forward_marks if mark > max(marks, default=0)])
+        return SteadyStep(0, 0, [])

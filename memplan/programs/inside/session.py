@@ -16,10 +16,8 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from memplan.findings import Obstacle
 from memplan.programs import protocol
-from memplan.programs.inside.loaders import shorten_loaders
-from memplan.programs.inside.loops import shorten_loops
 from memplan.programs.inside.pacing import Pacer
-from memplan.programs.inside.ranks import run_as_first_rank
+from memplan.programs.inside.ranks import World
 from memplan.programs.inside.saving import flush_files, guard_saves, has_model
 from memplan.programs.protocol import Request
 from memplan.records.attempt import Attempt
@@ -34,6 +32,7 @@ class Session(ABC):
     def __init__(self, folder: Path, request: Request) -> None:
         self.request, self._started = request, time.time()
         self.pacer = Pacer(request.pace, self.clock, self._stop)
+        self.world = World(request.rank, request.broadcasts, self.joined_world)
         self.stopped_at = ""
         self.stands_for_a_long_run = False
         self._folder, self._pid = folder, os.getpid()
@@ -42,10 +41,8 @@ class Session(ABC):
     def install(self) -> None:
         guard_saves()
         guards.install()
-        run_as_first_rank(self.joined_world)
+        self.world.install()
         self.pacer.install()
-        shorten_loaders(self.pacer, self.is_growing)
-        shorten_loops(self.pacer, self.repeats)
         if self.request.fake_data:
             fake_missing_data()
         register_module_parameter_registration_hook(lambda *_: has_model())
@@ -59,15 +56,9 @@ class Session(ABC):
     @abstractmethod
     def attempt(self, error: BaseException | None) -> Attempt: ...
 
-    def clock(self) -> int:
+    def clock(self) -> int | None:
         """Marks a moment of the run."""
-        return 0
-
-    def repeats(self, marks: list[int]) -> bool:
-        return True
-
-    def is_growing(self, marks: list[int]) -> bool:
-        return False
+        return None
 
     def joined_world(self, ranks: int) -> None:
         return None
@@ -94,7 +85,12 @@ class Session(ABC):
     def _report(self, error: BaseException | None) -> None:
         self._has_reported = True
         try:
-            attempt = replace(self.attempt(error), was_shortened=self.pacer.was_shortened, started=self._started)
+            attempt = replace(
+                self.attempt(error),
+                was_cut=bool(self.pacer.cut_at or self.stopped_at),
+                seconds_followed=self.pacer.seconds,
+                started=self._started,
+            )
         except Exception as bug:  # without a report, the parent would say that the GPU was never used
             attempt = Attempt(obstacles=(Obstacle.BUG(error=repr(bug)),))
         protocol.write_attempt(self._folder, attempt)

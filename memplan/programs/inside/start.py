@@ -11,8 +11,8 @@ sessions: list[Session] = []
 
 
 def start(folder: str) -> None:
-    leave_if_another_rank()
     request = protocol.read_request(Path(folder))
+    leave_if_another_rank(request.rank)
     if request.probe:
         from memplan.programs.inside.on_real_gpu import RealSession as Chosen
     else:

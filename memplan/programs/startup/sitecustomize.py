@@ -72,5 +72,7 @@ if os.path.isdir(_FOLDER):
     _when_imported("trackio", _stop_uploads)
     if os.path.exists(os.path.join(_FOLDER, "request")):  # a black box has none
         _when_imported("torch", _start)
+    if os.environ.get("MEMPLAN_REWRITE") and sys.version_info >= (3, 11):
+        __import__("memplan.programs.inside.rewriting", fromlist=["install"]).install()
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 _run_the_one_that_this_hides()

@@ -22,8 +22,9 @@ aten = torch.ops.aten
 _SMALLEST_RANDOM_ELEMENTS = 2**12
 # Constants may be tables that steer the model, so only those too large for that are skipped.
 _SMALLEST_CONSTANT_ELEMENTS = 2**20
-# Linux refuses a single range larger than the host's memory, unless it is told not to reserve any for it.
-_SMALLEST_UNRESERVED_BYTES, _MAP_NORESERVE = 2**28, 0x4000
+# Linux refuses a single range larger than the host's memory, unless it is told not to reserve any for it. A
+# range of its own also reads as zeros.
+_SMALLEST_UNRESERVED_BYTES, _MAP_NORESERVE = 2**21, 0x4000
 _RANDOM_SOURCES = {aten.empty, aten.empty_like, aten.empty_strided, aten.rand, aten.randn, aten.normal}
 _CONSTANT_SOURCES = {aten.zeros, aten.ones, aten.full, aten.zeros_like, aten.ones_like}
 
@@ -50,7 +51,20 @@ def run_weightless(operator: Operator, args: Any, kwargs: Any, tensors: list[tor
     try:
         return map_leaves(torch.Tensor, _unwritten, overload(*meta_args, **meta_kwargs))
     except NotImplementedError:
+        if not process.gpu.is_building():
+            return overload(*args, **kwargs)
         give_up(Obstacle.BUILT_ON_RANDOM_VALUES(operator=operator.name))
+
+
+def invented_copy(operator: OpOverload, invented: torch.Tensor, options: Any) -> torch.Tensor:
+    """A program can collect more results on the host than this machine has memory for, so large ones are hollow."""
+    if invented.numel() < _SMALLEST_CONSTANT_ELEMENTS or not invented.is_floating_point():
+        copy = operator(invented, **options)
+    else:
+        copy = _unwritten(torch.empty(invented.shape, dtype=options.get("dtype") or invented.dtype, device=META))
+    if copy.numel() > 1:
+        process.gpu.downloads.add(copy.untyped_storage())
+    return copy
 
 
 def _makes_weights(overload: OpOverload, args: Any, kwargs: Any) -> bool:

@@ -4,14 +4,11 @@ A job can be costly to run twice. So numbers take turns between two values at ea
 same allocations follow both, the place is settled within one run.
 """
 
-import ast
-import linecache
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from types import FrameType
@@ -20,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memplan.virtual.branches import Stakes, stakes_at
 from memplan.virtual.contents import values
 from memplan.virtual.gpu import process
 from memplan.virtual.patching import wrap
@@ -30,8 +28,9 @@ from memplan.virtual.user_code import here, is_user_file
 _NUMBERS = (0.7, 0.4)
 _FAR_NUMBERS = (0.01, 100.0)
 _GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand|nonzero")
+_MOST_READS_COMPARED, _MOST_SIZES_COMPARED = 200, 50
+_COMPARES_TWO = re.compile(r"aten\.[lg][te]\.Tensor")
 _CLAIMS_AGREEMENT = re.compile(r"\.all\.")
-_HARMLESS_CALLS = re.compile(r"print|log|save|write|format|info|warn|exit|join|append|item|float|Error|Exception|dict")
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 Place = tuple[str, int, int]
@@ -50,6 +49,14 @@ class _Reads:
     """A model has the values in a form that cannot tell what they decide, such as a list."""
 
 
+@dataclass
+class _Branch:
+    line: str
+    is_open: bool
+    """Whether the way that it goes could change what is allocated."""
+    taken: set[bool] = field(default_factory=set)
+
+
 class Inventor:
     """With `high`, each place starts on its other value, and branches that might allocate go the other way."""
 
@@ -61,8 +68,13 @@ class Inventor:
         """Whether the value that is being read will tell when it decides something."""
         self.total = 0
         self.latest: Place = ("", 0, 0)
-        self.branches: dict[str, bool] = {}
-        """The lines that branch on an invented value, and whether the other way might allocate."""
+        self.branches: dict[Place, _Branch] = {}
+        self.tries_both_ways = False
+        """For a run that is too long to be made twice."""
+        self.last_branch: Place = ("", 0, 0)
+        self.compares_two = False
+        """Whether the latest flag that was read says which of two tensors is larger."""
+        self._contests: Counter[Place] = Counter()
         self._reads: dict[Place, _Reads] = {}
         self._turns: dict[Place, int] = defaultdict(lambda: int(high))
 
@@ -73,7 +85,9 @@ class Inventor:
         allocation, recorder, (place, matters) = allocation_of(tensor), process.gpu.recorder, _caller()
         source = recorder.operators[allocation.number] if allocation else ""
         reads = self._reads.setdefault(place, _Reads(here(), matters))
-        reads.positions.append(len(recorder.sizes))
+        if len(reads.positions) < _MOST_READS_COMPARED:
+            reads.positions.append(len(recorder.sizes))
+        self.compares_two = bool(_COMPARES_TWO.fullmatch(source))
         turn, self.latest = self._turns[place] % 2, place
         self._turns[place] += 1
         self.total += 1
@@ -93,14 +107,31 @@ class Inventor:
     def count_from(self, place: Place) -> None:
         self._reads[place].is_count = True
 
-    def branch(self, outcome: bool) -> bool:
+    def branch(self, outcome: bool, *, is_contest: bool = False) -> bool:
+        """Two invented values in a contest win in turn, so that no run stops early for lack of progress."""
         place, matters = _caller()
+        is_in_model = _is_in_model()
+        if is_contest and not is_in_model:
+            outcome = not self._contests[place] % 2
+            self._contests[place] += 1
         if not matters:
             return outcome
-        might_allocate = self.branches[here()] = _is_in_model() or _might_allocate(*place[:2])
-        if might_allocate:
+        stakes = Stakes.ANYTHING if is_in_model else stakes_at(*place[:2])
+        branch = self.branches.setdefault(place, _Branch(here(), stakes is Stakes.ANYTHING))
+        self.last_branch = place
+        if stakes in (Stakes.LEAVES_IF_TRUE, Stakes.LEAVES_IF_FALSE):
+            return stakes is Stakes.LEAVES_IF_FALSE
+        if branch.is_open:
             process.gpu.uses(invented=True)
-        return outcome != (self._high and might_allocate)
+            if self._high or (self.tries_both_ways and branch.taken == {outcome}):
+                outcome = not outcome
+                process.gpu.recorder.start_guessing()
+        branch.taken.add(outcome)
+        return outcome
+
+    def unsettled_branches(self, *, has_crashed: bool) -> list[str]:
+        lines = (b.line for b in self.branches.values() if has_crashed or (b.is_open and len(b.taken) < 2))
+        return list(dict.fromkeys(lines))
 
     def unsettled_counts(self, *, has_crashed: bool) -> list[str]:
         """The lines that read a value which, for all that this run shows, could be a size."""
@@ -112,6 +143,14 @@ class Inventor:
             if reads.escapes or (reads.is_count and reads.matters and (has_crashed or not is_settled)):
                 unsettled.append(reads.line)
         return list(dict.fromkeys(unsettled))
+
+    def sizes_after_counts(self) -> dict[str, list[Any]]:
+        """What is allocated right after each line first reads one. Two runs that were cut can still be compared so."""
+        sizes, after = process.gpu.recorder.sizes, {}
+        for reads in self._reads.values():
+            start, end, *_ = *reads.positions, len(sizes)
+            after[reads.line] = sizes[start : min(end, start + _MOST_SIZES_COMPARED)]
+        return after
 
 
 class InventedFloat(float):
@@ -151,22 +190,6 @@ def _is_in_model() -> bool:
     return False
 
 
-@cache
-def _might_allocate(file: str, line: int) -> bool:
-    """Whether this line tests for something that goes beyond printing, saving and keeping score."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:
-        return True
-    for node in ast.walk(tree):
-        if isinstance(node, ast.If | ast.IfExp | ast.While) and node.lineno <= line <= (node.test.end_lineno or 0):
-            if isinstance(node, ast.IfExp):
-                return True
-            parts = [part for statement in (*node.body, *node.orelse) for part in ast.walk(statement)]
-            return any(isinstance(p, ast.Call) and not _HARMLESS_CALLS.search(ast.unparse(p.func)) for p in parts)
-    return False
-
-
 def _followed(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     inventor = Inventor.current
     before, inventor.is_followed = inventor.total, True
@@ -176,7 +199,11 @@ def _followed(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
         inventor.is_followed = False
     if inventor.total == before:
         return value
-    return inventor.branch(value) if isinstance(value, bool) else _tainted(value, inventor.latest)
+    return (
+        inventor.branch(value, is_contest=inventor.compares_two)
+        if isinstance(value, bool)
+        else _tainted(value, inventor.latest)
+    )
 
 
 def install() -> None:
@@ -198,7 +225,11 @@ def install() -> None:
     def comparing(method: Any) -> Callable[..., Any]:
         def compare(self: InventedFloat, other: Any) -> Any:
             outcome = method(self, other)
-            return outcome if outcome is NotImplemented else Inventor.current.branch(outcome)
+            return (
+                outcome
+                if outcome is NotImplemented
+                else Inventor.current.branch(outcome, is_contest=isinstance(other, InventedFloat))
+            )
 
         return compare
 

@@ -6,7 +6,7 @@ import torch
 from torch._ops import OpOverload
 
 from memplan.records.trace import Role
-from memplan.virtual.contents import selections, values
+from memplan.virtual.contents import host, selections, values
 from memplan.virtual.contents.invention import Inventor
 from memplan.virtual.gpu import process
 from memplan.virtual.kernel import RULES, in_layout
@@ -44,7 +44,18 @@ def read_back(operator: OpOverload, args: Any, kwargs: Any) -> Any:
             if torch.empty_like(tensor).stride() != tensor.stride():  # one with gaps is gathered before it travels
                 recorder.briefly(tensor.nbytes, str(operator))
         cpu_args, cpu_kwargs = map_leaves(torch.Tensor, Inventor.current.read, (args, kwargs))
-        return operator(*cpu_args, **cpu_kwargs)
+        is_download = operator is aten._to_copy.default and not values.is_known(args[0])
+        result = (
+            host.invented_copy(operator, cpu_args[0], cpu_kwargs) if is_download else operator(*cpu_args, **cpu_kwargs)
+        )
+        if process.gpu.reads is not None:
+            is_known = all(map(values.is_known, tensors_in(args)))
+            process.gpu.reads.append(
+                object() if not is_known else result.tolist() if isinstance(result, torch.Tensor) else result
+            )
+        return result
+    if process.gpu.reads is not None:
+        process.gpu.reads.append(operator)
     scratch = recorder.allocate(selections.scratch_bytes(operator, args), Role.WORKSPACE, str(operator))
     try:
         return _shaped_by_data(operator, args, kwargs)

@@ -86,7 +86,7 @@ def _selected(mask: Tensor) -> int:
 
 def _at_most(count: int) -> int:
     found(Caution.SELECTION())
-    return count
+    return min(count, 1) if process.gpu.selects_least else count
 
 
 def _index(source: Tensor, indices: list[Tensor | None]) -> Tensor:

@@ -1,13 +1,13 @@
-"""`torch.cuda` and `torch.accelerator` for a machine whose GPUs are virtual. They all stand for the first one."""
+"""`torch.cuda` and `torch.accelerator` for a machine whose GPUs are virtual."""
 
 import sys
-from contextlib import nullcontext
+from collections import defaultdict
 from functools import cache, partial
 from typing import Any
 
 import torch
 
-from memplan.virtual.gpu import process
+from memplan.virtual.gpu import index_of, process
 from memplan.virtual.shims import memory_statistics, streams
 from memplan.virtual.state import CUDA
 from memplan.virtual.user_code import is_user_file
@@ -16,9 +16,24 @@ _HostGenerator = torch.Generator
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
 
 
-class _DeviceContext(nullcontext[None]):
+class _DeviceContext:
     def __init__(self, device: Any) -> None:
-        super().__init__()
+        self._device = device.get_device() if isinstance(device, torch.Tensor) else device
+
+    def __enter__(self) -> None:
+        self._before = process.gpu.current_device
+        _set_device(self._device)
+
+    def __exit__(self, *exception: object) -> None:
+        _set_device(self._before)
+
+
+def _set_device(device: Any) -> None:
+    process.gpu.current_device = index_of(device)
+
+
+def _current_device() -> int:
+    return process.gpu.current_device
 
 
 class _Properties:
@@ -111,9 +126,11 @@ def install() -> None:
     }
     both = {"is_available": lambda: True, "device_count": lambda: process.gpu.device_count, "synchronize": _nothing}
     cuda = {
-        **dict.fromkeys(("_lazy_init", "init", "set_device", "ipc_collect", "set_sync_debug_mode", "_sleep"), _nothing),
-        **dict.fromkeys(("current_device", "utilization", "memory_usage", "temperature", "power_draw"), _zero),
+        **dict.fromkeys(("_lazy_init", "init", "ipc_collect", "set_sync_debug_mode", "_sleep"), _nothing),
+        **dict.fromkeys(("utilization", "memory_usage", "temperature", "power_draw"), _zero),
         "_initialized": True,
+        "set_device": _set_device,
+        "current_device": _current_device,
         "device": _DeviceContext,
         "device_of": _DeviceContext,
         "can_device_access_peer": lambda device, peer_device: True,
@@ -122,14 +139,14 @@ def install() -> None:
         "get_device_properties": lambda device=None: _Properties(),
         "get_device_name": _name,
         "get_device_capability": _capability,
-        "default_generators": (_GpuGenerator(),),
+        "default_generators": defaultdict(_GpuGenerator),
     }
     for name in (f"{kind}Tensor" for kind in _LEGACY_TYPES):
         cuda[name] = _LegacyType(name, (), {"__module__": "torch.cuda", "dtype": getattr(torch, name).dtype})
     accelerator = {
         "current_accelerator": lambda check_available=False: torch.device("cuda"),
-        "current_device_index": _zero,
-        "set_device_index": _nothing,
+        "current_device_index": _current_device,
+        "set_device_index": _set_device,
         "device_index": _DeviceContext,
     }
     vars(torch.cuda).update(both | cuda | random)

@@ -3,13 +3,14 @@
 import copy
 from collections.abc import Callable
 from functools import wraps
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memplan.virtual.gpu import process
-from memplan.virtual.recorder import is_virtual
+from memplan.virtual.gpu import index_of, process
+from memplan.virtual.recorder import allocation_of, is_virtual
 from memplan.virtual.state import CUDA, META, flag, is_really_meta, thread
 
 _Base: Any = torch._C.TensorBase
@@ -18,11 +19,11 @@ _real_device = _Base.device.__get__
 
 def install() -> None:
     replacements = {
-        "device": property(lambda self: CUDA if _poses(self) else _real_device(self)),
+        "device": property(lambda self: _gpu_of(self) if _poses(self) else _real_device(self)),
         "is_cuda": property(_poses),
         "is_meta": property(lambda self: is_really_meta(self) and not _poses(self)),
         "data": property(_Base.data.__get__, _set_data),
-        "get_device": lambda self: 0 if _poses(self) else _Base.get_device(self),
+        "get_device": lambda self: _gpu_of(self).index if _poses(self) else _Base.get_device(self),
         "to": _to,
         "cuda": _cuda,
         "type": _type,
@@ -54,6 +55,11 @@ def _poses(tensor: Tensor) -> bool:
     return not thread.in_kernel and is_virtual(tensor)
 
 
+def _gpu_of(tensor: Tensor) -> torch.device:
+    allocation = allocation_of(tensor)
+    return torch.device("cuda", allocation.device) if allocation and allocation.device else CUDA
+
+
 def _names_gpu(device: Any) -> bool:
     return device is not None and (isinstance(device, int) or torch.device(device).type == "cuda")
 
@@ -66,9 +72,17 @@ def _to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if _names_gpu(device):
         if is_really_meta(self) and not is_virtual(self):
             raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-        return (
-            _Base.to(self, META, *args[1:], **kwargs) if is_positional else _Base.to(self, **{**kwargs, "device": META})
-        )
+        index = thread.destination = index_of(device)
+        is_elsewhere = (allocation := allocation_of(self)) is not None and allocation.device != index
+        try:
+            moved = (
+                _Base.to(self, META, *args[1:], **kwargs)
+                if is_positional
+                else _Base.to(self, **{**kwargs, "device": META})
+            )
+            return self.clone() if is_elsewhere and moved is self else moved
+        finally:
+            thread.destination = None
     if torch.device(device) == META:
         with flag("wants_true_meta"):
             return _Base.to(self, *args, **{**kwargs, "copy": True} if is_virtual(self) else kwargs)
@@ -76,7 +90,7 @@ def _to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **kwargs: Any) -> Tensor:
-    return _to(self, CUDA, **kwargs)
+    return _to(self, "cuda" if device is None else device, **kwargs)
 
 
 def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs: Any) -> Any:
@@ -85,7 +99,9 @@ def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs:
         return name.replace("torch.meta.", "torch.cuda.") if _poses(self) else name
     name = dtype if isinstance(dtype, str) else f"{getattr(dtype, '__module__', '')}.{getattr(dtype, '__name__', '')}"
     if name.startswith("torch.cuda."):
-        return _to(self, CUDA, getattr(torch, name.removeprefix("torch.cuda.")).dtype)
+        return _to(
+            self, self.device if _poses(self) else "cuda", getattr(torch, name.removeprefix("torch.cuda.")).dtype
+        )
     return _Base.type(self, dtype, non_blocking, **kwargs)
 
 
@@ -124,11 +140,11 @@ def _via_host(constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
         is_on_gpu = isinstance(data, Tensor) and _poses(data)
         device = kwargs.get("device")
         if device is None and not isinstance(data, Tensor):
-            device = torch.utils._device.CURRENT_DEVICE
+            device = _default_device()
         if thread.in_kernel or not _names_gpu(device):
             return constructor(data, *args, **kwargs)
         requires_grad = kwargs.pop("requires_grad", False)
-        tensor = _to(constructor(data, *args, **{**kwargs, "device": META if is_on_gpu else "cpu"}), CUDA)
+        tensor = _to(constructor(data, *args, **{**kwargs, "device": META if is_on_gpu else "cpu"}), device)
         return tensor.requires_grad_() if requires_grad else tensor
 
     # TorchScript must still take it for the built-in.
@@ -138,10 +154,15 @@ def _via_host(constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return construct
 
 
+def _default_device() -> torch.device | None:
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)), None)
+
+
 def _new_tensor(self: Tensor, data: Any, **kwargs: Any) -> Tensor:
     if not _poses(self):
         return _Base.new_tensor(self, data, **kwargs)
-    return torch.tensor(data, **{"dtype": self.dtype, "device": CUDA, **kwargs})
+    return torch.tensor(data, **{"dtype": self.dtype, "device": self.device, **kwargs})
 
 
 def _on_host(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -167,7 +188,15 @@ def _keyed_by_cuda(group: Callable[..., Any]) -> Callable[..., Any]:
     """Optimizers and gradient clipping look at these keys to choose their foreach path."""
 
     def grouped(*args: Any, **kwargs: Any) -> Any:
-        groups = group(*args, **kwargs)
-        return {(CUDA if device == META else device, dtype): found for (device, dtype), found in groups.items()}
+        groups: dict[Any, Any] = {}
+        for (device, dtype), (lists, indices) in group(*args, **kwargs).items():
+            places = [_gpu_of(tensor) if device == META else device for tensor in lists[0]]
+            for place in dict.fromkeys(places):
+                is_here = [other == place for other in places]
+                groups[place, dtype] = (
+                    [list(compress(part, is_here)) for part in lists],
+                    list(compress(indices, is_here)),
+                )
+        return groups
 
     return grouped

@@ -9,7 +9,10 @@ import torch
 from gpu_catalog import format_bytes
 from memplan.allocator import AllocatorSettings, CachingAllocator, DriverAddresses, block_size, make_allocator
 from memplan.allocator.pool import Block
+from memplan.findings import Doubt
 from memplan.virtual.gpu import process
+from memplan.virtual.state import found
+from memplan.virtual.user_code import here
 
 
 class _LiveAllocator:
@@ -22,6 +25,9 @@ class _LiveAllocator:
         self._position = 0
 
     def caught_up(self) -> CachingAllocator:
+        process.gpu.recorder.log.be_complete()
+        if process.gpu.reads is not None:
+            process.gpu.reads.append(object())  # a call that asks this is never a mere repeat
         allocator, recorder, events = self._allocator, process.gpu.recorder, process.gpu.recorder.events
         for event in events[self._position :]:
             self._position += 1
@@ -69,6 +75,15 @@ def _summary(device: Any = None, abbreviated: bool = False) -> str:
     return "\n".join(f"{name}: {format_bytes(size_bytes)}" for name, size_bytes in _memory_stats().items())
 
 
+def _set_settings(settings: str) -> None:
+    """They hold only for segments that are made afterwards, which a replay cannot follow."""
+    if any(process.gpu.recorder.sizes) and AllocatorSettings.parse(settings) != AllocatorSettings.parse(
+        process.gpu.usage.alloc_conf
+    ):
+        found(Doubt.LATE_ALLOCATOR_OPTIONS(here()))
+    process.gpu.uses(alloc_conf=settings)
+
+
 def _set_fraction(fraction: float, device: Any = None) -> None:
     process.gpu.uses(memory_fraction=float(fraction))
 
@@ -91,7 +106,7 @@ def install() -> None:
         "get_per_process_memory_fraction": lambda device=None: process.gpu.usage.memory_fraction or 1.0,
         "get_allocator_backend": lambda: "native",
         "list_gpu_processes": lambda device=None: "",
-        "_set_allocator_settings": lambda settings: process.gpu.uses(alloc_conf=settings),
+        "_set_allocator_settings": _set_settings,
         "_record_memory_history": _nothing,
         "_dump_snapshot": _nothing,
     }

@@ -22,7 +22,7 @@ def install() -> None:
     torch.serialization.default_restore_location = _restore_location
     torch.serialization._load = partial(_load, torch.serialization._load)
     torch.serialization.add_safe_globals([rebuild])
-    torch.UntypedStorage.cuda = lambda self, *args, **kwargs: _on_gpu(self)  # type: ignore[method-assign]
+    torch.UntypedStorage.cuda = lambda self, device=None, *args, **kwargs: _on_gpu(self, device)  # type: ignore[method-assign]
 
 
 def _reduce(tensor: Tensor) -> tuple[Any, ...]:
@@ -51,13 +51,15 @@ def _load(original: Callable[..., Any], file: Any, map_location: Any, *args: Any
 
 
 def _restore_location(storage: torch.UntypedStorage, location: Any) -> torch.UntypedStorage:
-    return _on_gpu(storage) if str(location).startswith("cuda") else _default_restore_location(storage, location)
+    return (
+        _on_gpu(storage, location) if str(location).startswith("cuda") else _default_restore_location(storage, location)
+    )
 
 
-def _on_gpu(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+def _on_gpu(storage: torch.UntypedStorage, device: Any = None) -> torch.UntypedStorage:
     if storage.device.type != "cpu":
         return storage
-    tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).cuda()
+    tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).cuda(device)
     # What a checkpoint holds is mostly weights, and computing with them would be slow.
     if tensor.nbytes > 4096:
         values.forget([tensor])

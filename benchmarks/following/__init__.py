@@ -1,0 +1,1 @@
+"""Programs whose largest allocation comes late or rarely."""

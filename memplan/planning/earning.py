@@ -1,0 +1,43 @@
+"""An `oom` is earned too: it must hold without any cautious bound, assumed figure or branch that was only tried."""
+
+from dataclasses import replace
+
+from memplan.allocator.settings import UNLIMITED
+from memplan.cards.targets import NCCL_ALONE_BYTES, Target
+from memplan.errors import BadInputError, CouldNotTellError
+from memplan.findings import Caution, Doubt, Finding, Reason
+from memplan.planning.replays import replay_on
+from memplan.records.results import Grounds, Standing
+from memplan.records.trace import Role
+from memplan.replay.replay import Replay
+from memplan.tracing.traces import Traces
+
+# A compiler is not known to save more than this share of the activations.
+_MOST_SAVED = 0.5
+
+
+def without_unearned_failure(grounds: Grounds, replay: Replay, target: Target, traces: Traces) -> Grounds:
+    if grounds.replayed is Standing.FAILS and (finding := _what_decides(grounds, replay, target, traces)):
+        return replace(grounds.without(Reason.LEAK), replayed=Standing.SURVIVES).adding(finding)
+    return grounds
+
+
+def _what_decides(grounds: Grounds, replay: Replay, target: Target, traces: Traces) -> Finding | None:
+    trace, failed = replay.trace, replay.run(target.cap_bytes).failed
+    if trace.guessed_from is not None and failed is not None and failed >= trace.guessed_from:
+        return Doubt.FAILS_IF_TAKEN()
+    if grounds.find(Caution.EAGER_FOR_COMPILED, Caution.EAGER_FOR_TORCHSCRIPT):
+        by_role = replay.bytes_by_role(replay.run(UNLIMITED))
+        if replay.least_bytes - _MOST_SAVED * by_role[Role.ACTIVATIONS] <= target.cap_bytes:
+            return Doubt.FAILS_AT_BOUND()
+    if grounds.find(Caution.SELECTION):
+        try:
+            least = traces.least(target.card, trace.batch_size)
+        except (BadInputError, CouldNotTellError):
+            return Doubt.FAILS_AT_BOUND()
+        if replay_on(target, least, traces.workload).survives(target.cap_bytes):
+            return Doubt.FAILS_AT_BOUND()
+    measured = replace(target, communication_bytes=min(target.communication_bytes, NCCL_ALONE_BYTES))
+    if measured.cap_bytes > target.cap_bytes and replay.survives(measured.cap_bytes):
+        return Reason.NCCL_DECIDES(size_bytes=target.communication_bytes)
+    return None

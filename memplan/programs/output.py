@@ -1,0 +1,54 @@
+"""What a program prints. Its beginning and its end are shown, so that a long run cannot bury the report."""
+
+import re
+from pathlib import Path
+from typing import Any, Self
+
+_FIRST_LINES, _LAST_LINES = 60, 10
+_MOST_BYTES = 2**16
+_LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
+
+
+class Output:
+    """One of its streams, which goes on to the descriptor `shown_on`, if there is one."""
+
+    def __init__(self, path: Path, shown_on: int | None) -> None:
+        self._path, self.file = path, path.open("wb")
+        self._shown_on, self._shown_bytes, self._lines_left = shown_on, 0, _FIRST_LINES
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        with self.file:
+            self.show_what_is_new()
+            lines = _LINE.findall(self._read_from(max(self._shown_bytes, self._size_bytes - _MOST_BYTES)))
+            last = b"".join(lines[-_LAST_LINES:])
+            is_cut = self._size_bytes > self._shown_bytes + len(last)
+            self._show(b"[memplan left out some of the program's output here]\n" * is_cut + last)
+
+    def show_what_is_new(self) -> None:
+        if self._shown_on and self._lines_left and self._shown_bytes < _MOST_BYTES:
+            new = b"".join(_LINE.findall(self._read_from(self._shown_bytes))[: self._lines_left])
+            self._lines_left -= len(re.findall(rb"\r\n|\r|\n", new))
+            self._shown_bytes += len(new)
+            self._show(new)
+
+    def tail(self) -> str:
+        """For a stream that is not shown."""
+        is_hidden = self._shown_on is None
+        return self._read_from(max(0, self._size_bytes - _MOST_BYTES)).decode(errors="replace") if is_hidden else ""
+
+    @property
+    def _size_bytes(self) -> int:
+        return self._path.stat().st_size
+
+    def _read_from(self, offset: int) -> bytes:
+        with self._path.open("rb") as file:
+            file.seek(offset)
+            return file.read(_MOST_BYTES)
+
+    def _show(self, text: bytes) -> None:
+        if self._shown_on is not None and text:
+            with open(self._shown_on, "wb", closefd=False) as stream:
+                stream.write(text)

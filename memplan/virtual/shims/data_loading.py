@@ -1,0 +1,51 @@
+"""The parts of a DataLoader's iterator that torch keeps to itself."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.data import IterableDataset
+from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
+
+from memplan.virtual.state import is_really_meta
+
+
+def batches_in_this_process(loader: Any, usual: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
+    """Workers read far ahead and are slow to start. A stream is split among them, so it keeps them."""
+    if not loader.num_workers or isinstance(loader.dataset, IterableDataset):
+        return usual(loader)
+    settings = {name: vars(loader)[name] for name in ("num_workers", "timeout")}
+    vars(loader).update(dict.fromkeys(settings, 0))
+    try:
+        return _SingleProcessDataLoaderIter(loader)
+    finally:
+        vars(loader).update(settings)
+
+
+@contextmanager
+def as_in_a_worker() -> Iterator[None]:
+    """A worker has no GPU, so its operators need not pass the virtual one, and it has one thread."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        with torch._C._DisableTorchDispatch():
+            yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def pass_over(batches: Any, count: int) -> None:
+    next(islice(batches._sampler_iter, count, count), None)
+
+
+def copier_of(batch: Any) -> Callable[[], Any] | None:
+    """Gives the batch again in new containers. None for one that may come to hold something on the GPU."""
+    leaves, structure = pytree.tree_flatten(batch)
+    is_plain = all(
+        not is_really_meta(x) if isinstance(x, torch.Tensor) else isinstance(x, str | int | float) for x in leaves
+    )
+    return partial(structure.unflatten, leaves) if is_plain else None
