@@ -20,6 +20,8 @@ STEADY_STEPS = 3
 class Pace:
     seconds: float
     """About how long the program may work, once it has started."""
+    grace_seconds: float = 0
+    """More time before it is stopped, for a later run that is hurried sooner than the first."""
     steps: int | None = None
     """If given, it is stopped after so many optimizer steps instead, and nothing is said about the rest."""
     batches: int | None = None

@@ -39,7 +39,8 @@ class ProgramAttempts:
         if run is Run.FIRST:
             allowed_s = self._request.pace.seconds
             left_s = max(allowed_s - first.seconds_followed, _LEAST_SHARE * allowed_s)
-            self._request = replace(self._request, pace=replace(self._request.pace, seconds=left_s))
+            pace = replace(self._request.pace, seconds=left_s, grace_seconds=allowed_s - left_s)
+            self._request = replace(self._request, pace=pace)
         if first.has_failed or not first.other_ranks or run is Run.OTHER_WAY:
             return first
         ranks = sorted({*first.other_ranks[: _MOST_OTHER_RANKS - 1], first.other_ranks[-1]})

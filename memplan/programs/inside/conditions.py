@@ -78,7 +78,7 @@ class Comparison:
 
 class Conditions:
     def __init__(self, *, other_way: bool, on_force: Callable[[], None]) -> None:
-        self.clock = 0
+        self.clock = self._set_up_until = 0
         self.forced_at = 0
         self.forced_line = ""
         self.comparisons: dict[Site, Comparison] = {}
@@ -200,7 +200,14 @@ class Conditions:
         for seen in self.heard_since(since):
             seen.lags = seen.lags is not False
 
-    def give_up_waiting(self, since: int = 0) -> None:
+    def end_set_up(self) -> None:
+        self._set_up_until = self.clock
+
+    def give_up_on_all(self) -> None:
+        """But for those that were last heard while the program was still building its model."""
+        self.give_up_waiting(self._set_up_until)
+
+    def give_up_waiting(self, since: int) -> None:
         for seen in self.heard_since(since):
             seen.lags = True
 

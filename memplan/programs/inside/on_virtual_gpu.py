@@ -49,7 +49,7 @@ class VirtualSession(Session):
         repeats = Repeats(self.pacer.count_forward, is_on=self.request.repeats_calls)
         repeats.install()
         self._follower = follower = Follower(self.pacer, repeats, other_way=self.request.run is Run.OTHER_WAY)
-        self.pacer.on_late = follower.conditions.give_up_waiting
+        self.pacer.on_begun, self.pacer.on_late = follower.conditions.end_set_up, follower.conditions.give_up_on_all
         recorder.on_tracked = lambda *made: (
             None if self.pacer.is_inside or recorder.role is Role.WORKSPACE else follower.saw(*made)
         )

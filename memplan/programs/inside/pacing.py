@@ -43,6 +43,7 @@ class Pacer:
         self.has_replayed = self.is_hurried = self.is_late = self.is_overdue = False
         self.cut_at: dict[str, None] = {}
         """The loops of which turns were left out."""
+        self.on_begun: Callable[[], None] = lambda: None
         self.on_late: Callable[[], None] = lambda: None
         self.optimizers: list[_Optimizer] = []
         self.unread_loaders: dict[int, tuple[ref[Any], str]] = {}
@@ -82,6 +83,7 @@ class Pacer:
     def look_at_the_clock(self, has_begun: bool = True) -> None:
         if self._began is None and has_begun:
             self._began = time.monotonic()
+            self.on_begun()
         share = self.seconds / self.pace.seconds
         if self.pace.steps:
             if not self.backward_passes and self.evaluations > self.pace.steps and share > _HURRY:
@@ -92,7 +94,7 @@ class Pacer:
             self.is_late = True
             self.on_late()
         self.is_overdue = share > _OVERDUE
-        if share > _STOP and self.beats > _FEWEST_BEATS:
+        if self.seconds > _STOP * (self.pace.seconds + self.pace.grace_seconds) and self.beats > _FEWEST_BEATS:
             self._stop()
 
     def count_forward(self) -> None:
