@@ -147,7 +147,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Obstacle.SIZE_FROM_DATA: "The size of the result of {operator} depends on the data, which memplan lacks.",
     Obstacle.BINCOUNT_WITHOUT_LENGTH: "The size of the result of bincount depends on the data. Give it a minlength.",
     Obstacle.BUILT_ON_RANDOM_VALUES: "The model is built with {operator} on random values, which memplan skips.",
-    Obstacle.TRITON_KERNEL: f"It launches the Triton kernel {{name}} {_CANNOT_FOLLOW}",
+    Obstacle.GATED_MODEL: "The Hub keeps {url} behind a gate. memplan needs that small file, and no weights: accept the "
+    "model's terms and run `hf auth login`, or load the model from a folder that holds the file.",
     Obstacle.TENSOR_HANDED_OVER: f"It hands a tensor to {{library}} {_CANNOT_FOLLOW}",
     Obstacle.CUDA_EXTENSION: f"It builds the CUDA extension {{name}} {_CANNOT_FOLLOW}",
     Obstacle.KERNELS_PACKAGE: f"It needs {{name}}, whose kernels memplan cannot follow. {_ON_KERNELS}",
@@ -175,6 +176,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Caution.EAGER_FOR_COMPILED: "This is the eager figure: the compiled one could not be traced ({error}), and is "
     "mostly lower.",
     Caution.EAGER_FOR_TORCHSCRIPT: "TorchScript is sized as eager code, which needs as much or more.",
+    Caution.WEIGHTS_UNTIED: "The checkpoint holds {name} beside the weight that it is tied to. A header cannot tell "
+    "whether they are equal, so both are counted.",
     Caution.QUANTIZATION_IGNORED: "The config's quantization is ignored: weights are counted at the chosen precision.",
     Caution.PRECISION_UNRESOLVED: "{argument} could be anything, so it is sized for fp32.",
     Caution.PRECISIONS_DISAGREE: "Its precision flags disagree, so it is sized for fp32.",
@@ -202,6 +205,10 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.DATA_PARALLEL: "DataParallel over {replicas} GPUs is judged by the first, which is the fullest.",
     Note.BRANCHES_INVENTED: "Branches at {lines:few} were decided by invented values.",
     Note.BOTH_WAYS_TRIED: "Both ways were tried at {where}, and the larger that runs is shown.",
+    Note.WEIGHTS_FROM_CONFIG: "No weights of {model} were at hand, so their shapes come from its config.",
+    Note.PAGED_STATE: "The paged optimizer's state is not counted: the driver moves it to the host when the GPU is full.",
+    Note.INT8_OUTLIERS: "{share:.1%} of the features of each int8 layer are taken to be outliers.",
+    Note.FULL_LENGTH: "Each generation runs to its full length, and its tokens are invented.",
     Note.OPERATORS_UNCHECKED: "Never checked against a GPU, and counted by their results alone: {operators}.",
     Note.METRICS_INVENTED: "The losses and metrics that the program printed or logged are invented.",
     Note.LOADERS_UNREAD: "No batch was read from the loader made at {lines:few}.",

@@ -7,6 +7,7 @@ from pathlib import Path
 from memplan.child.blame import describe_exception
 from memplan.errors import CouldNotTellError
 from memplan.findings import Finding, Obstacle
+from memplan.virtual.weights.hub import gated_repository
 
 _REAL_GPU_MODULES = ("/torch/cuda/", "/torch/accelerator/", "/torch/backends/cud", "/triton/", "/bitsandbytes/")
 _SIGNS = re.compile(
@@ -23,6 +24,8 @@ def obstacle_behind(error: BaseException) -> Finding | None:
     """None if the error is the job's own."""
     if isinstance(error, CouldNotTellError):
         return error.findings[0]
+    if url := gated_repository(error):
+        return Obstacle.GATED_MODEL(url=url)
     if isinstance(error, ModuleNotFoundError) and str(error.name).partition(".")[0] in _CUDA_PACKAGES:
         return Obstacle.KERNELS_PACKAGE(name=error.name)
     return Obstacle.BEYOND_VIRTUAL_GPU(error=describe_exception(error)) if _is_our_shortcoming(error) else None

@@ -15,6 +15,7 @@ from memplan.virtual.distributed import run_collective, run_on_shards
 from memplan.virtual.gpu import index_of, process
 from memplan.virtual.kernel import RULES, Action, CallPlan, Fresh, Given, Kernel
 from memplan.virtual.operators import Operator, describe, settings
+from memplan.virtual.python_kernels import python_kernel
 from memplan.virtual.recorder import allocation_of, is_virtual
 from memplan.virtual.state import META, found, give_up, is_really_meta, map_leaves, tensors_in, thread
 
@@ -63,11 +64,19 @@ class VirtualDispatch(TorchDispatchMode):
         if operator.is_composite or func in CUDA_COMPOSITES:
             with self:
                 return run_composite(func, *args, **kwargs)
+        if operator.is_custom and (kernel := _kernel_to_follow(func, args, kwargs)):
+            with self:
+                return kernel(*args, **kwargs)
         thread.in_kernel = True
         try:
             return func(*args, **kwargs) if operator.is_view else _route(operator, args, kwargs)
         finally:
             thread.in_kernel = False
+
+
+def _kernel_to_follow(overload: Any, args: Any, kwargs: Any) -> Any:
+    is_on_gpu = any(map(is_virtual, tensors_in([*args, *kwargs.values()])))
+    return python_kernel(overload) if is_on_gpu and overload not in RULES and not thread.in_kernel else None
 
 
 @cache
@@ -139,7 +148,7 @@ def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch
     overload = operator.overload
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
         give_up(Obstacle.SPARSE_TENSOR(operator=operator.name))
-    if overload.namespace not in ("aten", "prims", "fsdp", "_c10d_functional") and overload not in RULES:
+    if operator.is_custom and overload not in RULES:
         found(Doubt.CUSTOM_OPERATOR(operator=operator.name))
     if not operator.is_checked and overload not in RULES:
         process.gpu.unchecked_operators.add(overload._opname)

@@ -41,11 +41,11 @@ class VirtualGpu:
 
     @contextmanager
     def weightless(self) -> Iterator[None]:
-        self.is_building = lambda: True
+        before, self.is_building = self.is_building, lambda: True
         try:
             yield
         finally:
-            self.is_building = lambda: False
+            self.is_building = before
 
     def card(self, *, matters: bool = True) -> Card:
         """The card, for a program that asks about it. What it does next may hold for this card alone."""

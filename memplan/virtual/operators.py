@@ -12,6 +12,7 @@ from memplan.virtual.state import tensors_in
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
+_TORCHS_OWN = ("aten", "prims", "fsdp", "c10d", "_c10d_functional", "profiler")
 # These return views without saying so in their schemas.
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
 
@@ -21,6 +22,7 @@ class Operator:
         schema = overload._schema
         self.overload = overload
         self.name = str(overload)
+        self.is_custom = overload.namespace not in _TORCHS_OWN
         self.is_view = overload.is_view or overload.overloadpacket in _UNDECLARED_VIEWS
         # Autograd normally splits these up, but inference mode skips autograd.
         self.is_composite = _has_kernel(overload, _COMPOSITE) and not _has_kernel(overload, torch._C.DispatchKey.Meta)

@@ -61,6 +61,13 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
+def wrap_static(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """For a static method, or a class method that does not mind which class it is called on."""
+    wrap(owner, name, wrapper)
+    if name in vars(owner):
+        setattr(owner, name, staticmethod(vars(owner)[name]))
+
+
 def patch(owner: str, names: str, wrapper: Callable[..., Any]) -> None:
     """`wrap` each of the names in `module` or `module:Class`, once that is imported."""
     module_name, _, class_name = owner.partition(":")

@@ -24,12 +24,21 @@ from memplan.virtual.crashes import is_refusal, obstacle_behind, traceback_witho
 from memplan.virtual.dispatch import VirtualDispatch
 from memplan.virtual.excerpt import fullest_device, trace_parts
 from memplan.virtual.gpu import VirtualGpu, process
-from memplan.virtual.libraries import torchvision, triton
+from memplan.virtual.libraries import (
+    bitsandbytes,
+    diffusers,
+    safetensors,
+    timm,
+    torchvision,
+    transformers_loading,
+    triton,
+)
 from memplan.virtual.origins import OriginTracker
 from memplan.virtual.patching import missing_targets, wrap
 from memplan.virtual.shims import autocast, cuda_api, disguise, foreign_kernels, modules, serialization
 from memplan.virtual.state import findings, found
 from memplan.virtual.steady_state import SteadyStep
+from memplan.virtual.weights import hub
 
 
 class Recording:
@@ -86,8 +95,10 @@ class Recording:
 @cache
 def _patch() -> None:
     of_torch = disguise, cuda_api, autocast, registry, serialization, graphs, invention, modules, foreign_kernels
-    for part in (*of_torch, torchvision, triton, guards):
+    for part in (*of_torch, torchvision, triton, bitsandbytes, hub, transformers_loading, guards):
         part.install()
+    for library in (safetensors, diffusers, timm):
+        library.skip_weights()
     wrap(threading.Thread, "start", _start_on_gpu)
 
 

@@ -58,6 +58,10 @@ def _stop_uploads(library: ModuleType) -> None:
         import_module(f"memplan.virtual.libraries.{library.__name__}").install()
 
 
+def _skip_weights(library: ModuleType) -> None:
+    import_module("memplan.virtual.weights.hub").install()
+
+
 if os.path.isdir(_FOLDER):
     try:
         _when_imported = _load("memplan.virtual.patching").when_imported
@@ -74,5 +78,6 @@ if os.path.isdir(_FOLDER):
         _when_imported("torch", _start)
     if os.environ.get("MEMPLAN_REWRITE") and sys.version_info >= (3, 11):
         __import__("memplan.programs.inside.rewriting", fromlist=["install"]).install()
+        _when_imported("huggingface_hub", _skip_weights)
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 _run_the_one_that_this_hides()

@@ -67,6 +67,11 @@ def invented_copy(operator: OpOverload, invented: torch.Tensor, options: Any) ->
     return copy
 
 
+def hollow(shape: Any, dtype: torch.dtype) -> torch.Tensor:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return _mark_hollow(_unwritten(torch.empty(shape, dtype=dtype, device=META)))
+
+
 def _makes_weights(overload: OpOverload, args: Any, kwargs: Any) -> bool:
     packet = overload.overloadpacket
     if packet not in _RANDOM_SOURCES and packet not in _CONSTANT_SOURCES:

@@ -48,8 +48,12 @@ def follow_marks(operator: OpOverload, args: Any, result: Any, written: list[Ten
     if operator in _COUNTS_OF_MARKS and (allocation := allocation_of(result)):
         allocation.most_marks = _COUNTS_OF_MARKS[operator](*args)
     else:
-        for allocation in filter(None, map(allocation_of, written)):
-            allocation.most_marks = ANY_NUMBER
+        forget_marks(written)
+
+
+def forget_marks(written: list[Tensor]) -> None:
+    for allocation in filter(None, map(allocation_of, written)):
+        allocation.most_marks = ANY_NUMBER
 
 
 def _marks(tensor: Tensor) -> int:

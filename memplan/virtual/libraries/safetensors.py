@@ -1,9 +1,20 @@
-"""safetensors opens its files in native code, past any guard on Python's own."""
+"""safetensors opens its files in native code, past any guard on Python's own, and would read every weight."""
 
 from collections.abc import Callable
 from typing import Any
 
 from memplan.virtual.patching import patch
+from memplan.virtual.weights.checkpoint import Checkpoint
+
+
+def skip_weights() -> None:
+    for module in ("safetensors", "safetensors.torch"):
+        patch(module, "safe_open", _open)
+
+
+def _open(original: Callable[..., Any], filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+    checkpoint = Checkpoint.open(filename, device) if framework in ("pt", "torch", "pytorch") else None
+    return checkpoint or original(filename, framework, device, **options)
 
 
 def redirect_files(for_reading: Callable[[Any], Any], saving: Callable[[Callable[[Any], None], Any], None]) -> None:

@@ -1,6 +1,7 @@
-"""torchvision's suppression of boxes, and stand-ins for its data sets where their files are missing."""
+"""torchvision's pretrained models, its suppression of boxes, and stand-ins for its data sets where their files are missing."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,24 @@ _DATA_SETS = {
 
 def install() -> None:
     patch("torchvision.ops.boxes", "_batched_nms_vanilla", _suppress_by_class)
+    patch("torchvision.models._api:WeightsEnum", "get_state_dict", _pretrained_weights)
+    wrap(torch.nn.Module, "load_state_dict", _load_weights)
+
+
+class _NoWeights(dict[str, Any]):
+    """A model is built whole before pretrained weights are copied into it, so it needs none."""
+
+
+def _pretrained_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A program that asks for them itself may pick among them, and gets the real ones."""
+    is_for_a_builder = sys._getframe(2).f_globals["__name__"].startswith("torchvision.")
+    return _NoWeights() if is_for_a_builder else original(*args, **kwargs)
+
+
+def _load_weights(original: Callable[..., Any], module: Any, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(state_dict, _NoWeights):
+        return torch.nn.modules.module._IncompatibleKeys([], [])
+    return original(module, state_dict, *args, **kwargs)
 
 
 def _suppress_by_class(original: Callable[..., Any], boxes: torch.Tensor, scores: torch.Tensor, *rest: Any) -> Any:

@@ -1,16 +1,127 @@
-"""A Triton kernel reaches the GPU without passing torch's dispatcher."""
+"""A Triton kernel allocates nothing, as its buffers are made in Python beforehand. All it does here is change values."""
 
-from typing import Any, NoReturn
+import ast
+import inspect
+import textwrap
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
 
-from memplan.findings import Obstacle
+import torch
+
+from memplan.virtual.contents import selections, values
 from memplan.virtual.patching import patch
-from memplan.virtual.state import give_up
-from memplan.virtual.user_code import here
+from memplan.virtual.state import tensors_in, thread
+
+_CACHE_FLUSH_BYTES = 256 * 2**20
+_LANGUAGE = ("tl", "triton")
 
 
 def install() -> None:
-    patch("triton.runtime.jit:KernelInterface", "__getitem__", _launch)
+    patch("triton.runtime.jit:JITFunction", "run", _launch)
+    patch("triton.runtime.driver", "_create_driver", lambda original: _Driver())
+    patch("triton.testing", "do_bench do_bench_cudagraph", _time)
+    patch("triton.runtime.autotuner:Autotuner", "prune_configs", lambda prune, *args: list(prune(*args))[:2])
+    # A choice from made-up timings must not reach the cache of a real run.
+    patch("triton.runtime.autotuner:Autotuner", "check_disk_cache", lambda _, tuner, key, configs, tune: tune())
 
 
-def _launch(original: Any, kernel: Any, grid: Any) -> NoReturn:
-    give_up(Obstacle.TRITON_KERNEL(here(), name=getattr(kernel, "__name__", None) or kernel.base_fn.__name__))
+class _Driver:
+    utils = SimpleNamespace(
+        get_device_properties=lambda index: {
+            "max_shared_mem": 232_448,
+            "max_num_regs": 65_536,
+            "multiprocessor_count": torch.cuda.get_device_properties(index).multi_processor_count,
+            "warpSize": 32,
+        }
+    )
+
+    def get_current_target(self) -> Any:
+        from triton.backends.compiler import GPUTarget
+
+        major, minor = torch.cuda.get_device_capability()
+        return GPUTarget("cuda", 10 * major + minor, 32)
+
+    def get_active_torch_device(self) -> torch.device:
+        return torch.device("cuda", self.get_current_device())
+
+    def get_current_device(self) -> int:
+        return torch.cuda.current_device()
+
+    def get_current_stream(self, device: Any = None) -> int:
+        return torch.cuda.current_stream().cuda_stream
+
+    def get_device_interface(self) -> Any:
+        return torch.cuda
+
+    def get_benchmarker(self) -> Callable[..., Any]:
+        from triton.testing import do_bench
+
+        return do_bench
+
+
+class _CompiledKernel:
+    """What a program may ask of one before it chooses a grid."""
+
+    n_regs, n_spills, metadata = 32, 0, SimpleNamespace(shared=1024, num_warps=4)
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+
+    def __getitem__(self, grid: Any) -> Any:
+        return self._kernel[grid]
+
+    def _init_handles(self) -> None:
+        return None
+
+
+def _launch(original: Any, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _CompiledKernel:
+    if thread.is_compiling:
+        raise TypeError("a graph would not know that a Triton kernel reads its arguments")
+    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    # A descriptor of a tensor holds it as `base`.
+    written = tensors_in(getattr(given[name], "base", given[name]) for name in _written_by(kernel.fn) if name in given)
+    values.forget(written)
+    selections.forget_marks(written)
+    return _CompiledKernel(kernel)
+
+
+def _time(original: Any, run: Callable[[], Any], *args: Any, quantiles: Any = None, **kwargs: Any) -> Any:
+    """A benchmark holds a buffer with which it flushes the GPU's cache."""
+    run()
+    flush = torch.empty(_CACHE_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    run()
+    del flush
+    return [1.0] * len(quantiles) if quantiles and len(quantiles) > 1 else 1.0
+
+
+@cache
+def _written_by(function: Callable[..., Any]) -> frozenset[str]:
+    """The names that can lead to a store, or to a function that is not Triton's. Labels and masks keep their values."""
+    nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))))
+    written: set[str] = set()
+    for call in (node for node in nodes if isinstance(node, ast.Call)):
+        name = ast.unparse(call.func)
+        if name.partition(".")[0] not in _LANGUAGE:
+            written |= _pointers_in(call)
+        elif "store" in name or "atomic" in name or "asm" in name:
+            written.update(*map(_pointers_in, call.args[:1] if call.args and "asm" not in name else [call]))
+    flows = [
+        (_pointers_in(target), _pointers_in(node.value))
+        for node in nodes
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value
+        for target in (node.targets if isinstance(node, ast.Assign) else [node.target])
+    ]
+    while more := {name for targets, sources in flows if targets & written for name in sources} - written:
+        written |= more
+    return frozenset(written)
+
+
+def _pointers_in(node: ast.AST) -> set[str]:
+    """What is loaded through a pointer is no longer that pointer."""
+    if isinstance(node, ast.Name):
+        return {node.id}
+    if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(".load"):
+        return set()
+    return set().union(*map(_pointers_in, ast.iter_child_nodes(node)))

@@ -158,7 +158,9 @@ def install() -> None:
         Generator=Generator, set_default_tensor_type=partial(_set_default_tensor_type, torch.set_default_tensor_type)
     )
     vars(torch._C).update(
-        _cuda_clearCublasWorkspaces=_nothing, _get_accelerator=lambda check=False: torch.device("cuda")
+        _cuda_getCurrentRawStream=_zero,
+        _cuda_clearCublasWorkspaces=_nothing,
+        _get_accelerator=lambda check=False: torch.device("cuda"),
     )
     for other in (torch.mps, torch.xpu):  # a script that prefers one of these would really train there
         vars(other).update(is_available=_no, device_count=_zero)

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from memplan.findings import Doubt, Obstacle
+from memplan.virtual.contents import values
 from memplan.virtual.patching import patch, when_imported, wrap
 from memplan.virtual.recorder import is_virtual
 from memplan.virtual.state import found, give_up
 from memplan.virtual.user_code import here, is_user_file
 
 # They take the address of a tensor and launch kernels of their own.
-_LAUNCHERS = ("bitsandbytes", "cupy", "numba", "pycuda", "triton", "warp", "taichi")
+_LAUNCHERS = ("cupy", "numba", "pycuda", "warp", "taichi")
 # They hold GPU memory outside torch's allocator.
 _OTHER_ALLOCATORS = ("cupy", "jax", "nvidia.dali", "onnxruntime", "pycuda", "tensorrt", "faiss", "cudf", "vllm")
 
@@ -29,6 +30,8 @@ def install() -> None:
 def _address(original: Callable[..., int], tensor: torch.Tensor) -> int:
     caller = sys._getframe(2).f_globals
     package = str(caller.get("__name__")).partition(".")[0]
+    if package == "bitsandbytes":  # whose native library could write to it
+        values.forget([tensor])
     if is_virtual(tensor) and package in _LAUNCHERS:
         give_up(Obstacle.TENSOR_HANDED_OVER(here(), library=package))
     if is_virtual(tensor) and "ctypes" in caller and is_user_file(str(caller.get("__file__"))):

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from memplan.virtual.contents import values
+from memplan.virtual.patching import wrap
 from memplan.virtual.recorder import is_virtual
+from memplan.virtual.weights import hub
 
 _default_restore_location = torch.serialization.default_restore_location
 _Restore = Callable[[torch.UntypedStorage, str], torch.UntypedStorage]
@@ -21,8 +23,15 @@ def install() -> None:
     Tensor.__reduce_ex__ = lambda self, proto: _reduce(self) if is_virtual(self) else reduce(self, proto)  # type: ignore[method-assign]
     torch.serialization.default_restore_location = _restore_location
     torch.serialization._load = partial(_load, torch.serialization._load)
+    wrap(torch, "load", _after_all)
     torch.serialization.add_safe_globals([rebuild])
     torch.UntypedStorage.cuda = lambda self, device=None, *args, **kwargs: _on_gpu(self, device)  # type: ignore[method-assign]
+
+
+def _after_all(load: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
+    """A checkpoint with no header is downloaded once the program itself opens it."""
+    download = hub.postponed.get(str(hub.stand_in_for(f)))
+    return load(download() if download else f, *args, **kwargs)
 
 
 def _reduce(tensor: Tensor) -> tuple[Any, ...]:
