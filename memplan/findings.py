@@ -141,6 +141,7 @@ class Note(Kind):
     PAGED_STATE = auto()
     INT8_OUTLIERS = auto()
     FULL_LENGTH = auto()
+    AID_MISSING = auto()
     # A program
     METRICS_INVENTED = auto()
     LOADERS_UNREAD = auto()

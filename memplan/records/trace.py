@@ -126,6 +126,14 @@ class Growth(NamedTuple):
     """What the turns that were left out would add."""
 
 
+class Leap(NamedTuple):
+    """Steps of a generation that were not run, since they differ from those around them in nothing but length."""
+
+    marks: tuple[int, ...]
+    """Five empty allocations. They bound the step before, the leap itself, and the two steps after."""
+    steps: int
+
+
 @dataclass(frozen=True)
 class Reach:
     """How much of a user's program ran."""
@@ -169,6 +177,7 @@ class Trace:
     reach: Reach | None = None
     guessed_from: int | None = None
     """The first allocation after the job was sent down a branch that it may never take."""
+    leaps: tuple[Leap, ...] = ()
 
     def highest_tensor_bytes(self) -> int:
         """A rough peak that needs no card."""

@@ -8,6 +8,7 @@ from memplan.allocator import AddressSpace, AllocatorSettings, DriverAddresses, 
 from memplan.kernels import ConvolutionWorkspace, Workspace
 from memplan.records.trace import Role, Trace
 from memplan.replay.history import Moment, history_of
+from memplan.replay.leaps import with_leaps_filled
 from memplan.replay.player import Player
 
 SURVIVAL_STEPS = 30
@@ -38,6 +39,7 @@ class Replay:
     """One trace, with its workspaces sized for one architecture."""
 
     def __init__(self, trace: Trace, architecture: Architecture, settings: AllocatorSettings) -> None:
+        trace = with_leaps_filled(trace)
         self.trace, self._architecture, self._settings = trace, architecture, settings
         block_sizes = {size: block_size(_bytes_of(size, architecture)) for size in set(trace.sizes)}
         self._sizes = [block_sizes[size] for size in trace.sizes]

@@ -13,6 +13,7 @@ def have_same_shape(first: Trace, second: Trace) -> bool:
         and first.steady_step == second.steady_step
         and first.ending == second.ending
         and len(first.growths) == len(second.growths)
+        and len(first.leaps) == len(second.leaps)
         and len(first.size_limits) == len(second.size_limits)
         and list(map(type, first.sizes)) == list(map(type, second.sizes))
     )
@@ -42,6 +43,7 @@ def extrapolate(first: Trace, second: Trace, batch_size: int) -> Trace:
         batch_size=batch_size,
         sizes=[scaled[pair] for pair in pairs],
         size_limits=list(map(along, first.size_limits, second.size_limits)),
+        leaps=tuple(map(along, first.leaps, second.leaps)),
         growths=tuple(map(growth_along, first.growths, second.growths)),
     )
 

@@ -17,6 +17,7 @@ from memplan.virtual.kernel import RULES, Action, CallPlan, Fresh, Given, Kernel
 from memplan.virtual.operators import Operator, describe, settings
 from memplan.virtual.python_kernels import python_kernel
 from memplan.virtual.recorder import allocation_of, is_virtual
+from memplan.virtual.sparse import MAKERS, run_sparse
 from memplan.virtual.state import META, found, give_up, is_really_meta, map_leaves, tensors_in, thread
 
 aten = torch.ops.aten
@@ -64,6 +65,9 @@ class VirtualDispatch(TorchDispatchMode):
         if operator.is_composite or func in CUDA_COMPOSITES:
             with self:
                 return run_composite(func, *args, **kwargs)
+        if _is_sparse_on_gpu(func, args, kwargs):
+            with self:
+                return run_sparse(func, args, kwargs)
         if operator.is_custom and (kernel := _kernel_to_follow(func, args, kwargs)):
             with self:
                 return kernel(*args, **kwargs)
@@ -72,6 +76,14 @@ class VirtualDispatch(TorchDispatchMode):
             return func(*args, **kwargs) if operator.is_view else _route(operator, args, kwargs)
         finally:
             thread.in_kernel = False
+
+
+def _is_sparse_on_gpu(overload: Any, args: Any, kwargs: Any) -> bool:
+    if overload not in MAKERS and not any(isinstance(a, torch.Tensor) and a.layout is not torch.strided for a in args):
+        return False
+    device = kwargs.get("device")
+    is_upload = overload is aten._to_copy.default and device is not None and device.type != "cpu"
+    return not thread.in_kernel and (is_upload or any(map(is_virtual, tensors_in(args))))
 
 
 def _kernel_to_follow(overload: Any, args: Any, kwargs: Any) -> Any:

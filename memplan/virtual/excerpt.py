@@ -50,6 +50,11 @@ def trace_parts(recorder: Recorder, steady_step: SteadyStep) -> dict[str, Any]:
             n: recorder.placements[source] for n, source in enumerate(sources) if source in recorder.placements
         },
         "cache_flushes": frozenset(n for n, source in enumerate(sources) if source in recorder.cache_flushes),
+        "leaps": tuple(
+            leap._replace(marks=tuple(renumbered[mark][0] for mark in leap.marks))
+            for leap in recorder.leaps
+            if all(mark in renumbered for mark in leap.marks)
+        ),
         "guessed_from": next((n for n, source in enumerate(sources) if source >= recorder.guessed_from), None),
     }
 

@@ -13,6 +13,7 @@ aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _TORCHS_OWN = ("aten", "prims", "fsdp", "c10d", "_c10d_functional", "profiler")
+_FILLS = ("empty", "zero", "ones", "full", "fill", "arange", "scalar_tensor")
 # These return views without saying so in their schemas.
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
 
@@ -33,7 +34,8 @@ class Operator:
             if argument.alias_info and argument.alias_info.is_write
         ]
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
-        is_known_to_need_no_scratch = torch.Tag.pointwise in overload.tags or overload.namespace != "aten"
+        only_fills = overload._opname.removeprefix("new_").removesuffix("_like").startswith(_FILLS)
+        is_known_to_need_no_scratch = torch.Tag.pointwise in overload.tags or only_fills or overload.namespace != "aten"
         self.is_checked = is_known_to_need_no_scratch or overload._opname.rstrip("_") in checked_operators()
         self.writes = bool(self._written)
         self.has_out = any(argument.is_out for argument in schema.arguments)

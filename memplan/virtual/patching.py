@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Sequence
 from functools import wraps
 from importlib.machinery import ModuleSpec, PathFinder
+from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
 _required: set[str] = set()
 _missing: list[str] = []
+_lost_aids: list[str] = []
 
 
 def when_imported(name: str, patch: Callable[[Any], None], is_required: bool = True) -> None:
@@ -80,6 +82,24 @@ def patch(owner: str, names: str, wrapper: Callable[..., Any]) -> None:
         return None
 
     when_imported(module_name, wrap_all)
+
+
+def aid(module_name: str, targets: str, install: Callable[[Any], None]) -> None:
+    """For patches that guard nothing, and work only together. A release that lacks one target runs without them all."""
+
+    def install_if_whole(module: Any) -> None:
+        try:
+            attrgetter(*targets.split())(module)
+        except AttributeError as error:
+            _lost_aids.append(f"{module_name}.{error.name}")
+        else:
+            install(module)
+
+    when_imported(module_name, install_if_whole, is_required=False)
+
+
+def lost_aids() -> list[str]:
+    return _lost_aids
 
 
 def missing_targets() -> list[str]:

@@ -7,11 +7,12 @@ import torch
 
 from memplan.allocator.pool import Placement
 from memplan.kernels import Workspace
-from memplan.records.trace import Origin, Role
+from memplan.records.trace import Leap, Origin, Role
 from memplan.virtual.event_log import EventLog
-from memplan.virtual.state import is_really_meta, tensors_in, thread
+from memplan.virtual.state import is_really_meta, sparse_parts, tensors_in, thread
 
 ANY_NUMBER = 2**62
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Allocation:
@@ -39,11 +40,20 @@ class Allocation:
 
 def allocation_of(tensor: torch.Tensor) -> Allocation | None:
     """The memory behind a virtual tensor, and None for any other tensor."""
-    if not is_really_meta(tensor) or tensor.layout is not torch.strided:
+    if not is_really_meta(tensor):
         return None
-    if (shard := getattr(tensor, "_local_tensor", None)) is not None:  # a DTensor
-        return allocation_of(shard)
+    if tensor.layout is not torch.strided:
+        return None if tensor.is_nested else allocation_of(sparse_parts(tensor)[-1])
+    if type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__"):  # a DTensor, or a quantised weight
+        return next(filter(None, map(allocation_of, _inner_tensors(tensor))), None)
     return getattr(tensor.untyped_storage(), "allocation", None)
+
+
+def _inner_tensors(wrapper: Any) -> list[torch.Tensor]:
+    try:
+        return tensors_in(getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
+    except AttributeError:  # it is still being built
+        return []
 
 
 def is_virtual(tensor: torch.Tensor) -> bool:
@@ -73,6 +83,7 @@ class Recorder:
         """Where new allocations go, unless that is the default stream."""
         self.placements: dict[int, Placement] = {}
         self.cache_flushes: set[int] = set()
+        self.leaps: list[Leap] = []
         self.describe: Callable[[str, torch.Tensor | None], Origin] | None = None
         self.on_tracked: Callable[[int, str], None] | None = None
         self.origins: list[Origin] = []
@@ -118,6 +129,11 @@ class Recorder:
 
     def briefly(self, size_bytes: int, operator: str) -> None:
         self.free(self.allocate(size_bytes, Role.WORKSPACE, operator))
+
+    def mark(self) -> int:
+        """An empty allocation, by which a moment can be found in a trace."""
+        self.free(number := self.allocate(0, Role.WORKSPACE, "mark"))
+        return number
 
     def empty_cache(self) -> None:
         self.cache_flushes.add(self.allocate(0, Role.WORKSPACE, "empty_cache"))

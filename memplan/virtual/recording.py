@@ -17,7 +17,7 @@ from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Trace
 from memplan.virtual import guards, rules  # noqa: F401 (rules register on import)
 from memplan.virtual.compile import graphs
-from memplan.virtual.composites import registry
+from memplan.virtual.composites import flex, higher_order, registry
 from memplan.virtual.contents import invention
 from memplan.virtual.contents.invention import Inventor
 from memplan.virtual.crashes import is_refusal, obstacle_behind, traceback_without_memplan
@@ -27,15 +27,17 @@ from memplan.virtual.gpu import VirtualGpu, process
 from memplan.virtual.libraries import (
     bitsandbytes,
     diffusers,
+    flash_attn,
     safetensors,
     timm,
     torchvision,
+    transformers_generation,
     transformers_loading,
     triton,
 )
 from memplan.virtual.origins import OriginTracker
-from memplan.virtual.patching import missing_targets, wrap
-from memplan.virtual.shims import autocast, cuda_api, disguise, foreign_kernels, modules, serialization
+from memplan.virtual.patching import lost_aids, missing_targets, wrap
+from memplan.virtual.shims import autocast, cuda_api, disguise, foreign_kernels, modules, serialization, torchscript
 from memplan.virtual.state import findings, found
 from memplan.virtual.steady_state import SteadyStep
 from memplan.virtual.weights import hub
@@ -66,6 +68,8 @@ class Recording:
             found(Note.OPERATORS_UNCHECKED(operators=tuple(sorted(gpu.unchecked_operators))))
         if len(recorder.used_devices) > 1:
             found(Note.FULLEST_DEVICE(device=fullest_device(recorder), devices=len(recorder.used_devices)))
+        for target in lost_aids():
+            found(Note.AID_MISSING(target=target))
         trace = Trace(
             batch_size=batch_size,
             size_limits=list(dict.fromkeys(gpu.size_limits)) if recorder.log.was_quiet else gpu.size_limits,
@@ -95,7 +99,8 @@ class Recording:
 @cache
 def _patch() -> None:
     of_torch = disguise, cuda_api, autocast, registry, serialization, graphs, invention, modules, foreign_kernels
-    for part in (*of_torch, torchvision, triton, bitsandbytes, hub, transformers_loading, guards):
+    of_libraries = torchvision, triton, bitsandbytes, flash_attn, hub, transformers_loading, transformers_generation
+    for part in (*of_torch, flex, higher_order, *of_libraries, guards, torchscript):
         part.install()
     for library in (safetensors, diffusers, timm):
         library.skip_weights()

@@ -26,6 +26,10 @@ class _ThreadState(threading.local):
     """The GPU that a tensor is being moved to."""
     in_composite = False
     """One of torch's composite operators is running, which would update its temporaries in place on a real GPU."""
+    in_compiled = False
+    """The program gave the running function to torch.compile, whether or not it could be traced."""
+    is_generating = False
+    """Each step is unlike the last, so none of its calls is worth remembering."""
     is_compiling = False
     """AOTAutograd is tracing, and its meta tensors stand for virtual ones."""
 
@@ -76,3 +80,14 @@ def map_leaves(kind: Any, function: Any, value: Any) -> Any:
     if isinstance(value, dict):
         return {key: map_leaves(kind, function, item) for key, item in value.items()}
     return value
+
+
+def sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Its indices, and last its values."""
+    with torch._C._DisableTorchDispatch():
+        tensor = tensor.detach()
+        if tensor.is_sparse:
+            return [tensor._indices(), tensor._values()]
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]

@@ -51,9 +51,10 @@ class World:
             wrap(owner, "start_processes", self._call_the_rank)
         if not dist.is_available():
             return
-        for owner in (dist, dist.distributed_c10d):
+        for owner in (dist, dist.distributed_c10d, dist.device_mesh):
             wrap(owner, "init_process_group", self._join)
             wrap(owner, "new_group", self._new_group)
+        for owner in (dist, dist.distributed_c10d):
             wrap(owner, "broadcast_object_list", self._broadcast)
             for name in ("barrier", "monitored_barrier"):
                 wrap(owner, name, lambda *args, **kwargs: None)

@@ -62,6 +62,7 @@ class _Compiled:
         self._uses_cuda_graphs = mode in ("reduce-overhead", "max-autotune")
         self._graphs: dict[Any, Callable[..., Any] | None] = {}
 
+    @flag("in_compiled")
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         state = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
         leaves, structure = pytree.tree_flatten((state, args, kwargs))

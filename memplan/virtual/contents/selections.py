@@ -88,6 +88,14 @@ def _selected(mask: Tensor) -> int:
     return _at_most(_marks(mask))
 
 
+def distinct_columns(indices: Tensor, most: int) -> int:
+    with values.unobserved():
+        known = values.contents(indices)
+        if known is not None:
+            return len(known[0].unique() if len(known) == 1 else known.unique(dim=1)[0])
+    return _at_most(min(indices.shape[1], most))
+
+
 def _at_most(count: int) -> int:
     found(Caution.SELECTION())
     return min(count, 1) if process.gpu.selects_least else count

@@ -4,7 +4,8 @@ Masks, position ids and a gradient scaler's flags steer the program, so they mus
 a recipe, which is only run, on the CPU, if the program asks for the values.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch._ops import OpOverload
 
 from memplan.virtual.contents.host import is_hollow
 from memplan.virtual.recorder import allocation_of
-from memplan.virtual.state import is_really_meta, map_leaves, tensors_in
+from memplan.virtual.state import flag, is_really_meta, map_leaves, tensors_in
 
 LARGEST_KNOWN_BYTES = 256 * 2**20
 _LARGEST_COPIED_BYTES = 16 * 2**20
@@ -69,6 +70,13 @@ def contents(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor
     recipe = _recipe(tensor)
     return _view(tensor, recipe).tensor() if recipe else None
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For memplan's own work on tensors, outside any kernel. It is not recorded, and sees meta tensors as they are."""
+    with torch._C._DisableTorchDispatch(), flag("in_kernel"):
+        yield
 
 
 def is_all(flags: torch.Tensor, value: bool) -> bool:
@@ -143,7 +151,8 @@ def _set_recipe(tensor: torch.Tensor, recipe: Recipe) -> None:
     if allocation is None:
         return
     # A long chain is cut by computing it now, if that is cheap, so that it cannot overflow the stack later.
-    if size_bytes > (LARGEST_KNOWN_BYTES if recipe.depth < _DEEPEST_RECIPE else 2**16):
+    cheap_bytes = 2**16 if tensor.is_floating_point() else _LARGEST_COPIED_BYTES
+    if size_bytes > (LARGEST_KNOWN_BYTES if recipe.depth < _DEEPEST_RECIPE else cheap_bytes):
         allocation.recipe = None
         return
     if recipe.depth >= _DEEPEST_RECIPE:

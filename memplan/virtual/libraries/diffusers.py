@@ -7,7 +7,7 @@ from typing import Any
 
 from memplan.findings import Note
 from memplan.virtual.gpu import process
-from memplan.virtual.patching import patch, when_imported, wrap
+from memplan.virtual.patching import aid, wrap
 from memplan.virtual.skipping import skip_saves
 from memplan.virtual.state import found
 from memplan.virtual.weights import checkpoint, hub
@@ -22,9 +22,13 @@ def install() -> None:
 
 
 def skip_weights() -> None:
-    patch(_MODELS, "_get_model_file", _find_file)
-    patch(_MODELS, "_get_checkpoint_shard_files", _find_shards)
-    when_imported(_MODELS, lambda module: wrap(module.ModelMixin, "_load_pretrained_model", _load))
+    aid(_MODELS, "_get_model_file _get_checkpoint_shard_files ModelMixin._load_pretrained_model", _skip_weights)
+
+
+def _skip_weights(module: Any) -> None:
+    wrap(module, "_get_model_file", _find_file)
+    wrap(module, "_get_checkpoint_shard_files", _find_shards)
+    wrap(module.ModelMixin, "_load_pretrained_model", _load)
 
 
 def _find_file(original: Callable[..., str], name: Any, **options: Any) -> str:

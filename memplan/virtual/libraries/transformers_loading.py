@@ -10,29 +10,28 @@ from torch import Tensor
 
 from memplan.findings import Caution, Note
 from memplan.virtual.gpu import process
-from memplan.virtual.patching import patch, when_imported, wrap_static
+from memplan.virtual.patching import aid, patch, wrap, wrap_static
 from memplan.virtual.state import META, found
 from memplan.virtual.weights import checkpoint, hub
 from memplan.virtual.weights.checkpoint import Checkpoint
 
 _latest_files: list[str] = []
+_quantizers: list[Any] = [None]
 
 
 def install() -> None:
-    patch("transformers.modeling_utils", "_get_resolved_checkpoint_files", _find_files)
-    patch("transformers.modeling_utils", "get_hf_quantizer", _remember_quantizer)
-    patch("transformers.modeling_utils:PreTrainedModel", "tie_weights", _tie)
+    methods = "PreTrainedModel._load_pretrained_model PreTrainedModel._finalize_model_loading"
+    aid("transformers.modeling_utils", f"_get_resolved_checkpoint_files get_hf_quantizer {methods}", _skip_weights)
     # It would ask the Hub to convert a checkpoint, and to open a pull request with the result.
     patch("transformers.modeling_utils", "auto_conversion", lambda *args, **kwargs: (None, "main", False))
-    when_imported(
-        "transformers.modeling_utils", lambda m: wrap_static(m.PreTrainedModel, "_load_pretrained_model", _load)
-    )
-    when_imported(
-        "transformers.modeling_utils", lambda m: wrap_static(m.PreTrainedModel, "_finalize_model_loading", _finish)
-    )
 
 
-_quantizers: list[Any] = [None]
+def _skip_weights(module: Any) -> None:
+    wrap(module, "_get_resolved_checkpoint_files", _find_files)
+    wrap(module, "get_hf_quantizer", _remember_quantizer)
+    wrap(module.PreTrainedModel, "tie_weights", _tie)
+    wrap_static(module.PreTrainedModel, "_load_pretrained_model", _load)
+    wrap_static(module.PreTrainedModel, "_finalize_model_loading", _finish)
 
 
 def _remember_quantizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,7 @@ from memplan.virtual.repeats import module_state
 from memplan.virtual.repeats.calls import TracedCall, shape_of
 from memplan.virtual.repeats.module_state import ModuleState
 from memplan.virtual.shims import autocast
-from memplan.virtual.state import flag, give_up, is_really_meta, thread
+from memplan.virtual.state import give_up, is_really_meta, thread
 from memplan.virtual.user_code import here
 
 # The allocator should see the first steps as they came, however much they repeat.
@@ -98,6 +98,8 @@ class Repeats:
 
     def _call(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside or not self.is_on or thread.is_compiling or is_in_backward() or process.gpu.is_capturing:
+            return original(module, *args, **kwargs)
+        if thread.is_generating:
             return original(module, *args, **kwargs)
         model = self._models.get(module) or self._models.setdefault(module, _Model())
         if model.failures >= _UNREPEATABLE_TRIES and not torch.distributed.is_initialized():
@@ -271,7 +273,7 @@ def _signature(leaf: Any, with_values: bool) -> object:
         return object()
     layout = leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad, is_virtual(leaf)
     if (with_values or not is_really_meta(leaf)) and values.is_known(leaf):
-        with torch._C._DisableTorchDispatch(), flag("in_kernel"):
+        with values.unobserved():
             known = values.contents(leaf)
             assert known is not None
             if known.dim() <= 1 and (not known.is_floating_point() or known.numel() == 1):

@@ -65,7 +65,11 @@ def _flash_backward(kernel: Kernel, gradient: Tensor, query: Tensor, key: Tensor
 
 
 @rule(aten._scaled_dot_product_efficient_attention.default)
-def _efficient(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> None:
+def _efficient(
+    kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Any, keeps_sums: bool, dropout: float = 0, *_: Any
+) -> None:
+    if dropout:
+        kernel.limit(len(query), _LARGEST_GRID, "sequences")
     kernel.outputs()
     if query.element_size() == 2 and value.shape[3] > 128:
         kernel.scratch(kernel.result[0].numel() * _FLOAT_BYTES)

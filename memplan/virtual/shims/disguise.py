@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from memplan.virtual.gpu import index_of, process
+from memplan.virtual.patching import wrap
 from memplan.virtual.recorder import allocation_of, is_virtual
 from memplan.virtual.state import CUDA, META, flag, is_really_meta, thread
 
@@ -27,6 +29,7 @@ def install() -> None:
         "to": _to,
         "cuda": _cuda,
         "type": _type,
+        "new": _new,
         "new_tensor": _new_tensor,
         "tolist": lambda self: _Base.tolist(self.detach().cpu() if _poses(self) else self),
         "data_ptr": _data_ptr,
@@ -41,6 +44,8 @@ def install() -> None:
         setattr(Tensor, name, replacement)
     for name in ("tensor", "as_tensor", "asarray"):
         setattr(torch, name, _via_host(getattr(torch, name)))
+    for name in ("sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor"):
+        wrap(torch, name, _from_parts)
     # Otherwise Module.to makes new Parameters, which unties shared weights.
     torch._has_compatible_shallow_copy_type = lambda *tensors: True
     # Packing a recurrent layer's weights into one buffer needs cuDNN, and leaves their total size as it is.
@@ -65,6 +70,8 @@ def _names_gpu(device: Any) -> bool:
 
 
 def _to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if has_torch_function_unary(self):  # or else the subclass would be told of the meta device
+        return handle_torch_function(Tensor.to, (self,), self, *args, **kwargs)
     is_positional = bool(args) and isinstance(args[0], str | int | torch.device)
     device = args[0] if is_positional else kwargs.get("device")
     if device is None or thread.in_kernel:
@@ -154,9 +161,33 @@ def _via_host(constructor: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return construct
 
 
+def _from_parts(constructor: Callable[..., Tensor], *parts: Any, **kwargs: Any) -> Tensor:
+    """A sparse tensor. Its size and its checks would need the values of its indices."""
+    device = kwargs.get("device") or next((p.device for p in parts if isinstance(p, Tensor)), _default_device())
+    if thread.in_kernel or not _names_gpu(device):
+        return constructor(*parts, **kwargs)
+    if not any(isinstance(part, Tensor) and is_virtual(part) for part in parts):
+        return constructor(*parts, **kwargs | {"device": "cpu"}).to(device)
+    on_gpu = [part.to(device) if isinstance(part, Tensor) else part for part in parts]
+    return constructor(*on_gpu, **kwargs | {"device": None, "check_invariants": False})
+
+
 def _default_device() -> torch.device | None:
     modes = reversed(torch.overrides._get_current_function_mode_stack())
     return next((mode.device for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)), None)
+
+
+def _new(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """The legacy constructor takes sizes, data, another tensor, or the parts of a sparse one."""
+    if not _poses(self):
+        return _Base.new(self, *args, **kwargs)
+    if self.is_sparse:
+        return torch.sparse_coo_tensor(*args, dtype=self.dtype, device=self.device)
+    if len(args) == 1 and isinstance(args[0], Tensor):
+        return args[0].view_as(args[0])
+    if len(args) == 1 and not isinstance(args[0], int | torch.Size):
+        return _new_tensor(self, args[0])
+    return self.new_empty(args[0] if len(args) == 1 else args or 0)
 
 
 def _new_tensor(self: Tensor, data: Any, **kwargs: Any) -> Tensor:

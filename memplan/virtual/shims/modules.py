@@ -6,19 +6,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_buffer_registration_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
-from memplan.findings import Caution, Note
+from memplan.findings import Note
 from memplan.records.trace import Role
 from memplan.virtual.gpu import process
 from memplan.virtual.patching import wrap
-from memplan.virtual.state import found, map_leaves
+from memplan.virtual.state import found, map_leaves, tensors_in
 
 
 def install() -> None:
     wrap(nn.Module, "_apply", _label_weights)
     wrap(nn.Parameter, "__new__", _label_weights)
+    register_module_buffer_registration_hook(lambda module, name, buffer: _label(tensors_in([buffer])))
     nn.Parameter.__new__ = staticmethod(nn.Parameter.__new__)  # type: ignore[method-assign]
     wrap(nn.DataParallel, "forward", _as_the_first_replica)
     wrap(nn.DataParallel, "__init__", _without_comparing_gpus)
@@ -26,8 +28,6 @@ def install() -> None:
     register_optimizer_step_post_hook(lambda optimizer, *_: process.gpu.recorder.after_step(optimizer))
     # The fused kernels of SyncBatchNorm keep what those of plain batch norm do.
     nn.SyncBatchNorm.forward = nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign]
-    for name in ("script", "trace"):
-        wrap(torch.jit, name, _run_eagerly)
     if torch.version.cuda is None:
         torch.version.cuda = "13.0"
     vars(torch.backends.cuda).update(is_built=lambda: True)
@@ -38,8 +38,12 @@ def _label_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     made = original(*args, **kwargs)
     is_module = isinstance(made, nn.Module)
     weights = [*made.parameters(recurse=False), *made.buffers(recurse=False)] if is_module else [made]
-    process.gpu.recorder.label(weights, Role.PARAMETERS)
+    _label(weights)
     return made
+
+
+def _label(weights: list[torch.Tensor]) -> None:
+    process.gpu.recorder.label(weights, Role.PARAMETERS)
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Any:
@@ -57,12 +61,6 @@ def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> An
         return run if callable(closure) else closure
 
     return (args[0], *map(as_before_the_step, args[1:])), {name: as_before_the_step(v) for name, v in kwargs.items()}
-
-
-def _run_eagerly(original: Any, obj: Any = None, *args: Any, func: Any = None, **kwargs: Any) -> Any:
-    if isinstance(obj or func, nn.Module):
-        found(Caution.EAGER_FOR_TORCHSCRIPT())
-    return func if obj is None else obj
 
 
 def _without_comparing_gpus(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:

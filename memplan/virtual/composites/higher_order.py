@@ -1,0 +1,29 @@
+"""`cond`, `while_loop`, `scan` and their kin run as the plain Python that they stand for."""
+
+from collections.abc import Callable
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch._ops import HigherOrderOperator
+
+from memplan.findings import Obstacle
+from memplan.virtual.patching import wrap
+from memplan.virtual.state import give_up, thread
+
+_PLAIN = torch._C.DispatchKey.CompositeExplicitAutograd
+
+
+def install() -> None:
+    wrap(HigherOrderOperator, "dispatch", _run_plainly)
+
+
+def _run_plainly(original: Callable[..., Any], operator: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
+    if thread.is_compiling:
+        return original(operator, key, *args, **kwargs)
+    if _PLAIN not in operator.py_kernels:
+        give_up(Obstacle.NO_META_KERNEL(operator=operator.name()))
+    kernel = operator.py_kernels[_PLAIN]
+    # It would refuse to run under a dispatch mode.
+    with patch.dict(kernel.__globals__, _get_current_dispatch_mode=lambda: None):
+        return kernel(*args, **kwargs)

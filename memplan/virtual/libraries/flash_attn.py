@@ -1,0 +1,70 @@
+"""flash-attn's Python runs as it is, over a stand-in for its native module that allocates what that one does."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memplan.virtual.contents import values
+from memplan.virtual.kernel import round_up
+
+_NATIVE_MODULE = "flash_attn_2_cuda"
+_BLOCK_ROWS, _MOST_SPLITS = 128, 128
+
+
+def install() -> None:
+    module = sys.modules[_NATIVE_MODULE] = module_from_spec(ModuleSpec(_NATIVE_MODULE, None))
+    vars(module).update(
+        fwd=_forward, varlen_fwd=_forward, fwd_kvcache=_decode, bwd=_backward, varlen_bwd=_packed_backward
+    )
+
+
+def _unknown(like: Tensor, shape: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+    tensor = like.new_empty(shape, dtype=dtype)
+    values.forget([tensor])
+    return tensor
+
+
+def _forward(query: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    """Tensors are (batch, length, heads, head size), or without the batch where sequences are packed."""
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise RuntimeError("FlashAttention needs an Ampere GPU or a newer one")
+    if query.dtype not in (torch.float16, torch.bfloat16):
+        raise RuntimeError(f"FlashAttention takes fp16 and bf16, not {query.dtype}")
+    *batch, length, heads, _ = query.shape
+    output, sums = _unknown(query, query.shape, query.dtype), _unknown(query, (*batch, heads, length))
+    return output, sums, query.new_empty(0), _unknown(query, 2, torch.long)
+
+
+def _decode(query: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    """Few queries are split along the keys until they fill the GPU, and each split has an output in fp32."""
+    result = _forward(query)[:2]
+    blocks = len(query) * query.shape[2] * -(-query.shape[1] // 64)
+    splits = min(_MOST_SPLITS, 2 * torch.cuda.get_device_properties().multi_processor_count // blocks)
+    _unknown(query, splits * query.numel() if splits > 1 else 0)
+    return result
+
+
+def _backward(gradient: Tensor, query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    rows = len(query) * round_up(query.shape[1], _BLOCK_ROWS)
+    return *rest[3:6], _scratch(query, key, rows, len(query), is_deterministic=rest[-3])
+
+
+def _packed_backward(gradient: Tensor, query: Tensor, key: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    sequences = len(rest[6]) - 1
+    return *rest[3:6], _scratch(query, key, len(query) + _BLOCK_ROWS * sequences, sequences, is_deterministic=rest[-3])
+
+
+def _scratch(query: Tensor, key: Tensor, rows: int, sequences: int, *, is_deterministic: bool) -> Tensor:
+    """The queries' gradient is summed in fp32, and those of grouped keys and values are first made for every head."""
+    heads, head_size = query.shape[-2:]
+    processors = torch.cuda.get_device_properties().multi_processor_count
+    copies = -(-processors // (sequences * heads)) if is_deterministic else 1
+    sums = _unknown(query, (heads, rows))
+    scratch = [_unknown(query, (copies, rows, heads, round_up(head_size, 32 if head_size <= 128 else 64)))]
+    if key.shape[-2] != heads:
+        scratch += [_unknown(key, (*key.shape[:-2], heads, head_size), key.dtype) for _ in range(2)]
+    return sums
