@@ -157,6 +157,7 @@ class Note(Kind):
     FILES_DISCARDED = auto()
     FILES_SPARED = auto()
     SAVE_SKIPPED = auto()
+    INSTALL_SKIPPED = auto()
     FAKE_DATA = auto()
     LARGEST_PROCESS = auto()
     OWN_ALLOCATOR_OPTIONS = auto()

@@ -64,7 +64,10 @@ def failure_among(attempts: list[Attempt], ending: Ending, command: Command) -> 
 
 def _words(command: Command, batch_size: int, folder: Path) -> list[str]:
     if not callable(command.program):
-        return command.words(batch_size)
+        words = command.words(batch_size)
+        return (
+            [sys.executable, "-m", "memplan.programs.inside.notebook", *words] if words[0].endswith(".ipynb") else words
+        )
     (folder / "function").write_bytes(pickled((command.program, [batch_size] * command.takes_batch)))
     return [sys.executable, "-m", "memplan.programs.inside.function", str(folder / "function"), *sys.path]
 

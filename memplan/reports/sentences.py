@@ -5,8 +5,7 @@ from collections.abc import Callable
 from gpu_catalog import MIB, format_bytes
 from memplan.findings import Caution, Doubt, Finding, Kind, Note, Obstacle, Reason
 
-_ON_KERNELS = "Switch to PyTorch's own operators for the check, or measure it on a real GPU with --probe."
-_CANNOT_FOLLOW = f"(at {{where}}), which memplan cannot follow. {_ON_KERNELS}"
+_CANNOT_FOLLOW = "(at {where}), which memplan cannot follow."
 _FURTHER = "--follow SECONDS goes further."
 _SHORTFALL = "it needs {needed_bytes:size} of the {available_bytes:size} available"
 _SIZE_LIMIT = (
@@ -21,6 +20,15 @@ _UNCONFIRMED_BECAUSE = {
     "gpu": "{gpu} is here, but {detail}",
     "probe": "the probe of batch {subject} {detail}",
 }
+_WITHOUT_CUDA = {
+    "flash_attn": "FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE pip install --no-build-isolation flash-attn",
+    "deepspeed": "DS_BUILD_OPS=0 pip install deepspeed",
+}
+PROBE_CAN_TELL = (
+    *(Doubt.CUSTOM_OPERATOR, Doubt.COMPILER_GRAPHS, Obstacle.NO_META_KERNEL, Obstacle.SPARSE_TENSOR),
+    *(Obstacle.SIZE_FROM_DATA, Obstacle.TENSOR_HANDED_OVER, Obstacle.CUDA_EXTENSION, Obstacle.BEYOND_VIRTUAL_GPU),
+)
+USE_A_PROBE = "On a machine with a GPU, --probe measures it."
 _RISKS = {
     "any": "any job",
     "cudnn": "cuDNN's choice of plans",
@@ -87,11 +95,16 @@ def _missing_data(found: Finding) -> str:
     return f"Data is missing: {found['error']}. {advice}For other data, give the script a few samples of the real size."
 
 
+def _kernels_package(found: Finding) -> str:
+    how = _WITHOUT_CUDA.get(found["name"], "")
+    return f"It needs {found['name']}, which is not installed.{f' With no CUDA compiler: {how}' if how else ''}"
+
+
 SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.CUSTOM_OPERATOR: "{operator} is a custom operator: memplan counts what it returns, but cannot see what else "
-    f"it allocates. {_ON_KERNELS}",
+    "it allocates.",
     Doubt.COMPILER_GRAPHS: "torch.compile captures CUDA graphs of its own in this mode, which memplan cannot follow.",
-    Doubt.OTHER_ALLOCATOR: "It imports {library}, whose GPU memory memplan cannot see. Use `fit --probe --black-box`.",
+    Doubt.OTHER_ALLOCATOR: "It uses {library}, whose GPU memory memplan cannot see. Use `fit --probe --black-box`.",
     Doubt.PATCH_MISSING: "memplan relies on {target}, which this release of its library lacks. Use one that has it.",
     Doubt.SIZES_INVENTED: "Its memory depends on numbers in its data, which were invented at {where}.",
     Doubt.STEP_GROWS: lambda found: (
@@ -142,17 +155,17 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.HERE_DOCUMENT: "It is in a here-document, which memplan does not read.",
     Doubt.DEEPSPEED: "It runs under DeepSpeed, which memplan does not follow.",
     Doubt.JOBS_SHARE_A_GPU: "Its plan runs {jobs} jobs at once, which may share a GPU.",
-    Obstacle.NO_META_KERNEL: "{operator} has no meta kernel, so memplan cannot tell what it allocates. " + _ON_KERNELS,
-    Obstacle.SPARSE_TENSOR: "{operator} works on a sparse or nested tensor, whose size depends on the data.",
+    Obstacle.NO_META_KERNEL: "{operator} has no meta kernel, so memplan cannot tell what it allocates.",
+    Obstacle.SPARSE_TENSOR: "memplan cannot follow {operator} on this kind of sparse or nested tensor.",
     Obstacle.SIZE_FROM_DATA: "The size of the result of {operator} depends on the data, which memplan lacks.",
     Obstacle.BINCOUNT_WITHOUT_LENGTH: "The size of the result of bincount depends on the data. Give it a minlength.",
     Obstacle.BUILT_ON_RANDOM_VALUES: "The model is built with {operator} on random values, which memplan skips.",
-    Obstacle.GATED_MODEL: "The Hub keeps {url} behind a gate. memplan needs that small file, and no weights: accept the "
-    "model's terms and run `hf auth login`, or load the model from a folder that holds the file.",
+    Obstacle.GATED_MODEL: "The Hub keeps {url} behind a gate. memplan needs that small file, and no weights: accept "
+    "the model's terms and run `hf auth login`, or load the model from a folder that holds the file.",
     Obstacle.TENSOR_HANDED_OVER: f"It hands a tensor to {{library}} {_CANNOT_FOLLOW}",
     Obstacle.CUDA_EXTENSION: f"It builds the CUDA extension {{name}} {_CANNOT_FOLLOW}",
-    Obstacle.KERNELS_PACKAGE: f"It needs {{name}}, whose kernels memplan cannot follow. {_ON_KERNELS}",
-    Obstacle.BEYOND_VIRTUAL_GPU: f"It needs what the virtual GPU lacks: {{error}}. {_ON_KERNELS}",
+    Obstacle.KERNELS_PACKAGE: _kernels_package,
+    Obstacle.BEYOND_VIRTUAL_GPU: "memplan could not follow {library}, which is no fault of the job's: {error}.",
     Obstacle.FAILS_ON_INVENTED: "It fails on invented values, read at {where}: {error}",
     Obstacle.MISSING_DATA: _missing_data,
     Obstacle.NEVER_USED_GPU: "The program never used the GPU. Does it need a flag such as --cuda?",
@@ -206,10 +219,11 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.BRANCHES_INVENTED: "Branches at {lines:few} were decided by invented values.",
     Note.BOTH_WAYS_TRIED: "Both ways were tried at {where}, and the larger that runs is shown.",
     Note.WEIGHTS_FROM_CONFIG: "No weights of {model} were at hand, so their shapes come from its config.",
-    Note.PAGED_STATE: "The paged optimizer's state is not counted: the driver moves it to the host when the GPU is full.",
+    Note.PAGED_STATE: "The paged optimizer's state is not counted: the driver moves it to the host when it must.",
     Note.INT8_OUTLIERS: "{share:.1%} of the features of each int8 layer are taken to be outliers.",
     Note.FULL_LENGTH: "Each generation runs to its full length, and its tokens are invented.",
     Note.OPERATORS_UNCHECKED: "Never checked against a GPU, and counted by their results alone: {operators:list}.",
+    Note.INSTALL_SKIPPED: "The notebook's `{line}` was skipped. Install what it needs beforehand.",
     Note.AID_MISSING: "This release of its library lacks {target}, so memplan follows it the slow way.",
     Note.METRICS_INVENTED: "The losses and metrics that the program printed or logged are invented.",
     Note.LOADERS_UNREAD: "No batch was read from the loader made at {lines:few}.",

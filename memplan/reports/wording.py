@@ -9,7 +9,7 @@ from gpu_catalog import format_bytes
 from memplan.findings import Finding, Obstacle
 from memplan.records.activity import Activity
 from memplan.records.results import Answer
-from memplan.reports.sentences import SENTENCES
+from memplan.reports.sentences import PROBE_CAN_TELL, SENTENCES, USE_A_PROBE
 
 _Answer = TypeVar("_Answer", bound=Answer)
 
@@ -34,7 +34,9 @@ def sentence(finding: Finding) -> str:
 
 
 def sentences(findings: Iterable[Finding | None]) -> str:
-    return " ".join(dict.fromkeys(map(sentence, filter(None, findings))))
+    found = list(filter(None, findings))
+    advice = [USE_A_PROBE] * any(finding.kind in PROBE_CAN_TELL for finding in found)
+    return " ".join([*dict.fromkeys(map(sentence, found)), *advice])
 
 
 def worded(answer: _Answer) -> _Answer:

@@ -31,7 +31,7 @@ def _in_worker(workload: Workload, batch_size: int, card: Card, detail: Detail, 
         arguments = workload, batch_size, card, detail, run
         attempt: Attempt = child.call("memplan.tracing.in_worker:attempt_model", *arguments, timeout_s=TIME_LIMIT_S)
         if any(doubt.kind is Doubt.OTHER_ALLOCATOR for doubt in attempt.doubts):
-            child.close()  # an import is seen only the first time in each process
+            child.close()  # such a library may look for a GPU only once in each process
         return attempt
 
 

@@ -26,6 +26,7 @@ from memplan.virtual.excerpt import fullest_device, trace_parts
 from memplan.virtual.gpu import VirtualGpu, process
 from memplan.virtual.libraries import (
     bitsandbytes,
+    deepspeed,
     diffusers,
     flash_attn,
     safetensors,
@@ -99,7 +100,16 @@ class Recording:
 @cache
 def _patch() -> None:
     of_torch = disguise, cuda_api, autocast, registry, serialization, graphs, invention, modules, foreign_kernels
-    of_libraries = torchvision, triton, bitsandbytes, flash_attn, hub, transformers_loading, transformers_generation
+    of_libraries = (
+        torchvision,
+        triton,
+        bitsandbytes,
+        flash_attn,
+        deepspeed,
+        hub,
+        transformers_loading,
+        transformers_generation,
+    )
     for part in (*of_torch, flex, higher_order, *of_libraries, guards, torchscript):
         part.install()
     for library in (safetensors, diffusers, timm):

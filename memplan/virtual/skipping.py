@@ -19,4 +19,8 @@ def skip_saves(owner: str, names: str) -> None:
 
 
 def skip(call: str, *args: Any, **kwargs: Any) -> None:
-    getattr(sys.modules.get("memplan.virtual.state"), "found", before_torch.append)(Note.SAVE_SKIPPED(call=call))
+    note(Note.SAVE_SKIPPED(call=call))
+
+
+def note(finding: Finding) -> None:
+    getattr(sys.modules.get("memplan.virtual.state"), "found", before_torch.append)(finding)

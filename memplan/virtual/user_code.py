@@ -28,6 +28,8 @@ _NOT_THE_USERS = tuple(
 
 @cache
 def is_user_file(file: str) -> bool:
+    if file.startswith(("<timed ", "<magic-")):  # what a notebook gives to %time
+        return True
     return not file.startswith(("<", *_NOT_THE_USERS)) and f"-packages{os.sep}" not in file
 
 

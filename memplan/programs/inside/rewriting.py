@@ -86,12 +86,16 @@ def _get_code(original: Callable[..., Any], loader: SourceFileLoader, name: str)
         return original(loader, name)
     source = loader.get_source(name) or ""
     tree = ast.parse(source, file)
-    rewritten[file] = source
-    _Rewriter(file).rewrite(tree)
+    rewrite(tree, file, source)
     if name == "__main__":  # a script has none, and multiprocessing goes by that
         start = next((i for i, node in enumerate(tree.body) if not _must_lead(node)), len(tree.body))
         tree.body[start:start] = ast.parse("__spec__ = __package__ = None").body
     return compile(tree, file, "exec", dont_inherit=True)
+
+
+def rewrite(tree: ast.AST, file: str, source: str) -> None:
+    rewritten[file] = source
+    _Rewriter(file).rewrite(tree)
 
 
 def _must_lead(node: ast.stmt) -> bool:

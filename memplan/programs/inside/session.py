@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from memplan.findings import Obstacle
 from memplan.programs import protocol
+from memplan.programs.inside import cells
 from memplan.programs.inside.pacing import Pacer
 from memplan.programs.inside.ranks import World
 from memplan.programs.inside.saving import flush_files, guard_saves, has_model
@@ -112,5 +113,5 @@ class Session(ABC):
 
 
 def _uncaught_error() -> Any:
-    """Where the program has put in an exception hook of its own."""
-    return getattr(sys, "last_value", None)
+    """Where IPython has caught it, or the program has put in an exception hook of its own."""
+    return next(iter(cells.errors), getattr(sys, "last_value", None))

@@ -62,6 +62,10 @@ def _skip_weights(library: ModuleType) -> None:
     import_module("memplan.virtual.weights.hub").install()
 
 
+def _follow_cells(library: ModuleType) -> None:
+    import_module("memplan.programs.inside.cells").install()
+
+
 if os.path.isdir(_FOLDER):
     try:
         _when_imported = _load("memplan.virtual.patching").when_imported
@@ -79,5 +83,6 @@ if os.path.isdir(_FOLDER):
     if os.environ.get("MEMPLAN_REWRITE") and sys.version_info >= (3, 11):
         __import__("memplan.programs.inside.rewriting", fromlist=["install"]).install()
         _when_imported("huggingface_hub", _skip_weights)
+        _when_imported("IPython", _follow_cells)
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 _run_the_one_that_this_hides()

@@ -162,7 +162,7 @@ def _remember_update(
 
 
 def _add_tokens(update: Callable[..., Any], cache: Any, layer: int, kinds: list[Any], tokens: int) -> None:
-    """A sliding window is a view of all that it was last given, so that is never more than itself, and one at the end."""
+    """A sliding window keeps all of its latest update alive, so it gets no more than its size at once, and then one."""
     window = getattr(cache.layers[layer], "sliding_window", None) or tokens
     for added in [*(min(window, tokens - 1 - start) for start in range(0, tokens - 1, window)), 1]:
         states = (

@@ -1,30 +1,40 @@
 """Names the kernels that reach the GPU without passing torch's dispatcher, where memplan would never see them."""
 
+import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from memplan.findings import Doubt, Obstacle
 from memplan.virtual.contents import values
-from memplan.virtual.patching import patch, when_imported, wrap
+from memplan.virtual.patching import patch, wrap
 from memplan.virtual.recorder import is_virtual
 from memplan.virtual.state import found, give_up
 from memplan.virtual.user_code import here, is_user_file
 
 # They take the address of a tensor and launch kernels of their own.
 _LAUNCHERS = ("cupy", "numba", "pycuda", "warp", "taichi")
-# They hold GPU memory outside torch's allocator.
-_OTHER_ALLOCATORS = ("cupy", "jax", "nvidia.dali", "onnxruntime", "pycuda", "tensorrt", "faiss", "cudf", "vllm")
+# These hold GPU memory outside torch's allocator. With no GPU they, or the program that asks them, carry on without
+# one, so the call that would have found it is the doubt. Others of their kind fail aloud.
+_LOOK_FOR_A_GPU = {
+    "jax._src.xla_bridge": "backends",
+    "cupy.cuda": "is_available",
+    "faiss": "get_num_gpus",
+    "numba.cuda": "is_available",
+    "onnxruntime": "get_available_providers",
+}
 
 
 def install() -> None:
     wrap(torch.Tensor, "data_ptr", _address)
     wrap(torch.Tensor, "__dlpack__", _export)
     patch("torch.utils.cpp_extension", "load load_inline", _build)
-    for name in _OTHER_ALLOCATORS:
-        when_imported(name, _doubt_if_the_users, is_required=False)
+    for module, name in _LOOK_FOR_A_GPU.items():
+        patch(module, name, partial(_look_for_a_gpu, module.partition(".")[0]))
+    patch("onnxruntime:InferenceSession", "__init__", _start_onnx_session)
 
 
 def _address(original: Callable[..., int], tensor: torch.Tensor) -> int:
@@ -51,9 +61,12 @@ def _build(original: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -
     return original(name, *args, **kwargs)
 
 
-def _doubt_if_the_users(module: Any) -> None:
-    frame = sys._getframe(2)
-    while frame.f_back and frame.f_code.co_filename.startswith("<frozen"):
-        frame = frame.f_back
-    if is_user_file(frame.f_code.co_filename):
-        found(Doubt.OTHER_ALLOCATOR(library=module.__name__))
+def _look_for_a_gpu(library: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    found(Doubt.OTHER_ALLOCATOR(library=library))
+    return original(*args, **kwargs)
+
+
+def _start_onnx_session(original: Callable[..., None], session: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+    if re.search("(CUDA|Tensorrt|ROCM)ExecutionProvider", f"{args} {kwargs}"):
+        found(Doubt.OTHER_ALLOCATOR(library="onnxruntime"))
+    original(session, model, *args, **kwargs)
