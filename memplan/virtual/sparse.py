@@ -52,8 +52,8 @@ def _assembled(layout: torch.layout, shape: Any, parts: list[Tensor], *, is_coal
     with values.unobserved():
         options: Any = {"dtype": parts[-1].dtype, "device": parts[-1].device, "check_invariants": False}
         if layout is torch.sparse_coo:
-            return torch.sparse_coo_tensor(*parts, shape, is_coalesced=is_coalesced, **options)
-        return torch.sparse_compressed_tensor(*parts, shape, layout=layout, **options)
+            return torch.sparse_coo_tensor(parts[0], parts[1], shape, is_coalesced=is_coalesced, **options)
+        return torch.sparse_compressed_tensor(parts[0], parts[1], parts[2], shape, layout=layout, **options)
 
 
 def _like(tensor: Tensor, parts: list[Tensor]) -> Tensor:

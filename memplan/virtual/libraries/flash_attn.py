@@ -34,7 +34,7 @@ def _forward(query: Tensor, *_: Any) -> tuple[Tensor, ...]:
         raise RuntimeError("FlashAttention needs an Ampere GPU or a newer one")
     if query.dtype not in (torch.float16, torch.bfloat16):
         raise RuntimeError(f"FlashAttention takes fp16 and bf16, not {query.dtype}")
-    *batch, length, heads, _ = query.shape
+    *batch, length, heads = query.shape[:-1]
     output, sums = _unknown(query, query.shape, query.dtype), _unknown(query, (*batch, heads, length))
     return output, sums, query.new_empty(0), _unknown(query, 2, torch.long)
 

@@ -1,4 +1,4 @@
-"""torchvision's pretrained models, its suppression of boxes, and stand-ins for its data sets where their files are missing."""
+"""torchvision's pretrained models, its suppression of boxes, and stand-ins for data sets whose files are missing."""
 
 import inspect
 import sys

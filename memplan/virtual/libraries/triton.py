@@ -1,4 +1,4 @@
-"""A Triton kernel allocates nothing, as its buffers are made in Python beforehand. All it does here is change values."""
+"""A Triton kernel allocates nothing, as its buffers are made in Python beforehand. Here it only changes values."""
 
 import ast
 import inspect
