@@ -5,9 +5,9 @@ python -m benchmarks.libraries [--output FILE]
 
 import argparse
 import json
-import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,13 +16,11 @@ PROGRAMS = {path.stem: path for path in sorted((_TESTS / "libraries" / "programs
 RECORDINGS = _TESTS / "data" / "libraries.json"
 
 
-def peaks_in(output: str) -> dict[str, int | str]:
-    """For each job its peak of allocated bytes, or its error."""
-    return {name: json.loads(outcome) for name, outcome in re.findall(r"^peak of (\w+): (.*)$", output, re.MULTILINE)}
-
-
 def _measure(program: Path) -> dict[str, int | str]:
-    return peaks_in(subprocess.run([sys.executable, program], stdout=subprocess.PIPE, text=True, check=False).stdout)
+    """For each job its peak of allocated bytes, or its error."""
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([sys.executable, program, peaks := Path(folder, "peaks.json")], check=False)
+        return json.loads(peaks.read_text()) if peaks.exists() else {}
 
 
 def main() -> None:

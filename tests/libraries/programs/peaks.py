@@ -1,19 +1,23 @@
-"""Each program here is a list of small jobs on one library. It prints their peaks, on a real GPU or the virtual one."""
+"""Each program here is a list of small jobs on one library. They run on a real GPU or on the virtual one.
+
+python on_LIBRARY.py PEAKS.json [JOB ...]
+"""
 
 import gc
 import json
 import os
 import sys
 import traceback
+from pathlib import Path
 
 import torch
 from torch import nn
 
-PREFIX = "peak of "
+_peaks = {}
 
 
 def measured(job):
-    if sys.argv[1:] and job.__name__ not in sys.argv[1:]:
+    if sys.argv[2:] and job.__name__ not in sys.argv[2:]:
         return
     gc.collect()
     torch.cuda.empty_cache()
@@ -21,11 +25,10 @@ def measured(job):
     before = torch.cuda.memory_allocated()
     try:
         job()
-        outcome = torch.cuda.max_memory_allocated() - before
-    except Exception as error:  # so that one run shows every job that is broken
-        traceback.print_exc()
-        outcome = repr(error)
-    print(f"\n{PREFIX}{job.__name__}: {json.dumps(outcome)}", flush=True)
+        _peaks[job.__name__] = torch.cuda.max_memory_allocated() - before
+    except Exception:  # so that one run shows every job that is broken
+        _peaks[job.__name__] = traceback.format_exc()
+    Path(sys.argv[1]).write_text(json.dumps(_peaks))
 
 
 def for_each(name, **variants):
