@@ -18,6 +18,7 @@ _NEAR_THE_GPU = (
     *("/torch/export/", "/torch/_subclasses/", "/bitsandbytes/", "/deepspeed/", "/liger_kernel/", "/torchao/"),
     *("/flash_attn/", "/xformers/", "/apex/", "/transformer_engine/", "/vllm/", "/tensorrt", "/cudf/", "/nvidia/"),
 )
+_AT_WORK = ("/torch/nn/", "/torch/autograd/", "/torch/optim/", "/torch/distributed/", "/memplan/virtual/dispatch.py")
 _PACKAGE = re.compile(r"-packages/(\w+)")
 _SIGNS = re.compile(
     r"NVIDIA driver|CUDA error|CUDA driver|support for cuda|meta tensor|'Meta' backend|device meta|meta device"
@@ -40,6 +41,14 @@ def obstacle_behind(error: BaseException) -> Finding | None:
     if any(map(_is_our_shortcoming, _with_causes(error))):
         return Obstacle.BEYOND_VIRTUAL_GPU(library=_library_of(error), error=describe_exception(error))
     return None
+
+
+def obstacle_in_work(error: BaseException | None) -> Finding | None:
+    """Leaves out a failed import or query, by which a program learns what its machine has."""
+    if error is None or isinstance(error, ImportError):
+        return None
+    is_work = any(part in file for file in _files_of(error) for part in _AT_WORK)
+    return obstacle_behind(error) if is_work else None
 
 
 def _with_causes(error: BaseException | None) -> list[BaseException]:

@@ -118,8 +118,8 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
         if operator.changes_geometry or operator.has_out:
             return _run_resizing(operator, args, kwargs)
         return _run_planned(operator, args, kwargs, tensors)
-    except RuntimeError as error:
-        if operator.overload.namespace == "aten" and not isinstance(error, NotImplementedError):
+    except (RuntimeError, AttributeError) as error:
+        if operator.overload.namespace == "aten" and not isinstance(error, NotImplementedError | AttributeError):
             raise
         give_up(Obstacle.NO_META_KERNEL(operator=operator.name))
 

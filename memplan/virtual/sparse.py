@@ -177,7 +177,8 @@ def _to_sparse(overload: OpOverload, tensor: Tensor, *args: Any, layout: Any = N
     if _is_sparse(tensor):
         stored = sparse_parts(tensor.coalesce() if tensor.is_sparse else tensor)[-1].clone()
     else:
-        stored = _unknown(tensor, len(tensor.nonzero()))
+        marked = tensor.nonzero()
+        stored, _selected = (_unknown(tensor, len(marked)) for _ in range(2))
     shapes = [(tensor.dim(), len(stored))] if layout is torch.sparse_coo else [tensor.shape[0] + 1, len(stored)]
     indices = [_unknown(stored, shape, torch.long) for shape in shapes]
     return _assembled(layout, tensor.shape, [*indices, stored], is_coalesced=True)

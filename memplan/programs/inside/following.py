@@ -16,6 +16,7 @@ from memplan.programs.inside.pacing import Pacer
 from memplan.programs.inside.rewriting import Site
 from memplan.records.trace import Growth, Role
 from memplan.virtual.contents.invention import Inventor
+from memplan.virtual.crashes import obstacle_in_work
 from memplan.virtual.gpu import process
 from memplan.virtual.libraries.tqdm import range_behind
 from memplan.virtual.repeats.memory import Repeats
@@ -47,6 +48,11 @@ class Follower:
                 and size_bytes > max(self.sizes_seen) // 2
             ):
                 found(Doubt.COLLECTS_UNSEEN(self.collected_in_part))
+
+    def caught(self, site: Site) -> None:
+        """A program that catches an error of memplan's making goes on without the work that it would really do."""
+        if obstacle := obstacle_in_work(sys.exception()):
+            found(obstacle)
 
     def over(self, site: Site, items: Any) -> Any:
         if self.pacer.is_inside or not self.conditions.is_listening:

@@ -54,12 +54,13 @@ class World:
         for owner in (dist, dist.distributed_c10d, dist.device_mesh):
             wrap(owner, "init_process_group", self._join)
             wrap(owner, "new_group", self._new_group)
+        for name in ("send", "recv", "isend", "irecv"):
+            wrap(dist.distributed_c10d, name, self._in_pairs)
+            setattr(dist, name, getattr(dist.distributed_c10d, name))  # a batch of them is checked by identity
         for owner in (dist, dist.distributed_c10d):
             wrap(owner, "broadcast_object_list", self._broadcast)
             for name in ("barrier", "monitored_barrier"):
                 wrap(owner, name, lambda *args, **kwargs: None)
-            for name in ("send", "recv", "isend", "irecv"):
-                wrap(owner, name, self._in_pairs)
             wrap(owner, "all_gather_object", lambda _, object_list, obj, *a, **k: _fill(object_list, obj))
             wrap(
                 owner,

@@ -1,4 +1,4 @@
-"""Rewrites the user's own source as it is loaded, so that memplan hears of its loops, counters and comparisons.
+"""Rewrites the user's own source as it is loaded, so that memplan hears of its loops, comparisons and errors.
 
 Lines and meanings stay as they are, and nothing is written to disk. This runs before torch is imported.
 """
@@ -54,6 +54,9 @@ class IdleHooks:
 
     def added(self, site: Site, total: Any, amount: Any) -> Any:
         return amount
+
+    def caught(self, site: Site) -> None:
+        return None
 
 
 def use_hooks(hooks: object) -> None:
@@ -118,7 +121,9 @@ class _Rewriter:
     def _statement(self, node: Any) -> Any:
         if isinstance(node, ast.If | ast.While):
             node.test = self._condition(node.test, is_test=True)
-        if isinstance(node, ast.For) and not _yields(node):
+        if isinstance(node, ast.ExceptHandler):
+            node.body.insert(0, _at(node, ast.Expr(self._hook("caught", node))))
+        elif isinstance(node, ast.For) and not _yields(node):
             node.iter = self._hook("over", node, node.iter)
         elif isinstance(node, ast.While) and not _yields(node):
             name = f"_memplan_goes_on_{node.lineno}"

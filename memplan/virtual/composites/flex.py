@@ -69,7 +69,7 @@ class _Unfused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, of_sums: Tensor, _: Any) -> Any:
         def joint(*args: Tensor) -> Any:
-            return args[-1].clone(), None, None, None, None
+            return [args[-1].clone(), None, None, None, None]
 
         score_mod, *rest = ctx.options
         gradients = _reference().sdpa_dense_backward(

@@ -11,7 +11,7 @@ from memplan.findings import Obstacle
 from memplan.virtual.patching import wrap
 from memplan.virtual.state import give_up, thread
 
-_PLAIN = torch._C.DispatchKey.CompositeExplicitAutograd
+_PLAIN_KERNELS = torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CompositeExplicitAutograd
 
 
 def install() -> None:
@@ -21,9 +21,9 @@ def install() -> None:
 def _run_plainly(original: Callable[..., Any], operator: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
     if thread.is_compiling:
         return original(operator, key, *args, **kwargs)
-    if _PLAIN not in operator.py_kernels:
+    kernel = next(filter(None, map(operator.py_kernels.get, _PLAIN_KERNELS)), None)
+    if kernel is None:
         give_up(Obstacle.NO_META_KERNEL(operator=operator.name()))
-    kernel = operator.py_kernels[_PLAIN]
     # It would refuse to run under a dispatch mode.
     with patch.dict(kernel.__globals__, _get_current_dispatch_mode=lambda: None):
         return kernel(*args, **kwargs)

@@ -169,6 +169,7 @@ def _add_tokens(update: Callable[..., Any], cache: Any, layer: int, kinds: list[
             torch.empty((), dtype=dtype, device=device).expand(*shape[:-2], added, shape[-1])
             for shape, dtype, device in kinds
         )
+        cache.layers[layer].prefetch()  # an offloaded cache expects its layers in turn
         update(cache, *states, layer)
 
 

@@ -1,6 +1,7 @@
 """A Triton kernel allocates nothing, as its buffers are made in Python beforehand. Here it only changes values."""
 
 import ast
+import gc
 import inspect
 import textwrap
 from collections.abc import Callable
@@ -11,11 +12,14 @@ from typing import Any
 import torch
 
 from memplan.virtual.contents import selections, values
-from memplan.virtual.patching import patch
+from memplan.virtual.patching import patch, wrap
 from memplan.virtual.state import tensors_in, thread
 
 _CACHE_FLUSH_BYTES = 256 * 2**20
 _LANGUAGE = ("tl", "triton")
+
+_scopes: dict[int, dict[str, Any]] = {}
+"""Compiling a kernel leaves a copy of its module's globals as garbage, which keeps the tensors among them alive."""
 
 
 def install() -> None:
@@ -25,6 +29,13 @@ def install() -> None:
     patch("triton.runtime.autotuner:Autotuner", "prune_configs", lambda prune, *args: list(prune(*args))[:2])
     # A choice from made-up timings must not reach the cache of a real run.
     patch("triton.runtime.autotuner:Autotuner", "check_disk_cache", lambda _, tuner, key, configs, tune: tune())
+    wrap(gc, "collect", _collect)
+
+
+def _collect(original: Callable[..., int], generation: int = 2) -> int:
+    for scope in _scopes.values() if generation == 2 else ():
+        scope.clear()
+    return original(generation)
 
 
 class _Driver:
@@ -79,6 +90,8 @@ class _CompiledKernel:
 def _launch(original: Any, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> _CompiledKernel:
     if thread.is_compiling:
         raise TypeError("a graph would not know that a Triton kernel reads its arguments")
+    if id(kernel) not in _scopes:
+        _scopes[id(kernel)] = dict(kernel.fn.__globals__)
     given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     # A descriptor of a tensor holds it as `base`.
     written = tensors_in(getattr(given[name], "base", given[name]) for name in _written_by(kernel.fn) if name in given)

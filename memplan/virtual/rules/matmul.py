@@ -55,3 +55,9 @@ def _has_blas_strides(matrix: Tensor) -> bool:
     (rows, columns), (row_stride, column_stride) = matrix.shape[-2:], matrix.stride()[-2:]
     by_rows = (column_stride == 1 or columns == 1) and (row_stride >= columns or rows == 1)
     return by_rows or ((row_stride == 1 or rows == 1) and (column_stride >= rows or columns == 1))
+
+
+@rule(aten._weight_int4pack_mm)
+def _packed_product(kernel: Kernel, rows: Tensor, packed: Tensor, *_: Any) -> None:
+    """Its meta kernel takes only fake tensors."""
+    kernel.result = rows.new_empty(len(rows), 8 * len(packed))
