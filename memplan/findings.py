@@ -85,6 +85,7 @@ class Obstacle(Kind):
     KERNELS_PACKAGE = auto()
     BEYOND_VIRTUAL_GPU = auto()
     FAILS_ON_INVENTED = auto()
+    REFUSES_INVENTED = auto()
     MISSING_DATA = auto()
     NEVER_USED_GPU = auto()
     NO_TORCH = auto()

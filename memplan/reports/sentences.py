@@ -27,6 +27,7 @@ _WITHOUT_CUDA = {
 PROBE_CAN_TELL = (
     *(Doubt.CUSTOM_OPERATOR, Doubt.COMPILER_GRAPHS, Obstacle.NO_META_KERNEL, Obstacle.SPARSE_TENSOR),
     *(Obstacle.SIZE_FROM_DATA, Obstacle.TENSOR_HANDED_OVER, Obstacle.CUDA_EXTENSION, Obstacle.BEYOND_VIRTUAL_GPU),
+    Obstacle.REFUSES_INVENTED,
 )
 USE_A_PROBE = "On a machine with a GPU, --probe measures it."
 _RISKS = {
@@ -167,6 +168,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Obstacle.KERNELS_PACKAGE: _kernels_package,
     Obstacle.BEYOND_VIRTUAL_GPU: "memplan could not follow {library}, which is no fault of the job's: {error}.",
     Obstacle.FAILS_ON_INVENTED: "It fails on invented values, read at {where}: {error}",
+    Obstacle.REFUSES_INVENTED: "It failed while it held results that memplan had invented: {error}.",
     Obstacle.MISSING_DATA: _missing_data,
     Obstacle.NEVER_USED_GPU: "The program never used the GPU. Does it need a flag such as --cuda?",
     Obstacle.NO_TORCH: "The program never used the GPU. It did not import torch, or ended abruptly. Other frameworks "

@@ -19,6 +19,7 @@ _NEAR_THE_GPU = (
     *("/flash_attn/", "/xformers/", "/apex/", "/transformer_engine/", "/vllm/", "/tensorrt", "/cudf/", "/nvidia/"),
 )
 _AT_WORK = ("/torch/nn/", "/torch/autograd/", "/torch/optim/", "/torch/distributed/", "/memplan/virtual/dispatch.py")
+_ON_NUMBERS = ("numpy", "scipy", "sklearn", "pandas", "matplotlib", "torchmetrics", "pycocotools", "librosa")
 _PACKAGE = re.compile(r"-packages/(\w+)")
 _SIGNS = re.compile(
     r"NVIDIA driver|CUDA error|CUDA driver|support for cuda|meta tensor|'Meta' backend|device meta|meta device"
@@ -112,3 +113,10 @@ def is_refusal(error: BaseException) -> bool:
         (frame.line or "").startswith(("raise", "assert")) and not Path(frame.filename).is_relative_to(_OWN_PACKAGE)
         for frame in last
     )
+
+
+def is_refusal_of_numbers(error: BaseException) -> bool:
+    """Whether a library for the host, such as scikit-learn, found fault with the values that it was given."""
+    library = _PACKAGE.search(_files_of(error)[-1])
+    is_on_host = library is not None and library[1] in _ON_NUMBERS
+    return is_on_host and isinstance(error, ValueError | ArithmeticError)

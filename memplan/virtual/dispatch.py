@@ -41,6 +41,11 @@ _FOR_SOUND_DATA = {
 }
 # One operand settles these. It is how a generation ends at its greatest length, whatever tokens it has drawn.
 _DECIDED_BY = {aten.bitwise_or.Tensor: True, aten.bitwise_and.Tensor: False}
+# They take only a shape or a type from their operand, and make masks, labels and counters.
+_FILLED_WITH = {
+    **dict.fromkeys((aten.ones_like.default, aten.new_ones.default), True),
+    **dict.fromkeys((aten.zeros_like.default, aten.new_zeros.default), False),
+}
 _COSTLY = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
 _MOST_COSTLY_ELEMENTS, _FEWEST_TYPICAL_DRAWS = 2**12, 2**10
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
@@ -226,6 +231,8 @@ def _follow_contents(operator: Operator, args: Any, kwargs: Any, tensors: list[t
     selections.follow_marks(operator.overload, args, result, written)
     if all(map(values.is_known, tensors)) and _is_worth_knowing(operator, result):
         values.derive(operator.overload, args, kwargs, [] if written else tensors_in([result]), written)
+    elif operator.overload in _FILLED_WITH:
+        values.fill(result, _FILLED_WITH[operator.overload])
     elif operator.overload in _DECIDED_BY and any(values.is_all(t, _DECIDED_BY[operator.overload]) for t in tensors):
         values.fill(result, _DECIDED_BY[operator.overload])
     else:

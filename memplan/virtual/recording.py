@@ -11,7 +11,7 @@ import torch._dynamo
 
 from gpu_catalog import Card
 from memplan.child.blame import describe_exception
-from memplan.findings import Doubt, Note, doubts_among
+from memplan.findings import Doubt, Note, Obstacle, doubts_among
 from memplan.kernels.convolution import ConvolutionWorkspace
 from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Trace
@@ -20,7 +20,7 @@ from memplan.virtual.compile import graphs
 from memplan.virtual.composites import flex, higher_order, registry
 from memplan.virtual.contents import invention
 from memplan.virtual.contents.invention import Inventor
-from memplan.virtual.crashes import is_refusal, obstacle_behind, traceback_without_memplan
+from memplan.virtual.crashes import is_refusal, is_refusal_of_numbers, obstacle_behind, traceback_without_memplan
 from memplan.virtual.dispatch import VirtualDispatch
 from memplan.virtual.excerpt import fullest_device, trace_parts
 from memplan.virtual.gpu import VirtualGpu, process
@@ -85,6 +85,8 @@ class Recording:
         """A library may have caught an obstacle and raised an error of its own, so any doubt comes before a crash."""
         if obstacle := obstacle_behind(error) or next(iter(doubts_among(findings)), None):
             return self._attempt(obstacles=(obstacle,))
+        if self.gpu.downloads and is_refusal_of_numbers(error):
+            return self._attempt(obstacles=(Obstacle.REFUSES_INVENTED(error=describe_exception(error)),))
         return self._attempt(
             crash=describe_exception(error), traceback=traceback_without_memplan(error), was_refused=is_refusal(error)
         )

@@ -1,6 +1,7 @@
 """Follows each pass over a DataLoader. A data set that is too large to read is sampled over its whole length."""
 
 import dis
+import inspect
 import math
 import sys
 import time
@@ -60,6 +61,8 @@ class _Pass:
     def __next__(self) -> Any:
         if self._turns is None:
             caller = sys._getframe(1)
+            while caller.f_code.co_flags & inspect.CO_GENERATOR and caller.f_back:
+                caller = caller.f_back
             # Code that calls next() itself counts on as many batches as the loader has.
             is_counted_on = (
                 is_user_file(caller.f_code.co_filename) and caller.f_code.co_code[caller.f_lasti] != _FOR_ITER

@@ -99,7 +99,7 @@ class Repeats:
     def _call(self, original: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside or not self.is_on or thread.is_compiling or is_in_backward() or process.gpu.is_capturing:
             return original(module, *args, **kwargs)
-        if thread.is_generating:
+        if thread.is_generating or _saved_tensors_are_handled():
             return original(module, *args, **kwargs)
         model = self._models.get(module) or self._models.setdefault(module, _Model())
         if model.failures >= _UNREPEATABLE_TRIES and not torch.distributed.is_initialized():
@@ -256,6 +256,11 @@ class Repeats:
         log.note_height()
         rises.append(log.recent_highest_bytes - start_bytes)
         return loss
+
+
+def _saved_tensors_are_handled() -> bool:
+    """By a checkpoint or an offloader, which must be given the true ones."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def _modes() -> object:

@@ -1,5 +1,6 @@
 """Distances, and the decompositions that run in cuSOLVER."""
 
+import math
 from typing import Any
 
 import torch
@@ -67,3 +68,21 @@ def _exponential(kernel: Kernel, matrices: Tensor) -> None:
     kernel.outputs()
     kernel.scratch(14 * matrices.nbytes)
     kernel.library("blas")
+
+
+@rule(aten.geqrf.default)
+def _reflectors(kernel: Kernel, matrices: Tensor) -> None:
+    kernel.result = torch.empty_like(matrices), matrices.new_empty(*matrices.shape[:-2], min(matrices.shape[-2:]))
+    _solve(kernel, matrices)
+
+
+@rule(aten.linalg_lstsq.default)
+def _least_squares(kernel: Kernel, matrices: Tensor, targets: Tensor, *_: Any) -> None:
+    """CUDA has only the driver that assumes full rank."""
+    *batch, rows, columns = matrices.shape
+    sides = targets.shape[-1:] if targets.dim() == matrices.dim() else ()
+    real = matrices.real if matrices.is_complex() else matrices
+    residuals = real.new_empty((*batch, math.prod(sides)) if rows > columns else 0)
+    kernel.result = targets.new_empty(*batch, columns, *sides), residuals, empty(0, dtype=torch.long), real.new_empty(0)
+    kernel.scratch(matrices.nbytes, targets.nbytes)
+    _solve(kernel, matrices)

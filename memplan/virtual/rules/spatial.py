@@ -84,3 +84,12 @@ def _unfold_or_fold(kernel: Kernel, input: Tensor, *_: Any) -> None:
     kernel.scratch(input.nbytes if outgrows_input else 0)
     kernel.contiguous(input)
     kernel.outputs(storage_bytes=max(input.nbytes, kernel.result.nbytes))
+
+
+@rule(
+    aten.fractional_max_pool3d_backward.default,
+    aten.multi_margin_loss_backward.default,
+    aten.multilabel_margin_loss_backward.default,
+)
+def _gradient_with_no_meta_kernel(kernel: Kernel, gradient: Tensor, input: Tensor, *_: Any) -> None:
+    kernel.result = torch.empty_like(input)
