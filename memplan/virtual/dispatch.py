@@ -107,6 +107,8 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
     if kwargs.get("pin_memory"):
         kwargs = {**kwargs, "pin_memory": False}
     if not _involves_gpu(tensors, device, kwargs):
+        if operator.overload is aten._local_scalar_dense.default and process.gpu.reads is not None:
+            process.gpu.reads.append(None)
         if not any(map(is_really_meta, tensors)) and device != META:
             return host.run_weightless(operator, args, kwargs, tensors)
         return operator.overload(*args, **kwargs)

@@ -18,13 +18,30 @@ _lost_aids: list[str] = []
 
 def when_imported(name: str, patch: Callable[[Any], None], is_required: bool = True) -> None:
     """Unless it is not required, a module that its package turns out to lack counts as missing."""
-    if name in sys.modules:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec and getattr(spec, "_initializing", False):
+        spec.__class__ = _HalfImported
+    elif name in sys.modules:
         patch(sys.modules[name])
         return
     _waiting.setdefault(name, []).append(patch)
     _required.update([name] if is_required else [])
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+class _HalfImported(ModuleSpec):
+    """The spec of a module whose own import of torch has started memplan. Python tells it when the module is whole."""
+
+    def __setattr__(self, attribute: str, value: Any) -> None:
+        super().__setattr__(attribute, value)
+        if attribute == "_initializing" and not value and self.name in sys.modules:
+            _apply_patches(self.name)
+
+
+def _apply_patches(name: str) -> None:
+    for patch in _waiting.pop(name, []):
+        patch(sys.modules[name])
 
 
 class _Finder:
@@ -50,8 +67,7 @@ class _Loader:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for patch in _waiting.pop(name, []):
-            patch(sys.modules[name])
+        _apply_patches(name)
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

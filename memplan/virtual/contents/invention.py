@@ -4,6 +4,7 @@ A job can be costly to run twice. So numbers take turns between two values at ea
 same allocations follow both, the place is settled within one run.
 """
 
+import os
 import re
 import sys
 from collections import Counter, defaultdict
@@ -29,6 +30,8 @@ _NUMBERS = (0.7, 0.4)
 _FAR_NUMBERS = (0.01, 100.0)
 _GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand|nonzero")
 _MOST_READS_COMPARED, _MOST_SIZES_COMPARED = 200, 50
+# A loop that draws until it is content must end.
+_MOST_FLIPS = 5000
 _COMPARES_TWO = re.compile(r"aten\.[lg][te]\.Tensor")
 _CLAIMS_AGREEMENT = re.compile(r"\.all\.")
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
@@ -55,6 +58,7 @@ class _Branch:
     is_open: bool
     """Whether the way that it goes could change what is allocated."""
     taken: set[bool] = field(default_factory=set)
+    flips: int = 0
 
 
 class Inventor:
@@ -114,7 +118,7 @@ class Inventor:
         if is_contest and not is_in_model:
             outcome = not self._contests[place] % 2
             self._contests[place] += 1
-        if not matters:
+        if not matters or (not is_in_model and _is_torchs_own_branch()):
             return outcome
         stakes = Stakes.ANYTHING if is_in_model else stakes_at(*place[:2])
         branch = self.branches.setdefault(place, _Branch(here(), stakes is Stakes.ANYTHING))
@@ -123,8 +127,8 @@ class Inventor:
             return stakes is Stakes.LEAVES_IF_FALSE
         if branch.is_open:
             process.gpu.uses(invented=True)
-            if self._high or (self.tries_both_ways and branch.taken == {outcome}):
-                outcome = not outcome
+            if (self._high and branch.flips < _MOST_FLIPS) or (self.tries_both_ways and branch.taken == {outcome}):
+                outcome, branch.flips = not outcome, branch.flips + 1
                 process.gpu.recorder.start_guessing()
         branch.taken.add(outcome)
         return outcome
@@ -179,6 +183,14 @@ def _caller() -> tuple[Place, bool]:
         frame = frame.f_back
     file = frame.f_code.co_filename
     return (file, frame.f_lineno, frame.f_lasti), is_user_file(file) or _is_in_model()
+
+
+def _is_torchs_own_branch() -> bool:
+    """As when it draws initial weights until all lie within bounds. The line that called it decides nothing."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING[1]):
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(_PLUMBING[0] + os.sep) and frame.f_code.co_name != "__contains__"
 
 
 def _is_in_model() -> bool:

@@ -277,7 +277,8 @@ def _signature(leaf: Any, with_values: bool) -> object:
     if type(leaf) not in (Tensor, nn.Parameter) or leaf.layout is not torch.strided:
         return object()
     layout = leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad, is_virtual(leaf)
-    if (with_values or not is_really_meta(leaf)) and values.is_known(leaf):
+    # A scalar on the host, such as a denoiser's time, is read by `item`, which is heard. A list of lengths may not be.
+    if (with_values or (leaf.dim() and not is_really_meta(leaf))) and values.is_known(leaf):
         with values.unobserved():
             known = values.contents(leaf)
             assert known is not None
