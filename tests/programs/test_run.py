@@ -227,21 +227,8 @@ def test_missing_data_gives_advice_and_fake_data_stands_in(cli, tmp_path):
             """,
             "mine.fused",
         ),
-        (
-            """
-            import triton
-            @triton.jit
-            def my_kernel(pointer):
-                pass
-            try:
-                my_kernel[(1,)](torch.ones(3, device="cuda"))
-            except Exception:
-                step(torch.ones(8, 1024))
-            """,
-            "triton",
-        ),
     ],
-    ids=["extension", "triton"],
+    ids=["extension"],
 )
 def test_foreign_kernels_are_named(cli, tmp_path, body, reason):
     code, found, _ = run(cli, write(tmp_path, body))

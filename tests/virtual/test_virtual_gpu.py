@@ -163,9 +163,9 @@ def test_a_mask_from_the_data_is_taken_at_its_largest():
     [
         (lambda model, x: model(x).repeat(1 + int((x > 0).sum()), 1).sum(), "depends on numbers in its data"),
         (lambda model, x: model(x).sum() + x[0].repeat_interleave(x[0].long()).sum(), "repeat_interleave"),
-        (lambda model, x: model(x).sum() + x.to_sparse().sum(), "sparse"),
+        (lambda model, x: model(x).sum() + x.to_sparse(1).sum(), "sparse"),
         (lambda model, x: vars(model).setdefault("kept", []).append(x) or model(x).sum(), "grows by 1.0 MiB"),
-        (lambda model, x: torch.cuda.current_blas_handle(), "virtual GPU lacks"),
+        (lambda model, x: torch.cuda.current_blas_handle(), "could not follow PyTorch"),
     ],
     ids=["size from data", "no bound", "sparse", "leak", "driver"],
 )
@@ -211,3 +211,19 @@ def test_a_factory_that_imports_another_allocator_is_in_doubt_every_time(tmp_pat
     for batch_size in (2, 3):
         found = memplan.estimate(Workload(f"{tmp_path}/net.py:make", input_shape=(8,)), batch_size, "t4")
         assert found.verdict == "unknown" and "imports cudf" in found.reason
+
+
+def test_operators_with_no_meta_kernel_of_their_own_are_followed():
+    def loss(model, x):
+        y, labels = model(x), x.new_zeros(256, dtype=torch.long)
+        window = torch.hann_window(64, device="cuda")
+        sound = torch.istft(torch.stft(y, 64, window=window, return_complex=True), 64, window=window)
+        assert torch.linalg.lstsq(x.T, x.T[:, :3]).solution.shape == (256, 3) and torch.geqrf(x).tau.shape == (256,)
+        return nn.functional.multi_margin_loss(sound, labels) + x.to_sparse().sum()
+
+    assert run(loss).fits
+
+
+def test_a_weight_that_never_reached_the_gpu_is_not_taken_for_free():
+    found = run(lambda model, x: model(x @ torch.empty(1024, 1024, device="meta")).sum())
+    assert found.verdict == "unknown" and "never reached the GPU" in found.reason
