@@ -11,8 +11,9 @@ from memplan.records.counts import checked_count
 from memplan.records.model_reference import ModelReference, parse_model
 
 PRECISIONS = ("fp32", "fp16", "bf16", "fp16-true", "bf16-true")
-OPTIMIZERS = ("adamw", "adam", "adamw-fused", "sgd", "sgd-plain", "rmsprop")
-MODES = ("train", "infer")
+OPTIMIZERS = ("adamw", "adam", "adamw-fused", "adamw-8bit", "adafactor", "sgd", "sgd-plain", "rmsprop")
+MODES = ("train", "infer", "generate")
+QUANTIZATIONS = ("nf4", "int8")
 _MOST_GPUS = 2**17
 
 
@@ -61,6 +62,13 @@ class Workload:
     """How many ranks there are. A batch size is always that of one of them."""
     compile: bool = False
     cuda_graph: bool = False
+    quantize: str | None = None
+    liger: bool = False
+    new_tokens: int | None = None
+    """How many tokens `generate` adds to a prompt of `seq_len`."""
+    lora_targets: tuple[str, ...] | None = None
+    """The last names of the modules that get adapters. The default is every linear layer but the output head."""
+    lora_dropout: float = 0.0
 
     def __post_init__(self) -> None:
         self._check_model()
