@@ -20,7 +20,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks.accuracy.rows import RIVALS_FILE, Row, load_rows
 from memplan import Workload
-from memplan.jobs.job import WEIGHT_DTYPES, Job
+from memplan.jobs.job import Job
 from memplan.jobs.step import OPTIMIZERS, build_job
 from memplan.jobs.strategies import AUTOCAST_DTYPES, weights_on_meta
 
@@ -82,7 +82,7 @@ def _predict(rival: Callable[[Job, Workload, int], int], row: Row) -> int | None
     workload = row.workload
     with weights_on_meta():
         job = build_job(workload)
-    job.model.train(workload.is_training).to(WEIGHT_DTYPES.get(workload.precision, torch.float32))
+    job.model.train(workload.is_training)
     if workload.channels_last:
         job.model.to(memory_format=job.channels_last)
     with FakeTensorMode(allow_non_fake_inputs=True):

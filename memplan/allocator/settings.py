@@ -15,6 +15,10 @@ _HOST_ONLY = (
     "pinned_num_register_threads",
     "pinned_use_background_threads",
     "pinned_reserve_segment_size_mb",
+    "pinned_use_hip_host_register",
+    "pinned_free_catch_all",
+    "pinned_max_round_threshold_mb",
+    "pinned_max_cached_size_mb",
 )
 _UNMODELLED = (
     "garbage_collection_threshold",
@@ -23,6 +27,7 @@ _UNMODELLED = (
     "per_process_memory_fraction",
     "release_lock_on_cudamalloc",
     "graph_capture_record_stream_reuse",
+    "throw_on_cudamalloc_oom",
 )
 _OPTION = re.compile(r"(\w+):(\[[^\]]*\]|[^,:\[\]]+)(?:,|$)")
 

@@ -14,6 +14,7 @@ _MODULES_OF_DATA = (
     "memplan.records.results",
     "memplan.records.trace",
     "memplan.kernels",
+    "memplan.kernels.attention",
 )
 _SCALARS = {int, float, str, bool, type(None)}
 _COLLECTIONS = (tuple, frozenset, dict)

@@ -22,7 +22,7 @@ class ModelCache:
 
     def __init__(self, workload: Workload) -> None:
         self._model = workload.reference
-        self._libraries = {"torch", *self._model.libraries, *(["peft"] if workload.lora_rank else [])}
+        self._libraries = {"torch", *workload.libraries}
 
     def find(self, *key: object) -> Any:
         with suppress(ValueError):  # a damaged item is as good as none

@@ -20,9 +20,9 @@ TIME_LIMIT_S = 600
 
 
 @contextmanager
-def worker(job: str, *, runs_users_code: bool = False) -> Iterator[Child]:
-    """The user's code can patch torch, so workers that have run it are kept apart from those whose work is cached."""
-    environment = {**VIRTUAL_GPU_VARIABLES, "OMP_NUM_THREADS": "1", "MEMPLAN_RUNS_USERS_CODE": str(runs_users_code)}
+def worker(job: str, *, patched_by: str = "") -> Iterator[Child]:
+    """Patches outlast a job, so a worker serves only jobs that bring the same ones. The user's code may bring any."""
+    environment = {**VIRTUAL_GPU_VARIABLES, "OMP_NUM_THREADS": "1", "MEMPLAN_PATCHED_BY": patched_by}
     with lost_as_finding(job), borrowed(environment) as child:
         yield child
 

@@ -34,7 +34,9 @@ _common_options = partial(workload_options, model="any", precision="fp32", fp16=
 def command(
     models: Annotated[list[str], Argument(metavar="MODEL...", help="As for `memplan fit`.")],
     precision: Annotated[list[str] | None, Option(metavar="NAMES", help="The default is fp32,fp16.")] = None,
-    mode: Annotated[list[str] | None, Option(metavar="NAMES", help="train, infer or train,infer.")] = None,
+    mode: Annotated[
+        list[str] | None, Option(metavar="NAMES", help="Of train, infer and generate, such as train,infer.")
+    ] = None,
     batch_size: Annotated[
         list[str] | None, Option("--batch-size", "-b", metavar="SIZES", help="Give the memory at these, such as 16,64.")
     ] = None,
@@ -50,10 +52,11 @@ def command(
 ) -> None:
     """Compare models, cards, precisions and modes. Gives the largest batch of each, and its gain over fp32."""
     outputs, cards = Outputs(_FORMATS, "json" if as_json else format_name, report or []), options.cards()
-    modes, precisions = split_commas(mode or []) or ["train"], split_commas(precision or []) or ["fp32", "fp16"]
+    modes, precisions = split_commas(mode or []) or [common.mode], split_commas(precision or []) or ["fp32", "fp16"]
     workloads = [
-        replace(common, model=model, mode=mode_name.lower(), precision=precision_name.lower())
-        for model, mode_name, precision_name in product(split_commas(models) or [""], modes, precisions)
+        replace(common, model=model, mode=mode_name, precision=precision_name.lower(), new_tokens=new_tokens)
+        for model, mode_name, precision_name in product(split_commas(models) or [""], map(str.lower, modes), precisions)
+        for new_tokens in [common.new_tokens if mode_name == "generate" else None]
     ]
     batch_sizes = [
         checked_count("--batch-size", int(text) if text.isdecimal() and len(text) < 20 else text)

@@ -14,7 +14,7 @@ from memplan.cli.flag_order import in_typed_order, typed_program
 from memplan.cli.option_groups import with_options
 from memplan.errors import BadInputError
 from memplan.records.command import DEFAULT_FOLLOW_S, DEFAULT_TIMEOUT_S, Command
-from memplan.records.workload import MODES, OPTIMIZERS, PRECISIONS, Workload
+from memplan.records.workload import MODES, OPTIMIZERS, PRECISIONS, QUANTIZATIONS, Workload
 
 GPU_HELP = "A card, such as t4 or a100-80gb; `memplan gpus` lists them. The default is the local GPU."
 GPU_MEM_HELP = "16GB means every known card sold as 16 GB. 15GiB means exactly that capacity."
@@ -51,13 +51,20 @@ def workload_options(
     fp16: Annotated[bool, Option("--fp16", help="Short for --precision fp16.")] = False,
     bf16: Annotated[bool, Option("--bf16", help="Short for --precision bf16.")] = False,
     optimizer: Annotated[str, Option(metavar="NAME", help=f"{', '.join(OPTIMIZERS)}. sgd has momentum.")] = "adamw",
-    mode: Annotated[str, Option(metavar="NAME", help=f"{' or '.join(MODES)}.")] = "train",
+    mode: Annotated[str, Option(metavar="NAME", help=f"{', '.join(MODES)}.")] = "train",
     input_shape: Annotated[
         str | None, Option(metavar="C,H,W", help="The shape of one sample. The default is the model's own.")
     ] = None,
     seq_len: Annotated[
         int | None, Option(metavar="N", help="Tokens in one sample. The default is the model's whole context.")
     ] = None,
+    new_tokens: Annotated[
+        int | None, Option(metavar="N", help="Tokens to generate after a prompt of --seq-len. Sets --mode generate.")
+    ] = None,
+    quantize: Annotated[
+        str | None, Option(metavar="NAME", help=f"{' or '.join(QUANTIZATIONS)}: frozen weights, by bitsandbytes.")
+    ] = None,
+    liger: Annotated[bool, Option("--liger", help="Use Liger's kernels, whose loss needs no logits.")] = False,
     channels_last: Annotated[bool, Option("--channels-last", help="Use the channels-last layout.")] = False,
     checkpointing: Annotated[bool, Option("--checkpointing", help="Recompute activations in backward.")] = False,
     cudnn_benchmark: Annotated[bool, Option("--cudnn-benchmark", help="Let cuDNN time its plans.")] = False,
@@ -65,6 +72,10 @@ def workload_options(
     cuda_graph: Annotated[bool, Option("--cuda-graph", help="Capture the whole step as a CUDA graph.")] = False,
     accumulate: Annotated[int, Option(metavar="N", help="Batches for each optimizer step.")] = 1,
     lora_rank: Annotated[int | None, Option(metavar="N", help="Train only LoRA adapters of this rank.")] = None,
+    lora_targets: Annotated[
+        str | None, Option(metavar="NAMES", help="Such as q_proj,v_proj. The default is every linear layer.")
+    ] = None,
+    lora_dropout: Annotated[float, Option(metavar="SHARE", help="Dropout before each adapter.")] = 0.0,
     alloc_conf: Annotated[
         str | None, Option(metavar="OPTIONS", help="As PYTORCH_CUDA_ALLOC_CONF, such as expandable_segments:True.")
     ] = None,
@@ -78,7 +89,7 @@ def workload_options(
         Command(program, gpus=gpus) if program else model,
         precision=precision.lower() if last_flag == "--precision" else last_flag.removeprefix("--"),
         optimizer=optimizer.lower(),
-        mode=mode.lower(),
+        mode="generate" if new_tokens and not in_typed_order(context, "--mode") else mode.lower(),
         input_shape=None if input_shape is None else _parse_shape(input_shape),
         seq_len=seq_len,
         channels_last=channels_last,
@@ -91,6 +102,11 @@ def workload_options(
         gpus=1 if program else gpus,
         compile=compile,
         cuda_graph=cuda_graph,
+        quantize=quantize and quantize.lower(),
+        liger=liger,
+        new_tokens=new_tokens,
+        lora_targets=None if lora_targets is None else (lora_targets,),
+        lora_dropout=lora_dropout,
     )
 
 

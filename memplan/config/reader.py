@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -61,6 +61,8 @@ class Config:
     """The fields of a description, by a pattern of names."""
     workloads: Mapping[str, OwnWorkload] = field(default_factory=dict)
     slurm: Table | None = None
+    prices: Mapping[str, float] = field(default_factory=dict)
+    """For an hour of a card or of a cloud instance, by its name."""
 
     def describe(self, name: str) -> Description:
         """Every table that matches the name, with the later ones winning."""
@@ -142,9 +144,21 @@ def read_config(source: TextFile) -> Config:
         entries={name: _description(table) for name, table in top.table("entries").subtables().items()},
         workloads={name: _own_workload(table) for name, table in top.table("workloads").subtables().items()},
         slurm=top.table("slurm"),
+        prices=_prices(top.table("prices")),
     )
     top.refuse_other_keys()
     return config
+
+
+def _prices(table: Table) -> dict[str, float]:
+    """An instance's name has a dot, which outside quotes makes a table of what comes before it."""
+    prices = {}
+    for name, value in table.values.items():
+        if isinstance(value, dict):
+            prices |= {f"{name}.{rest}": price for rest, price in _prices(table.table(name)).items()}
+        else:
+            prices[name] = table.number(name) or 0.0
+    return prices
 
 
 def _cards(table: Table) -> Cards:
@@ -191,7 +205,14 @@ def _own_workload(table: Table) -> OwnWorkload:
 
 def _settings(table: Table) -> dict[str, Any]:
     """Every field of a workload is a key, read by the type that it is declared with."""
-    readers = {"bool": table.switch, "tuple": table.shape, "str": table.text, "int": table.count}
+    readers: dict[str, Callable[[str], object]] = {
+        "bool": table.switch,
+        "tuple[int": table.shape,
+        "tuple[str": lambda key: tuple(split_commas(table.texts(key))) or None,
+        "str": table.text,
+        "int": table.count,
+        "float": table.number,
+    }
     settings: dict[str, Any] = {}
     for known in fields(Workload):
         read = next((reader for kind, reader in readers.items() if kind in str(known.type)), table.text)
@@ -201,6 +222,8 @@ def _settings(table: Table) -> dict[str, Any]:
         return {"model": command}
     if "model" in settings:
         settings["model"] = _model(settings["model"], table.source.path.parent)
+    if "new_tokens" in settings:
+        settings.setdefault("mode", "generate")
     if settings.get("strategy") == "none":
         settings |= {"strategy": None, "gpus": 1}
     elif settings.get("gpus", 1) > 1:

@@ -37,6 +37,12 @@ class Table:
     def counts(self, key: str) -> tuple[int, ...]:
         return tuple(self._count(key, value) for value in self._list(key))
 
+    def number(self, key: str) -> float | None:
+        value = self.take(key)
+        if value is not None and not re.fullmatch(r"[0-9]{1,18}\.?[0-9]*|\.[0-9]+", str(value).strip()):
+            raise self.error(key, f"it must be a number such as 0.5, not {value!r}")
+        return None if value is None else float(value)
+
     def shape(self, key: str) -> tuple[int, ...] | None:
         sizes = [size for text in self.texts(key) for size in re.split(r"\s*[,x]\s*", text)]
         return tuple(self._count(key, size) for size in sizes) or None

@@ -71,7 +71,7 @@ def factory_job(factory: Callable[[], Any], workload: Workload) -> Job:
     if workload.input_shape:
         return dense_job(model, workload.input_shape, workload)
     if getattr(model, "main_input_name", None) == "input_ids":
-        return pretrained_model_job(model, workload.seq_len)
+        return pretrained_model_job(model, workload)
     if workload.seq_len:
         return token_job(model, workload.seq_len)
     raise BadInputError(

@@ -9,9 +9,10 @@ import torch
 from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
-from memplan.findings import Caution, Note
+from memplan.findings import Note
+from memplan.jobs.generation import text_generation_job
 from memplan.jobs.huggingface_media import image_classifier_job, transcriber_job
-from memplan.jobs.job import Job, import_extra, token_job
+from memplan.jobs.job import WEIGHT_DTYPES, Job, import_extra, token_job
 from memplan.records.model_reference import ModelReference
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
@@ -32,8 +33,6 @@ def huggingface_job(source: str, workload: Workload) -> Job:
         )
     if config.architectures and (sized_as := type(job.model).__name__) not in config.architectures:
         found(Note.OTHER_HEAD(sized_as=sized_as, named=config.architectures[0]))
-    if getattr(config, "quantization_config", None):
-        found(Caution.QUANTIZATION_IGNORED())
     return job
 
 
@@ -43,20 +42,27 @@ def _language_model_job(config: Any, workload: Workload, transformers: Any) -> J
         return None
     if workload.input_shape:
         raise BadInputError(f"{workload.name} takes tokens: use --seq-len in place of --input-shape.")
-    job = pretrained_model_job(model_class(config).float(), workload.seq_len)
+    dtype = WEIGHT_DTYPES.get(workload.precision, torch.float32)  # from the start, to spare a probe's host memory
+    job = pretrained_model_job(model_class._from_config(config, dtype=dtype).to(dtype), workload)
     if any(name.startswith(("vision", "audio")) and getattr(config, name, None) for name in config.sub_configs):
         job.sample = job.sample._replace(is_text_only=True)
         found(Note.TEXT_ONLY())
     return job
 
 
-def pretrained_model_job(model: nn.Module, seq_len: int | None) -> Job:
+def pretrained_model_job(model: Any, workload: Workload) -> Job:
     """A job for a transformers model, which computes its own loss."""
-    most = _positions_past_padding(model)
+    most, seq_len = _positions_past_padding(model), workload.seq_len
     if seq_len and most and seq_len > most:
         raise BadInputError(f"--seq-len {seq_len} is out of range: the model has positions for {most} tokens.")
-    seq_len = seq_len or most or _configured_length(model) or SEQ_LEN_WITHOUT_CONTEXT_LIMIT
-    return replace(token_job(model, seq_len), loss=_loss, predict=_logits)
+    context = most or _configured_length(model)
+    found(Note.NO_PADDING())
+    if workload.generates:
+        return text_generation_job(model, workload, context)
+    if not workload.is_training and model.can_generate():
+        found(Note.NO_KV_CACHE())
+    job = token_job(model, seq_len or context or SEQ_LEN_WITHOUT_CONTEXT_LIMIT)
+    return replace(job, loss=_loss, predict=_logits, sample=job.sample._replace(most_tokens=context or 0))
 
 
 def _loss(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:

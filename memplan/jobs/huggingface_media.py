@@ -1,10 +1,12 @@
 """transformers' models that take images or speech. Each function gives None for a config that is not of its kind."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from memplan.errors import BadInputError
+from memplan.jobs.generation import generating
 from memplan.jobs.job import Job, dense_job, token_job
 from memplan.records.workload import Workload
 
@@ -37,14 +39,16 @@ def transcriber_job(config: Any, workload: Workload, transformers: Any) -> Job |
     shape = config.num_mel_bins, 2 * config.max_source_positions  # the encoder's second convolution halves the frames
     text = token_job(model.get_decoder(), workload.seq_len or config.max_target_positions)
 
-    def make_batch(batch_size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-        audio = torch.randn(batch_size, *shape, device=device, dtype=model.get_input_embeddings().weight.dtype)
-        return audio, text.make_batch(batch_size, device)
+    def make_audio(batch_size: int, device: torch.device) -> torch.Tensor:
+        return torch.randn(batch_size, *shape, device=device, dtype=model.get_input_embeddings().weight.dtype)
 
-    return Job(
+    job = Job(
         model,
-        make_batch,
+        lambda *arguments: (make_audio(*arguments), text.make_batch(*arguments)),
         loss=lambda transcriber, batch: transcriber(input_features=batch[0], labels=batch[1]).loss,
         predict=lambda transcriber, batch: transcriber(input_features=batch[0], decoder_input_ids=batch[1]).logits,
-        sample=text.sample._replace(shape=shape),
+        sample=text.sample._replace(shape=shape, most_tokens=config.max_target_positions),
     )
+    if workload.generates:
+        return generating(replace(job, make_batch=make_audio), workload, config.max_target_positions - 1)
+    return job

@@ -13,6 +13,7 @@ from memplan.errors import BadInputError
 from memplan.records.trace import Sample
 from memplan.records.workload import Workload
 
+AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 WEIGHT_DTYPES = {"fp16-true": torch.float16, "bf16-true": torch.bfloat16}
 _CHANNELS_LAST_BY_SAMPLE_RANK = {3: torch.channels_last, 4: torch.channels_last_3d}
 
@@ -103,5 +104,5 @@ def import_extra(module: str, *, extra: str, needed_for: str) -> Any:
     except ModuleNotFoundError as error:
         raise BadInputError(
             f"{needed_for} needs {error.name or module}, which is not installed. "
-            f"Install memplan with its `{extra}` extra, or run: pip install {module}"
+            f"Install memplan with its `{extra}` extra, or run: pip install {module.partition('.')[0]}"
         ) from None

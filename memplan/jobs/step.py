@@ -7,21 +7,30 @@ from typing import Any
 import torch
 
 from memplan.errors import BadInputError
-from memplan.findings import Note
 from memplan.jobs.checkpointing import enable_checkpointing
 from memplan.jobs.factories import factory_job, load_factory
+from memplan.jobs.fine_tuning import use_liger, with_lora
 from memplan.jobs.huggingface import huggingface_job
-from memplan.jobs.job import Job, import_extra
+from memplan.jobs.job import WEIGHT_DTYPES, Job, import_extra
+from memplan.jobs.quantization import quantize
 from memplan.jobs.strategies import strategy_of
 from memplan.jobs.vision import timm_job, torchvision_job
 from memplan.records.model_reference import ModelKind
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
 
+
+def _adamw_8bit(parameters: Any, **options: Any) -> Any:
+    bnb = import_extra("bitsandbytes", extra="quantize", needed_for="--optimizer adamw-8bit")
+    return bnb.optim.AdamW8bit(parameters, **options)
+
+
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adamw": torch.optim.AdamW,
     "adam": torch.optim.Adam,
     "adamw-fused": partial(torch.optim.AdamW, fused=True),
+    "adamw-8bit": _adamw_8bit,
+    "adafactor": torch.optim.Adafactor,
     "sgd": partial(torch.optim.SGD, momentum=0.9),
     "sgd-plain": torch.optim.SGD,
     "rmsprop": torch.optim.RMSprop,
@@ -38,12 +47,17 @@ def job_for(workload: Workload) -> Job:
 def build_job(workload: Workload) -> Job:
     """Build the workload's model on the host, with random weights."""
     job = _base_job(workload)
+    if workload.generates and not job.sample.new_tokens:
+        raise BadInputError(f"--mode generate needs a language model from transformers, which {workload.name} is not.")
+    if workload.liger:
+        use_liger(job.model, workload)
+    if dtype := WEIGHT_DTYPES.get(workload.precision):
+        job.model.to(dtype)
+    quantize(job.model, workload)
     if workload.checkpointing and workload.is_training:
         found(enable_checkpointing(job.model))
     if workload.lora_rank:
-        peft = import_extra("peft", extra="hf", needed_for="--lora-rank")
-        job.model = peft.get_peft_model(job.model, peft.LoraConfig(r=workload.lora_rank, target_modules="all-linear"))
-        found(Note.LORA(rank=workload.lora_rank))
+        job.model = with_lora(job.model, workload)
     return job
 
 

@@ -11,11 +11,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from memplan.findings import Note
 from memplan.jobs.data_parallel import through_ddp
-from memplan.jobs.job import WEIGHT_DTYPES, Job
+from memplan.jobs.job import AUTOCAST_DTYPES, Job
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
-
-AUTOCAST_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class OneGpu:
@@ -32,7 +30,7 @@ class OneGpu:
     def place(self, job: Job) -> Any:
         """Move the model to the GPU, and return what is to be called."""
         model: Any = job.model
-        model.to("cuda", WEIGHT_DTYPES.get(self._workload.precision))
+        model.to("cuda")
         if self._workload.channels_last:
             model.to(memory_format=job.channels_last)
         return torch.compile(model) if self._workload.compile else model
@@ -56,7 +54,7 @@ class Sharded(OneGpu):
         return weights_on_meta()
 
     def place(self, job: Job) -> Any:
-        model = job.model.to(None, WEIGHT_DTYPES.get(self._workload.precision))
+        model = job.model
         blocks = _blocks(model)
         found(Note.SHARDED(blocks=tuple(Counter(type(block).__name__ for block in blocks).most_common())))
         self._shard(model, blocks)

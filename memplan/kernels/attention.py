@@ -18,11 +18,12 @@ class AttentionKernels:
     efficient_head_size: int = 0
     efficient_alignment_bytes: tuple[int, int] = (16, 16)
     """What a head's bytes must be a multiple of, in half and in single precision."""
+    is_amd: bool = False
 
     @classmethod
     def of(cls, architecture: Architecture) -> "AttentionKernels":
         if architecture.is_amd:
-            return cls(0, 256, 256, 256) if architecture.name in _AMD_WITH_FUSED_KERNELS else cls()
+            return cls(0, 256, 256, 256, is_amd=True) if architecture.name in _AMD_WITH_FUSED_KERNELS else cls()
         major, minor = architecture.capability
         if major < 8:
             return cls(efficient_head_size=2**16, efficient_alignment_bytes=(16 if major == 7 else 2, 4))
@@ -34,3 +35,7 @@ class AttentionKernels:
             flash_training_head_size=192 if has_less_shared_memory else 256,
             efficient_head_size=2**16,
         )
+
+
+_ONE_OF_EACH = ("sm_60", "sm_70", "sm_80", "sm_86", "sm_90", "sm_100", "gfx90a", "gfx1100")
+EVERY_SET_OF_KERNELS = frozenset(AttentionKernels.of(Architecture(name)) for name in _ONE_OF_EACH)

@@ -16,7 +16,7 @@ from memplan.records.activity import Activity, OnActivity, unheard
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.records.workload import Workload
-from memplan.replay.replay import SURVIVAL_STEPS
+from memplan.replay.replay import GENERATIONS, SURVIVAL_STEPS
 
 DEFAULT_TIMEOUT_S = 600.0
 ENTRY_POINT = "memplan.measuring.on_gpu:measure"
@@ -118,7 +118,7 @@ class Prober:
         request = ProbeRequest(
             workload=self.workload,
             batch_size=batch_size,
-            steps=SURVIVAL_STEPS,
+            steps=GENERATIONS if self.workload.generates else SURVIVAL_STEPS,
             cap_bytes=target.allocator_cap_bytes if is_itself else target.cap_bytes,
             reserve_bytes=target.reserve_bytes if is_itself else 0,
             context_bytes=self._local_target.overhead_bytes,

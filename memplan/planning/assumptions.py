@@ -13,10 +13,7 @@ from memplan.replay.replay import SURVIVAL_STEPS
 
 def assumptions(target: Target, workload: Workload) -> Findings:
     extent = Note.EXTENT(
-        steps=SURVIVAL_STEPS,
-        trains=workload.is_training,
-        is_program=bool(workload.command),
-        is_alone=not target.reserve_bytes,
+        steps=SURVIVAL_STEPS, mode="program" if workload.command else workload.mode, is_alone=not target.reserve_bytes
     )
     return *_of_card(target.card), *_of_memory(target), extent
 
@@ -35,6 +32,8 @@ def _of_card(card: Card) -> Iterator[Finding]:
         )
     if card.architecture.is_amd:
         yield Note.AMD_UNMEASURED()
+    elif card.architecture.capability < (7, 5):
+        yield Note.NEEDS_OLDER_BUILD(card=card.name)
 
 
 def _of_memory(target: Target) -> Iterator[Finding]:

@@ -12,8 +12,12 @@ from memplan.records.trace import Role
 from memplan.replay.replay import Replay
 from memplan.tracing.traces import Traces
 
-# A compiler is not known to save more than this share of the activations.
-_MOST_SAVED = 0.5
+# A compiler is not known to save more than half of the activations, and a weight keeps at least 2 of its 32 bits.
+_MOST_SAVED = {
+    Caution.EAGER_FOR_COMPILED: (Role.ACTIVATIONS, 0.5),
+    Caution.EAGER_FOR_TORCHSCRIPT: (Role.ACTIVATIONS, 0.5),
+    Caution.QUANTIZATION_IGNORED: (Role.PARAMETERS, 30 / 32),
+}
 
 
 def without_unearned_failure(grounds: Grounds, replay: Replay, target: Target, traces: Traces) -> Grounds:
@@ -26,11 +30,11 @@ def _what_decides(grounds: Grounds, replay: Replay, target: Target, traces: Trac
     trace, failed = replay.trace, replay.run(target.cap_bytes).failed
     if trace.guessed_from is not None and failed is not None and failed >= trace.guessed_from:
         return Doubt.FAILS_IF_TAKEN()
-    if grounds.find(Caution.EAGER_FOR_COMPILED, Caution.EAGER_FOR_TORCHSCRIPT):
+    if savings := {saving for kind, saving in _MOST_SAVED.items() if grounds.find(kind)}:
         by_role = replay.bytes_by_role(replay.run(UNLIMITED))
-        if replay.least_bytes - _MOST_SAVED * by_role[Role.ACTIVATIONS] <= target.cap_bytes:
+        if replay.least_bytes - sum(share * by_role[role] for role, share in savings) <= target.cap_bytes:
             return Doubt.FAILS_AT_BOUND()
-    if grounds.find(Caution.SELECTION):
+    if grounds.find(Caution.SELECTION, Caution.GROUPED_FP32_ATTENTION):
         try:
             least = traces.least(target.card, trace.batch_size)
         except (BadInputError, CouldNotTellError):

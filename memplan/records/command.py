@@ -11,7 +11,7 @@ from typing import Any, Literal
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 
-PLACEHOLDER = "{batch}"
+PLACEHOLDER, SIZE_PLACEHOLDER = "{batch}", "{size}"
 DEFAULT_TIMEOUT_S, DEFAULT_FOLLOW_S = 600.0, 60.0
 
 
@@ -37,6 +37,8 @@ class Command:
     """What protects files: "kernel", "python", or "auto" for the kernel's where it can be had."""
     discard_files: bool = False
     """Leave no new file behind, except in download caches."""
+    size: int | None = None
+    """What `{size}` in a command line stands for."""
     output: Literal["hidden", "shown", "stderr"] = field(default="hidden", compare=False)
 
     def __post_init__(self) -> None:
@@ -54,7 +56,8 @@ class Command:
     def __str__(self) -> str:
         if callable(self.program):
             return getattr(self.program, "__name__", type(self.program).__name__)
-        return " ".join(word if word == PLACEHOLDER else shlex.quote(word) for word in self.words(PLACEHOLDER))
+        words = self.words(PLACEHOLDER)
+        return " ".join(word if word in (PLACEHOLDER, SIZE_PLACEHOLDER) else shlex.quote(word) for word in words)
 
     @property
     def takes_batch(self) -> bool:
@@ -65,7 +68,10 @@ class Command:
 
     def words(self, batch_size: object) -> list[str]:
         assert not callable(self.program)
-        return [str(word).replace(PLACEHOLDER, str(batch_size)) for word in self.program]
+        size = str(self.size or SIZE_PLACEHOLDER)
+        return [
+            str(word).replace(PLACEHOLDER, str(batch_size)).replace(SIZE_PLACEHOLDER, size) for word in self.program
+        ]
 
 
 def _checked_words(program: Any) -> tuple[str, ...]:

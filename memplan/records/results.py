@@ -71,6 +71,8 @@ class Probe:
     """It ran only the beginning of a program."""
     guard: str | None = None
     """For a program, what protected files: "kernel" or "python"."""
+    value: int | None = None
+    """Of the size that was being searched, if that was not the batch."""
 
     @property
     def is_conclusive(self) -> bool:
@@ -85,6 +87,7 @@ class Breakdown:
     gradients_bytes: int
     optimizer_state_bytes: int
     activations_bytes: int
+    kv_cache_bytes: int = 0
     workspace_bytes: int
     fragmentation_bytes: int
     cuda_context_bytes: int
@@ -167,6 +170,20 @@ class Fit(Answer):
     peak_allocated_bytes: int | None = None
     """Predicted for the recommended batch, as is `peak_reserved_bytes`."""
     peak_reserved_bytes: int | None = None
+    find: str | None = None
+    """The size that was searched in place of the batch. `workload` then has its recommended value."""
+    max_value: int | None = None
+    value: int | None = None
+    measured_max_value: int | None = None
+
+    @property
+    def limit(self) -> int:
+        """Of whatever was searched, as is `recommendation`."""
+        return self.max_batch_size if self.max_value is None else self.max_value
+
+    @property
+    def recommendation(self) -> int:
+        return self.batch_size if self.value is None else self.value
 
 
 def _plain(value: Any) -> Any:

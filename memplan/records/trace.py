@@ -8,6 +8,7 @@ from typing import NamedTuple
 from memplan.allocator.pool import Placement
 from memplan.findings import Findings
 from memplan.kernels import Workspace
+from memplan.kernels.attention import AttentionKernels
 
 NOTHING = -1
 """In a handover, stands for no allocation."""
@@ -18,11 +19,12 @@ class Role(StrEnum):
     GRADIENTS = "gradients"
     OPTIMIZER_STATE = "optimizer_state"
     ACTIVATIONS = "activations"
+    KV_CACHE = "kv_cache"
     WORKSPACE = "workspace"
 
     @property
     def grows_with_batch(self) -> bool:
-        return self is Role.ACTIVATIONS
+        return self in (Role.ACTIVATIONS, Role.KV_CACHE)
 
 
 class Portability(StrEnum):
@@ -87,9 +89,15 @@ class Sample(NamedTuple):
     shape: tuple[int, ...] = ()
     tokens: int = 0
     is_text_only: bool = False
+    new_tokens: int = 0
+    most_tokens: int = 0
+    """That the model's context allows, if it has one, as is `most_new_tokens`."""
+    most_new_tokens: int = 0
 
     def __str__(self) -> str:
         numbers, tokens = "x".join(map(str, self.shape)), f"{'text only, ' * self.is_text_only}{self.tokens} tokens"
+        if self.new_tokens:
+            return f"{f'{numbers} audio' if numbers else f'a prompt of {tokens}'} and {self.new_tokens} new tokens"
         if self.tokens:
             return f"{numbers} audio, {tokens}" if numbers else tokens
         return numbers or "its own batches"
@@ -178,6 +186,8 @@ class Trace:
     guessed_from: int | None = None
     """The first allocation after the job was sent down a branch that it may never take."""
     leaps: tuple[Leap, ...] = ()
+    alike_attention: frozenset[AttentionKernels] = frozenset()
+    """The sets of kernels from which each attention would have got the same one."""
 
     def highest_tensor_bytes(self) -> int:
         """A rough peak that needs no card."""

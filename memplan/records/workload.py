@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Real
 from typing import Any, NamedTuple
 
 from memplan.allocator.settings import AllocatorSettings
@@ -76,10 +77,15 @@ class Workload:
         _check_choice("optimizer", self.optimizer, OPTIMIZERS)
         _check_choice("mode", self.mode, MODES)
         object.__setattr__(self, "accumulate", checked_count("--accumulate", self.accumulate))
-        if self.seq_len is not None:
-            object.__setattr__(self, "seq_len", checked_count("--seq-len", self.seq_len))
-        if self.lora_rank is not None:
-            object.__setattr__(self, "lora_rank", checked_count("--lora-rank", self.lora_rank))
+        for name in ("seq_len", "new_tokens", "lora_rank"):
+            if (count := getattr(self, name)) is not None:
+                object.__setattr__(self, name, checked_count(f"--{name.replace('_', '-')}", count))
+        if self.quantize is not None:
+            _check_choice("quantization", self.quantize, QUANTIZATIONS)
+        if self.lora_targets is not None:
+            object.__setattr__(self, "lora_targets", _checked_names(self.lora_targets))
+        if not (isinstance(self.lora_dropout, Real) and 0 <= self.lora_dropout < 1):
+            raise BadInputError(f"--lora-dropout must be at least 0 and under 1, not {self.lora_dropout!r}.")
         if self.input_shape is not None:
             object.__setattr__(self, "input_shape", _checked_shape(self.input_shape))
             if self.seq_len is not None:
@@ -94,6 +100,24 @@ class Workload:
             raise BadInputError("--gpus needs --strategy ddp or fsdp. To choose the card, use --gpu.")
         if self.spread.shards and self.cuda_graph:
             raise BadInputError("--cuda-graph cannot capture FSDP, which frees and gathers weights in every step.")
+
+    def check_combination(self) -> None:
+        """Apart from the other checks, since a config's settings are checked before they meet an entry's own."""
+        optimizer = self.optimizer if self.is_training else None
+        if self.new_tokens and not self.generates:
+            raise BadInputError("--new-tokens is for --mode generate.")
+        if (self.lora_targets or self.lora_dropout) and not self.lora_rank:
+            raise BadInputError("--lora-targets and --lora-dropout need --lora-rank.")
+        if self.quantize and self.is_training and not self.lora_rank:
+            raise BadInputError("Quantised weights are frozen. Add --lora-rank 16, or use --mode infer or generate.")
+        if self.spread.shards and (self.quantize or optimizer == "adamw-8bit"):
+            raise BadInputError("FSDP is not sized with bitsandbytes' weights or optimizers. Use `memplan run`.")
+        if self.generates and (self.compile or self.cuda_graph):
+            raise BadInputError(
+                "A compiled generation needs a static cache. Set that up in a script for `memplan run`."
+            )
+        if self.cuda_graph and optimizer in ("adamw-8bit", "adafactor"):
+            raise BadInputError(f"--cuda-graph cannot capture {optimizer}, which waits for the GPU.")
 
     def _check_model(self) -> None:
         if self.command:
@@ -133,6 +157,20 @@ class Workload:
         return self.mode == "train"
 
     @property
+    def generates(self) -> bool:
+        return self.mode == "generate"
+
+    @property
+    def libraries(self) -> tuple[str, ...]:
+        """Those that build and run it, unless its model is the user's own code."""
+        needs = {
+            "peft": self.lora_rank,
+            "bitsandbytes": self.quantize or self.optimizer == "adamw-8bit",
+            "liger_kernel": self.liger,
+        }
+        return *self.reference.libraries, *(name for name, is_needed in needs.items() if is_needed)
+
+    @property
     def number_format(self) -> str:
         """`fp32`, `fp16` or `bf16`: what the card must support, whether by autocast or by cast weights."""
         return self.precision.removesuffix("-true")
@@ -142,6 +180,14 @@ def _checked_shape(shape: object) -> tuple[int, ...]:
     if not isinstance(shape, tuple | list) or not shape:
         raise BadInputError(f"--input-shape must list the sizes of one sample, such as 3,224,224, not {shape!r}.")
     return tuple(checked_count("Each size in --input-shape", size) for size in shape)
+
+
+def _checked_names(names: object) -> tuple[str, ...] | None:
+    listed = [names] if isinstance(names, str) else names
+    if not isinstance(listed, tuple | list) or not all(isinstance(name, str) for name in listed):
+        raise BadInputError(f"--lora-targets must list names of modules, such as q_proj,v_proj, not {names!r}.")
+    parts = tuple(word for name in listed for word in name.replace(",", " ").split())
+    return None if parts in ((), ("all-linear",)) else parts
 
 
 def _check_choice(field: str, value: str, choices: Collection[str]) -> None:

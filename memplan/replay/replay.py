@@ -13,6 +13,8 @@ from memplan.replay.player import Player
 
 SURVIVAL_STEPS = 30
 """A batch fits if it survives this many steps. Fragmentation drifts, so the first few are not enough."""
+GENERATIONS = 2
+"""In place of those steps, since each is many passes through the model."""
 _LONG_RUN_STEPS, _RIVAL_STEPS = 300, 3
 # Where one convolution is this share of all that is alive, as in inference, one workspace can decide the outcome.
 _FRAGILE_SHARE = 0.25
@@ -61,7 +63,9 @@ class Replay:
         key = cap_bytes, addresses, is_long
         if key not in self._outcomes:
             player = self._player(cap_bytes, addresses, self._sizes)
-            self._outcomes[key] = self._run(player, _LONG_RUN_STEPS if is_long else SURVIVAL_STEPS)
+            steps = _LONG_RUN_STEPS if is_long else SURVIVAL_STEPS
+            generates = self.trace.sample and self.trace.sample.new_tokens
+            self._outcomes[key] = self._run(player, GENERATIONS + is_long if generates else steps)
         return self._outcomes[key]
 
     def rivals_survive(self, cap_bytes: int) -> bool:

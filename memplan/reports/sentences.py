@@ -30,6 +30,15 @@ PROBE_CAN_TELL = (
     Obstacle.REFUSES_INVENTED,
 )
 USE_A_PROBE = "On a machine with a GPU, --probe measures it."
+_EXTENTS = {
+    "train": (
+        "{steps} training steps",
+        " It leaves out evaluation, gradient clipping, averaged weights and prefetched batches; `run` counts them.",
+    ),
+    "infer": ("inference under no_grad", " It leaves out outputs that are kept; `run` counts them."),
+    "generate": ("greedy generation in transformers", " It leaves out beams and sampling; `run` counts them."),
+    "program": ("the program as it is written", ""),
+}
 _RISKS = {
     "any": "any job",
     "cudnn": "cuDNN's choice of plans",
@@ -80,10 +89,9 @@ def _margin(margin: Finding) -> str:
 
 
 def _extent(extent: Finding) -> str:
-    run = f"{extent['steps']} training steps" if extent["trains"] else "inference under no_grad"
-    if extent["is_program"]:
-        run = "the program as it is written"
-    return f"The job is {run}{', with no other process on the card' * extent['is_alone']}."
+    run, left_out = _EXTENTS[extent["mode"]]
+    alone = ", with no other process on the card" * extent["is_alone"]
+    return f"The job is {run.format(steps=extent['steps'])}{alone}.{left_out}"
 
 
 def _nccl(nccl: Finding) -> str:
@@ -193,7 +201,10 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Caution.EAGER_FOR_TORCHSCRIPT: "TorchScript is sized as eager code, which needs as much or more.",
     Caution.WEIGHTS_UNTIED: "The checkpoint holds {name} beside the weight that it is tied to. A header cannot tell "
     "whether they are equal, so both are counted.",
-    Caution.QUANTIZATION_IGNORED: "The config's quantization is ignored: weights are counted at the chosen precision.",
+    Caution.QUANTIZATION_IGNORED: "The config's quantization ({method}) is not followed: weights are counted at the "
+    "chosen precision. memplan follows that of bitsandbytes, where it is installed and the weights are frozen.",
+    Caution.GROUPED_FP32_ATTENTION: "Attention with grouped queries in fp32 is counted with its whole matrix, as it "
+    "was measured. From torch 2.14 on it can need less.",
     Caution.PRECISION_UNRESOLVED: "{argument} could be anything, so it is sized for fp32.",
     Caution.PRECISIONS_DISAGREE: "Its precision flags disagree, so it is sized for fp32.",
     Caution.NO_PRECISION: "No precision is given, so it is sized for fp32.",
@@ -205,7 +216,11 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.BLOCKS_CHECKPOINTED: lambda found: (
         f"Checkpointing is torch.utils.checkpoint, not reentrant, around: {counted(found['blocks'])}."
     ),
-    Note.LORA: "LoRA adapters of rank {rank} train on every linear layer; the rest is frozen.",
+    Note.LORA: "LoRA adapters of rank {rank} train in fp32 on {targets:few}; the rest is frozen.",
+    Note.QUANTIZED: "The linear layers, which hold {share:.0%} of the weights, are in {scheme}. The rest is not.",
+    Note.NO_PADDING: "No sequence is padded. Padded batches, with their attention mask, took 2% more in training.",
+    Note.NO_KV_CACHE: "This is one forward pass, with no key-value cache. To generate text, use --mode generate.",
+    Note.NEEDS_OLDER_BUILD: "From torch 2.14 on, the default wheel has no kernels for {card}: install the cu126 build.",
     Note.SHARDED: lambda found: (
         f"fully_shard wraps {counted(found['blocks'])}{', and ' * bool(found['blocks'])}the whole model, "
         "built on the meta device."

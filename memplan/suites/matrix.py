@@ -55,6 +55,7 @@ def build_matrix(
     for case in cases:
         workload, card, batch_size = case
         try:
+            workload.check_combination()
             questions[case] = Question(workload, card.hardware(workload), batch_size, multiple_of)
         except BadInputError as error:
             cells[case] = MatrixCell(*case, reasons=(Doubt.REFUSED(error=str(error)),))

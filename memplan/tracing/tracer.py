@@ -27,7 +27,8 @@ def trace_job(workload: Workload, batch_size: int, card: Card, detail: Detail, f
 
 
 def _in_worker(workload: Workload, batch_size: int, card: Card, detail: Detail, run: Run) -> Attempt:
-    with worker(workload.name, runs_users_code=not workload.reference.libraries) as child:
+    patched_by = "user" * (not workload.reference.libraries) + "liger" * workload.liger
+    with worker(workload.name, patched_by=patched_by) as child:
         arguments = workload, batch_size, card, detail, run
         attempt: Attempt = child.call("memplan.tracing.in_worker:attempt_model", *arguments, timeout_s=TIME_LIMIT_S)
         if any(doubt.kind is Doubt.OTHER_ALLOCATOR for doubt in attempt.doubts):

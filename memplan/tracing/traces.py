@@ -25,6 +25,7 @@ _STEPS_OF_A_SKETCH = 3
 class Traces:
     def __init__(self, workload: Workload, *, with_layers: bool = False, detailed: bool = False) -> None:
         """`detailed` also records where each allocation came from."""
+        workload.check_combination()
         self.workload = workload
         self.leaves_files = True
         """Whether the next run of a program may leave its new files."""
@@ -46,8 +47,11 @@ class Traces:
         if batch_size not in known:
             fetched = self._fetched.pop((card, batch_size), None)
             trace = known[batch_size] = fetched or self._new_trace(card, batch_size)
-            self._traced.append((_scope(trace.portability, card), trace))
+            self._traced.append((_reach(trace, card), trace))
         return known[batch_size]
+
+    def has_traced(self, card: Card, batch_size: int) -> bool:
+        return batch_size in self._known(card)
 
     def least(self, card: Card, batch_size: int) -> Trace:
         """With whatever is bounded taken at its smallest."""
@@ -72,9 +76,9 @@ class Traces:
         command = self.workload.command
         if command is None or command.steps:
             return [self.traced(card, size) for size in FIRST_BATCH_SIZES]
-        if not (short := [pair for scope, pair in self._short if scope == _scope(pair[0].portability, card)]):
+        if not (short := [pair for scope, pair in self._short if scope == _reach(pair[0], card)]):
             short = [[self._new_trace(card, size, steps=_STEPS_OF_A_SKETCH) for size in FIRST_BATCH_SIZES]]
-            self._short.append((_scope(short[0][0].portability, card), short[0]))
+            self._short.append((_reach(short[0][0], card), short[0]))
         return short[0]
 
     def confirms_guess(self, card: Card, batch_size: int) -> bool:
@@ -84,12 +88,12 @@ class Traces:
         guess = self.guessed(card, batch_size)
         trace, (first, second) = self.traced(card, batch_size), self._sketches(card)
         if not self._short and have_same_shape(first, second) and _agree(trace, extrapolate(first, second, batch_size)):
-            self._linear_up_to[_scope(guess.portability, card)] = batch_size
+            self._linear_up_to[_reach(guess, card)] = batch_size
         return _agree(trace, guess)
 
     def is_settled(self, card: Card, batch_size: int) -> bool:
         """Whether this size was traced, or lies where sizes are known to be linear."""
-        scope = _scope(self.guessed(card, batch_size).portability, card)
+        scope = _reach(self.guessed(card, batch_size), card)
         return FIRST_BATCH_SIZES[0] <= batch_size <= self._linear_up_to.get(scope, 0) or batch_size in self._known(card)
 
     def fetch(self, card: Card, batch_size: int) -> None:
@@ -121,7 +125,7 @@ class Traces:
         return replace(trace, findings=(*(f for f in trace.findings if f.kind not in ON_FILES), *self._on_files))
 
     def _known(self, card: Card) -> dict[int, Trace]:
-        return {trace.batch_size: trace for scope, trace in self._traced if scope == _scope(trace.portability, card)}
+        return {trace.batch_size: trace for scope, trace in self._traced if scope == _reach(trace, card)}
 
 
 def _agree(trace: Trace, guess: Trace) -> bool:
@@ -135,6 +139,12 @@ def _agree(trace: Trace, guess: Trace) -> bool:
 
 def _grow_alike(true: Growth, guess: Growth) -> bool:
     return math.isclose(true.unseen_bytes, guess.unseen_bytes, rel_tol=0.01, abs_tol=MIB)
+
+
+def _reach(trace: Trace, card: Card) -> Hashable:
+    """Equal for two cards if this very trace, made on one, is true for the other."""
+    scope = _scope(trace.portability, card)
+    return trace.alike_attention if scope in trace.alike_attention else scope
 
 
 def _scope(portability: Portability, card: Card) -> Hashable:

@@ -1,18 +1,21 @@
 """The state of the virtual GPU during one run of a job."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 import torch
 
 from gpu_catalog import Architecture, Card
 from memplan.kernels import BlasWorkspace
-from memplan.kernels.attention import AttentionKernels
+from memplan.kernels.attention import EVERY_SET_OF_KERNELS, AttentionKernels
 from memplan.records.trace import Portability, Role, SizeLimit, Usage
 from memplan.virtual.recorder import Recorder
+
+Choice = TypeVar("Choice")
 
 
 class VirtualGpu:
@@ -27,6 +30,7 @@ class VirtualGpu:
         self.usage = Usage()
         self.size_limits: list[SizeLimit] = []
         self.portability = Portability.ANY_CARD
+        self.alike_attention = EVERY_SET_OF_KERNELS
         self.selects_least = False
         self.unchecked_operators: set[str] = set()
         self.reads: list[object] | None = None
@@ -61,9 +65,12 @@ class VirtualGpu:
         self._narrow(Portability.SAME_ARCHITECTURE)
         return precision in self._card.precisions
 
-    def attention_kernels(self) -> AttentionKernels:
+    def attention_choice(self, choose: Callable[[AttentionKernels], Choice]) -> Choice:
+        """The trace stays true for every card whose kernels lead to the same choice."""
         self._narrow(Portability.SAME_ATTENTION)
-        return AttentionKernels.of(self._card.architecture)
+        choice = choose(AttentionKernels.of(self._card.architecture))
+        self.alike_attention = frozenset(kernels for kernels in self.alike_attention if choose(kernels) == choice)
+        return choice
 
     def load_library(self, workspace: BlasWorkspace, *, in_backward: bool) -> None:
         """Each stream and thread gets its own workspace, and on a real GPU the backward pass has a thread to itself."""
@@ -75,7 +82,8 @@ class VirtualGpu:
         )
         if user not in self._libraries:
             self._libraries.add(user)
-            self.recorder.allocate(workspace, Role.WORKSPACE, workspace.library)
+            size = workspace.configured(os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
+            self.recorder.allocate(size, Role.WORKSPACE, workspace.library)
 
     @property
     def is_capturing(self) -> bool:

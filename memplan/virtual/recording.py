@@ -32,6 +32,7 @@ from memplan.virtual.libraries import (
     safetensors,
     timm,
     torchvision,
+    transformers_experts,
     transformers_generation,
     transformers_loading,
     triton,
@@ -75,6 +76,7 @@ class Recording:
             batch_size=batch_size,
             size_limits=list(dict.fromkeys(gpu.size_limits)) if recorder.log.was_quiet else gpu.size_limits,
             portability=gpu.portability,
+            alike_attention=gpu.alike_attention,
             usage=gpu.usage,
             findings=(*findings, *(Doubt.PATCH_MISSING(target=target) for target in missing_targets())),
             **trace_parts(recorder, steady_step) | parts,
@@ -111,6 +113,7 @@ def _patch() -> None:
         hub,
         transformers_loading,
         transformers_generation,
+        transformers_experts,
     )
     for part in (*of_torch, flex, higher_order, *of_libraries, guards, torchscript):
         part.install()

@@ -1,7 +1,7 @@
 """What the parts of the virtual GPU share: who is asking, and what has been found."""
 
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -13,8 +13,21 @@ from memplan.findings import Finding
 CUDA = torch.device("cuda", 0)
 META = torch.device("meta")
 
-# Tensor.is_meta is patched to lie about virtual tensors, so keep the honest one.
-is_really_meta = torch._C.TensorBase.is_meta.__get__  # type: ignore[attr-defined]
+
+def honest(name: str) -> Callable[[torch.Tensor], Any]:
+    """Reads a property that is patched to lie about virtual tensors. A function mode would ask the patched one."""
+    read, is_overridden = getattr(torch._C.TensorBase, name).__get__, torch.overrides.has_torch_function_unary
+
+    def get(tensor: torch.Tensor) -> Any:
+        if not is_overridden(tensor):
+            return read(tensor)
+        with torch._C.DisableTorchFunction():
+            return read(tensor)
+
+    return get
+
+
+is_really_meta = honest("is_meta")
 
 
 class _ThreadState(threading.local):

@@ -128,7 +128,7 @@ def test_a_factory_that_patches_torch_does_not_reach_a_model_that_is_kept():
     memplan.estimate(Workload(meddling, input_shape=(8,)), 2, "t4")
     memplan.estimate(small(), 2, "t4")
     for runs_users_code in (False, True):
-        with worker("a look", runs_users_code=runs_users_code) as child:
+        with worker("a look", patched_by="user" * runs_users_code) as child:
             assert (
                 child.call("builtins:eval", "hasattr(__import__('torch'), 'meddled')", timeout_s=60) == runs_users_code
             )

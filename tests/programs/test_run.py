@@ -222,7 +222,7 @@ def test_missing_data_gives_advice_and_fake_data_stands_in(cli, tmp_path):
             """
             library = torch.library.Library("mine", "DEF")
             library.define("fused(Tensor x) -> Tensor")
-            library.impl("fused", lambda x: x, "CUDA")
+            library.impl("fused", torch.empty_like, "Meta")  # its CUDA kernel would be in C++
             torch.ops.mine.fused(torch.ones(3, device="cuda"))
             """,
             "mine.fused",

@@ -173,7 +173,7 @@ def test_the_page_of_a_program_has_its_lines_and_no_other_batch_sizes(tmp_path):
 
 
 def test_a_job_that_cannot_be_followed_gets_its_reason_and_no_snapshot(cli, tmp_path):
-    (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.eye(2).cuda().to_sparse()")
+    (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.eye(2).cuda().to_sparse(1)")
     outputs = "--html", tmp_path / "page.html", "--snapshot", tmp_path / "run.pickle"
     done = cli("estimate --input-shape 8 -b 2 --gpu t4", f"{tmp_path}/net.py:build", *outputs)
     assert done.returncode == 3 and "No snapshot" in done.stderr and not (tmp_path / "run.pickle").exists()

@@ -176,12 +176,10 @@ def test_what_cannot_be_followed_never_fits(loss, reason):
 
 def test_an_operator_with_no_meta_kernel_is_named_even_if_the_model_catches_the_error():
     def loss(model, x):
-        @torch.library.custom_op("tests::opaque", mutates_args=())
-        def opaque(x: torch.Tensor) -> torch.Tensor:
-            return x.clone()
-
+        library = torch.library.Library("tests", "FRAGMENT")
+        library.define("opaque(Tensor x) -> Tensor")
         try:
-            opaque(x)
+            torch.ops.tests.opaque(x)
         except Exception:
             print("falling back")
         return plain(model, x)
@@ -205,12 +203,12 @@ def test_a_factory_gets_the_guards_that_a_script_gets():
     assert found.verdict == "unknown" and "hands a tensor to another library" in found.reason
 
 
-def test_a_factory_that_imports_another_allocator_is_in_doubt_every_time(tmp_path):
-    (tmp_path / "cudf.py").touch()
-    (tmp_path / "net.py").write_text("import cudf, torch\nmake = lambda: torch.nn.Linear(8, 8)")
+def test_a_factory_that_uses_another_allocator_is_in_doubt_every_time(tmp_path):
+    (tmp_path / "faiss.py").write_text("get_num_gpus = lambda: 0")
+    (tmp_path / "net.py").write_text("import faiss, torch\nfaiss.get_num_gpus()\nmake = lambda: torch.nn.Linear(8, 8)")
     for batch_size in (2, 3):
         found = memplan.estimate(Workload(f"{tmp_path}/net.py:make", input_shape=(8,)), batch_size, "t4")
-        assert found.verdict == "unknown" and "imports cudf" in found.reason
+        assert found.verdict == "unknown" and "uses faiss" in found.reason
 
 
 def test_operators_with_no_meta_kernel_of_their_own_are_followed():

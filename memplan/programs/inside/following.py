@@ -118,7 +118,7 @@ class Follower:
             return
         for loader in self._open:
             if loader.owed is not None and loader.turn_began >= loop.last_turn_began:
-                loader.owed += turns
+                loader.owed, loader.deadline = loader.owed + turns, loop.deadline
 
     def grew(self, loop: Loop, rate: int, first_number: int) -> None:
         recorder = self._recorder

@@ -101,7 +101,9 @@ class VirtualSession(Session):
         del self._gpu.recorder.allocate
         has_model()
         if self._gpu.usage.alloc_conf is None:
-            self._gpu.uses(alloc_conf=next(filter(None, map(os.environ.get, _ALLOC_CONF_VARIABLES)), None))
+            # torch takes the first that is set, even if it is empty.
+            first = next((os.environ[name] for name in _ALLOC_CONF_VARIABLES if name in os.environ), None)
+            self._gpu.uses(alloc_conf=first or None)
         return allocate(*args)
 
     def _steady_step(self) -> SteadyStep:

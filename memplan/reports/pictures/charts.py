@@ -25,6 +25,7 @@ COLOURS = {
     "optimizer_state_bytes": "#009e73",
     "gradients_bytes": "#e69f00",
     "activations_bytes": "#56b4e9",
+    "kv_cache_bytes": "#d55e00",
     "workspace_bytes": "#cc79a7",
     "fragmentation_bytes": "#dde2e8",
 }
@@ -52,9 +53,10 @@ def step_chart(timeline: Timeline, estimate: Estimate, context_bytes: int) -> st
     layers["fragmentation_bytes"] = [sample.reserved_bytes - sample.allocated_bytes for sample in samples]
     highest_bytes = max(sample.reserved_bytes for sample in samples) + context_bytes
     with _axes(height=3.9) as axes:
-        labels = [PARTS[key][0] if key != "fragmentation_bytes" else "Reserved, unused" for key in COLOURS]
-        stack = [[size_bytes / GIB for size_bytes in layers[key]] for key in COLOURS]
-        axes.stackplot(positions, stack, colors=list(COLOURS.values()), labels=labels, linewidth=0)
+        keys = [key for key in COLOURS if any(layers[key]) or key != "kv_cache_bytes"]
+        labels = [PARTS[key][0] if key != "fragmentation_bytes" else "Reserved, unused" for key in keys]
+        stack = [[size_bytes / GIB for size_bytes in layers[key]] for key in keys]
+        axes.stackplot(positions, stack, colors=[COLOURS[key] for key in keys], labels=labels, linewidth=0)
         top_bytes = max(highest_bytes, estimate.available_bytes or 0)
         axes.set(xlim=(0, positions[-1]), ylim=(0, 1.12 * top_bytes / GIB), xticks=[])
         _mark_phases(axes, timeline)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
 
@@ -11,7 +10,7 @@ import jinja2
 from memplan.records.results import Estimate, Fit
 from memplan.records.trace import Trace
 from memplan.replay.history import Moment
-from memplan.reports.estimate import PARTS, VERDICT_WORDS, verdict_text
+from memplan.reports.estimate import PARTS, VERDICT_WORDS, shown_parts, verdict_text
 from memplan.reports.pictures.charts import COLOURS, batch_chart, step_chart
 from memplan.reports.pictures.need_curve import need_curve
 from memplan.reports.pictures.playback import Playback
@@ -47,11 +46,15 @@ def render_page(estimate: Estimate, playback: Playback | None, traces: Traces, f
 
 def _run(estimate: Estimate, playback: Playback) -> dict[str, Any]:
     assert estimate.breakdown is not None
-    alive, sizes = playback.alive_at_peak(), asdict(estimate.breakdown)
+    alive, sizes = playback.alive_at_peak(), shown_parts(estimate.breakdown)
     timeline = timeline_of(playback)
     peak_bytes = sum(moment.size_bytes for moment in alive)
     return {
-        "parts": [{"name": PARTS[key][0], "colour": colour, "bytes": sizes[key]} for key, colour in COLOURS.items()],
+        "parts": [
+            {"name": PARTS[key][0], "colour": colour, "bytes": sizes[key]}
+            for key, colour in COLOURS.items()
+            if key in sizes
+        ],
         "step_chart": step_chart(timeline, estimate, playback.target.overhead_bytes),
         "peak_bytes": peak_bytes,
         "peaks_in_warm_up": peak_bytes > 1.01 * max(sample.allocated_bytes for sample in timeline.samples),

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from memplan.findings import Caution
 from memplan.kernels.attention import AttentionKernels
 from memplan.virtual.gpu import process
-from memplan.virtual.state import flag
+from memplan.virtual.state import flag, found
 
 aten = torch.ops.aten
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _ALIGNMENT = 8
+_EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"
 
 
 @dataclass
@@ -34,6 +37,10 @@ class _Call:
     @property
     def head_sizes(self) -> tuple[int, int]:
         return self.query.shape[-1], self.value.shape[-1]
+
+    @property
+    def has_groups(self) -> bool:
+        return self.query.shape[1] != self.key.shape[1]
 
     @property
     def is_training(self) -> bool:
@@ -61,17 +68,27 @@ def scaled_dot_product_attention(
 
 
 def _choose(call: _Call) -> Callable[[_Call], Tensor]:
-    kernels, switches = process.gpu.attention_kernels(), torch.backends.cuda
-    if _suits_fused_kernels(call):
-        if switches.cudnn_sdp_enabled() and _suits_cudnn(call, kernels):
-            return _cudnn
-        if switches.flash_sdp_enabled() and _suits_flash(call, kernels):
-            return _flash
-        if switches.mem_efficient_sdp_enabled() and _suits_efficient(call, kernels):
-            return _efficient
-    if not switches.math_sdp_enabled():
+    run = process.gpu.attention_choice(partial(_best, call)) if _suits_fused_kernels(call) else _math
+    if run is _efficient and call.has_groups and call.query.dtype == torch.float32 and _may_be_cautious():
+        found(Caution.GROUPED_FP32_ATTENTION())
+        return _math
+    if run is _math and not torch.backends.cuda.math_sdp_enabled():
         raise RuntimeError(f"None of the enabled attention kernels runs these inputs on {process.gpu.card().name}")
-    return _math
+    return run
+
+
+def _may_be_cautious() -> bool:
+    """Grouped queries in fp32 were measured only under releases that gave them the math kernel."""
+    return torch.backends.cuda.math_sdp_enabled() and not process.gpu.selects_least
+
+
+def _best(call: _Call, kernels: AttentionKernels) -> Callable[[_Call], Tensor]:
+    switches = torch.backends.cuda
+    if switches.cudnn_sdp_enabled() and _suits_cudnn(call, kernels):
+        return _cudnn
+    if switches.flash_sdp_enabled() and _suits_flash(call, kernels):
+        return _flash
+    return _efficient if switches.mem_efficient_sdp_enabled() and _suits_efficient(call, kernels) else _math
 
 
 def _suits_fused_kernels(call: _Call) -> bool:
@@ -103,7 +120,9 @@ def _suits_flash(call: _Call, kernels: AttentionKernels) -> bool:
 
 
 def _suits_efficient(call: _Call, kernels: AttentionKernels) -> bool:
-    if call.query.dtype not in (*_HALF_DTYPES, torch.float32) or call.query.shape[1] != call.key.shape[1]:
+    if call.query.dtype not in (*_HALF_DTYPES, torch.float32):
+        return False
+    if call.has_groups and (kernels.is_amd or not _EFFICIENT_TAKES_GROUPS):
         return False
     alignment = kernels.efficient_alignment_bytes[call.query.dtype == torch.float32] // call.query.element_size()
     return all(size <= kernels.efficient_head_size and size % alignment == 0 for size in call.head_sizes)

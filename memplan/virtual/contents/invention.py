@@ -29,6 +29,8 @@ from memplan.virtual.user_code import here, is_user_file
 _NUMBERS = (0.7, 0.4)
 _FAR_NUMBERS = (0.01, 100.0)
 _GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand|nonzero")
+# What is gathered into an array of whole numbers is mostly predictions, and a count is mostly read alone.
+_GATHERS = re.compile(r"_to_copy|\.cat\.|stack|clone")
 _MOST_READS_COMPARED, _MOST_SIZES_COMPARED = 200, 50
 # A loop that draws until it is content must end.
 _MOST_FLIPS = 5000
@@ -105,7 +107,8 @@ class Inventor:
             value = _FAR_NUMBERS[self._high] if reads.escapes else _NUMBERS[turn]
         else:
             # A position must be valid among two classes, and a count may be divided by.
-            value, reads.is_count = turn + (not _GIVES_POSITIONS.search(source)), True
+            is_position = _GIVES_POSITIONS.search(source) or (tensor.numel() > 1 and _GATHERS.search(source))
+            value, reads.is_count = turn + (not is_position), True
         return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
     def count_from(self, place: Place) -> None:

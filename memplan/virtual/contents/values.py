@@ -97,7 +97,7 @@ def remember(tensor: torch.Tensor, values: torch.Tensor) -> None:
     _set_recipe(tensor, _filled_from(tensor, lambda: values, depth=0))
 
 
-def fill(tensor: torch.Tensor, value: bool) -> None:
+def fill(tensor: torch.Tensor, value: int) -> None:
     remember(tensor, torch.full((), value, device="cpu"))
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from memplan.findings import Caution, Note
-from memplan.records.trace import Leap
+from memplan.records.trace import Leap, Role
 from memplan.virtual.contents import values
 from memplan.virtual.gpu import process
 from memplan.virtual.patching import aid, wrap, wrap_static
 from memplan.virtual.recorder import is_virtual
-from memplan.virtual.state import flag, found
+from memplan.virtual.state import flag, found, tensors_in
 
 _METHODS = """
     _sample _beam_search _prefill _has_unfinished_sequences _update_model_kwargs_for_generation
@@ -34,6 +34,7 @@ class _Part:
     """One call of transformers' loop."""
 
     last_length: int
+    token: int
     is_resumed: bool = False
     marks: list[int] = field(default_factory=list)
     """One before each step, and one at the end."""
@@ -47,7 +48,9 @@ _running: list[_Part] = []
 
 def install() -> None:
     targets = " ".join(f"GenerationMixin.{name}" for name in _METHODS.split())
-    aid("transformers.generation.utils", f"{targets} StoppingCriteriaList Cache", _follow_generation)
+    aid(
+        "transformers.generation.utils", f"{targets} StoppingCriteriaList LogitsProcessorList Cache", _follow_generation
+    )
     aid("transformers.modeling_utils", "PreTrainedModel.get_compiled_call", _follow_compiled_steps)
 
 
@@ -61,6 +64,7 @@ def _follow_generation(module: Any) -> None:
     wrap(mixin, "_update_finished_beams", _no_beam_is_short)
     wrap_static(mixin, "_beam_search_has_unfinished_sequences", _beams_go_on)
     wrap(module.StoppingCriteriaList, "__call__", _stop_at_full_length)
+    wrap(module.LogitsProcessorList, "__call__", _process_plain_tokens)
     wrap(module.Cache, "update", _remember_update)
 
 
@@ -75,8 +79,8 @@ def _generate(loop: Callable[..., Any], model: Any, input_ids: Tensor, **options
     found(Note.FULL_LENGTH())
     token, skipped = _plain_token(model, config), length - input_ids.shape[1] - _FIRST_STEPS - _LAST_STEPS
     if skipped < _SHORTEST_LEAP or not _can_leap(config, options.get("past_key_values")):
-        return _with_tokens(_run(_Part(length), loop, model, input_ids, options), input_ids, token)
-    first, last = _Part(input_ids.shape[1] + _FIRST_STEPS), _Part(length, is_resumed=True)
+        return _with_tokens(_run(_Part(length, token), loop, model, input_ids, options), input_ids, token)
+    first, last = _Part(input_ids.shape[1] + _FIRST_STEPS, token), _Part(length, token, is_resumed=True)
     _run(first, loop, model, input_ids, options | ({"streamer": None} if "streamer" in options else {}))
     for update in first.updates:
         update(skipped)
@@ -158,7 +162,10 @@ def _remember_update(
     if _running:
         kinds = [(tensor.shape, tensor.dtype, tensor.device) for tensor in (keys, states)]
         _running[-1].updates.append(partial(_add_tokens, original, cache, args[0] if args else kw["layer_idx"], kinds))
-    return original(cache, keys, states, *args, **kw)
+    cached = original(cache, keys, states, *args, **kw)
+    if not keys.requires_grad:
+        process.gpu.recorder.label(tensors_in([cached]), Role.KV_CACHE)
+    return cached
 
 
 def _add_tokens(update: Callable[..., Any], cache: Any, layer: int, kinds: list[Any], tokens: int) -> None:
@@ -171,6 +178,16 @@ def _add_tokens(update: Callable[..., Any], cache: Any, layer: int, kinds: list[
         )
         cache.layers[layer].prefetch()  # an offloaded cache expects its layers in turn
         update(cache, *states, layer)
+
+
+def _process_plain_tokens(
+    original: Callable[..., Tensor], processors: Any, input_ids: Tensor, *args: Any, **kw: Any
+) -> Tensor:
+    """Some processors read the text so far, as Whisper's does to place its timestamps."""
+    if _running and len(processors) and not values.is_known(input_ids):
+        with values.unobserved():
+            values.fill(input_ids, _running[-1].token)
+    return original(processors, input_ids, *args, **kw)
 
 
 def _stop_at_full_length(

@@ -87,6 +87,7 @@ def _efficient_backward(
         of_mask = padded[..., : key.shape[2]]
         kernel.outputs(of_mask, storage_bytes=padded.nbytes)
     kernel.result = *gradients, of_mask
+    kernel.scratch(*_ungrouped_bytes(query, key, value))
     is_half, head_size = query.element_size() == 2, max(query.shape[3], value.shape[3])
     if not is_half:
         kernel.scratch(gradient.nbytes)  # gradient * output

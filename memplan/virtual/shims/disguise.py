@@ -13,10 +13,10 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from memplan.virtual.gpu import index_of, process
 from memplan.virtual.patching import wrap
 from memplan.virtual.recorder import allocation_of, is_virtual
-from memplan.virtual.state import CUDA, META, flag, is_really_meta, thread
+from memplan.virtual.state import CUDA, META, flag, honest, is_really_meta, thread
 
 _Base: Any = torch._C.TensorBase
-_real_device = _Base.device.__get__
+_real_device = honest("device")
 
 
 def install() -> None:

@@ -1,0 +1,46 @@
+"""Greedy generation with a key-value cache, by transformers' own loop. Every sequence runs to its full length."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from memplan.errors import BadInputError
+from memplan.jobs.job import Job, token_job
+from memplan.records.workload import Workload
+
+_USUAL_TOKENS = 1024
+
+
+def text_generation_job(model: Any, workload: Workload, context: int | None) -> Job:
+    """A decoder's prompt and new tokens share its context. With an encoder, each has one of its own."""
+    if not model.can_generate():
+        raise BadInputError(f"{workload.name} is a {type(model).__name__}, which cannot generate. Use --mode infer.")
+    if model.config.is_encoder_decoder:
+        prompt = workload.seq_len or context or _USUAL_TOKENS
+        most_prompt, most_new = context or 0, getattr(model.config, "max_position_embeddings", 1) - 1
+    else:
+        prompt = workload.seq_len or min(_USUAL_TOKENS, (context or 2 * _USUAL_TOKENS) // 2)
+        if context and prompt >= context:
+            raise BadInputError(f"A prompt of {prompt:,} tokens leaves no room in the model's context of {context:,}.")
+        most_prompt, most_new = (context - (workload.new_tokens or 1), context - prompt) if context else (0, 0)
+    job = token_job(model, prompt)
+    job.sample = job.sample._replace(most_tokens=most_prompt)
+    return generating(job, workload, most_new)
+
+
+def generating(job: Job, workload: Workload, most_new_tokens: int) -> Job:
+    """Its batches must be what the model's encoder, or else its decoder, takes. 0 stands for no limit."""
+    count = workload.new_tokens or most_new_tokens or _USUAL_TOKENS
+    if most_new_tokens and count > most_new_tokens:
+        raise BadInputError(f"--new-tokens {count:,} is out of range: the context has room for {most_new_tokens:,}.")
+
+    def generate(model: Any, inputs: torch.Tensor) -> torch.Tensor:
+        from transformers import GenerationMixin  # and not a model's own, which may go over its input many times
+
+        mask = {} if inputs.is_floating_point() else {"attention_mask": torch.ones_like(inputs)}
+        greedy = {"do_sample": False, "num_beams": 1, "use_cache": True, "pad_token_id": 0}
+        model = model.get_base_model() if hasattr(model, "peft_config") else model
+        return GenerationMixin.generate(model, inputs, min_new_tokens=count, max_new_tokens=count, **mask, **greedy)
+
+    return replace(job, predict=generate, sample=job.sample._replace(new_tokens=count, most_new_tokens=most_new_tokens))
