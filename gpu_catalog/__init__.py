@@ -3,6 +3,7 @@
 from gpu_catalog.architecture import Architecture
 from gpu_catalog.card import Card, CatalogError, Evidence
 from gpu_catalog.catalog import Catalog, generic_card, load_catalog, user_catalog_path
+from gpu_catalog.instances import Instance, instance_named, instances_with
 from gpu_catalog.sizes import GIB, MIB, format_bytes, parse_bytes, parse_sold_size
 
 __all__ = [
@@ -13,8 +14,11 @@ __all__ = [
     "Catalog",
     "CatalogError",
     "Evidence",
+    "Instance",
     "format_bytes",
     "generic_card",
+    "instance_named",
+    "instances_with",
     "load_catalog",
     "parse_bytes",
     "parse_sold_size",

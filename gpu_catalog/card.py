@@ -35,6 +35,10 @@ class Card:
     capacity_evidence: Evidence = Evidence.ASSUMED
     overhead_evidence: Evidence = Evidence.ASSUMED
     note: str = ""
+    source: str = ""
+    """Where its figures come from."""
+    slice_of: str | None = None
+    """For a MIG slice, the id of the whole card."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "precisions", tuple(self.precisions) or self.architecture.precisions)
@@ -42,3 +46,11 @@ class Card:
     @property
     def vendor(self) -> str:
         return self.architecture.vendor
+
+    @property
+    def is_slice(self) -> bool:
+        return self.slice_of is not None
+
+    @property
+    def is_laptop(self) -> bool:
+        return "laptop" in self.name.lower()

@@ -2,46 +2,91 @@
 
 import difflib
 import os
-import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 
 from gpu_catalog.architecture import Architecture
 from gpu_catalog.card import Card, CatalogError
+from gpu_catalog.instances import all_instances, instance_key, instance_named
+from gpu_catalog.names import LONGEST_NAME, name_key, parse_name
 from gpu_catalog.reader import CAUTIOUS_OVERHEAD_BYTES, read_cards
-from gpu_catalog.sizes import format_bytes
-
-_BRAND_WORDS = re.compile(r"\b(nvidia|amd|geforce|tesla|quadro|radeon|instinct)\b")
+from gpu_catalog.sizes import GIB, format_bytes
 
 
 class Catalog:
-    """Of two cards with one id, name or alias, the later one wins. An id outranks another card's alias."""
+    """Of two cards with one id, name or alias, the later one wins. An id as it is written outranks any other name."""
 
     def __init__(self, cards: Iterable[Card]) -> None:
-        self._cards = {_key(card.id): card for card in cards}
-        by_alias = {_key(alias): card for card in self._cards.values() for alias in (card.name, *card.aliases)}
-        self._by_key = by_alias | self._cards
+        given = list(cards)
+        self._cards = {name_key(card.id): card for card in given}
+        self._by_key = {
+            name_key(name): self._cards[name_key(card.id)] for card in given for name in (card.name, *card.aliases)
+        }
+        order = {name_key(card.id): position for position, card in enumerate(given)}
+        for key, card in self._cards.items():
+            if key not in self._by_key or order[name_key(self._by_key[key].id)] < order[key]:
+                self._by_key[key] = card
 
     def __iter__(self) -> Iterator[Card]:
         return iter(self._cards.values())
 
     def get(self, name: str) -> Card | None:
-        """Look up an id, an alias or a name as nvidia-smi prints it."""
-        return self._by_key.get(_key(name))
+        """Look up an id, a cloud instance, or a name as a driver prints it or a person types it."""
+        card = self._cards.get(name_key(name))
+        if card and card.id.lower() == name.strip().lower():
+            return card
+        instance = instance_named(name)
+        return (
+            self._by_key.get(name_key(name))
+            or (self._cards.get(name_key(instance.card)) if instance else None)
+            or next(iter(self.models_named(name)), None)
+        )
+
+    def models_named(self, name: str) -> list[Card]:
+        """All that the name could mean, as `RTX 4060 Ti` means two sizes. The smallest comes first."""
+        typed, found = parse_name(name), []
+        for card in self:
+            whole = self._cards.get(name_key(card.slice_of or card.id), card)
+            names = [parse_name(known) for known in (whole.id, whole.name, *whole.aliases)]
+            is_model = any(known.model == typed.model for known in names) if typed.model else card.is_slice
+            is_size = typed.gigabytes is None or typed.gigabytes == whole.sold_as_gb
+            if is_model and is_size and typed.slice_profile == parse_name(card.id).slice_profile:
+                is_other_board = bool(typed.board) and all(known.board != typed.board for known in names)
+                found.append((card.sold_as_gb or 0, is_other_board, card.capacity_bytes, card))
+        return [card for *_, card in sorted(found, key=lambda ranked: ranked[:3])]
 
     def find(self, name: str) -> Card:
         if card := self.get(name):
             return card
-        near = dict.fromkeys(self._by_key[key].id for key in difflib.get_close_matches(_key(name), self._by_key, n=4))
-        raise CatalogError(f"Unknown GPU {name!r}." + (f" Did you mean {', '.join(near)}?" if near else ""))
+        raise CatalogError(f"Unknown GPU {name!r}.{self._suggestion(name[:LONGEST_NAME])}")
 
     def sold_as(self, gigabytes: float) -> list[Card]:
-        return [card for card in self if card.sold_as_gb == gigabytes]
+        """Whole cards: nobody sells a slice as one."""
+        return [card for card in self if card.sold_as_gb == gigabytes and not card.is_slice]
 
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", _BRAND_WORDS.sub("", name.lower())) or name
+    def _suggestion(self, name: str) -> str:
+        """Each with its size, since a card of a similar name can have twice the memory."""
+        typed = parse_name(name)
+        labels = {key: (card.id, card) for key, card in self._by_key.items() if not card.is_slice}
+        for instance in all_instances():
+            if card := self._cards.get(name_key(instance.card)):
+                labels[instance_key(instance.name)] = instance.name, card
+        if typed.slice_profile:
+            slices = [card for card in self if card.is_slice]
+            own = [card for card in slices if parse_name(card.id).model == typed.model]
+            labels = {name_key(card.id): (card.id, card) for card in own or slices}
+        near = dict(labels[key] for key in difflib.get_close_matches(name_key(name), labels, n=4))
+        if not near:
+            return ""
+        typed_gb = int(typed.slice_profile[3:-2]) if typed.slice_profile else typed.gigabytes
+        offers = []
+        for label, card in near.items():
+            size = f"{card.sold_as_gb} GB" if card.sold_as_gb else format_bytes(card.capacity_bytes)
+            is_larger = typed_gb is not None and (card.sold_as_gb or card.capacity_bytes / GIB) > typed_gb
+            offers.append(f"{label} ({size}{', larger' * is_larger})")
+        warning = "" if typed_gb else " Mind the size: it may be larger than your card."
+        return f" Did you mean {', '.join(offers)}?{warning}"
 
 
 def user_catalog_path() -> Path:

@@ -29,7 +29,8 @@ def read_cards(path: Path, known: Callable[[str], Card | None] = lambda card_id:
     for card_id, table in tables.items():
         try:
             earlier = known(card_id)
-            cards.append(_card(card_id, table, earlier if earlier and earlier.id == card_id.lower() else None))
+            card = _card(card_id, table, earlier if earlier and earlier.id == card_id.lower() else None)
+            cards += [card, *(_slice(card, *found) for found in _slices(table.get("slices", {})).items())]
         except ValueError as error:
             raise CatalogError(f"{path}, card {card_id!r}: {str(error).rstrip('.')}.") from None
     return cards
@@ -66,6 +67,7 @@ def _card(card_id: str, table: Any, known: Card | None) -> Card:
             fields[_FIELD_NAMES.get(key) or key] = _READERS[key](value)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
+    fields.pop("slices", None)
     card = _corrected(known, fields) if known else _new_card(card_id, fields)
     if card.overhead_bytes >= card.capacity_bytes:
         raise ValueError("the capacity must be larger than the overhead")
@@ -85,7 +87,35 @@ def _corrected(card: Card, fields: dict[str, Any]) -> Card:
     }
     if "architecture" in fields:
         outdated["precisions"] = ()
+    if "architecture" in fields and "capacity_bytes" in fields:  # a whole card, whether or not its id is taken
+        outdated |= {"overhead_bytes": CAUTIOUS_OVERHEAD_BYTES, "overhead_evidence": Evidence.ASSUMED, "note": ""}
+    if fields.keys() & _FIELD_NAMES.values():
+        outdated["source"] = ""
     return replace(card, **{**outdated, **fields})
+
+
+def _slice(card: Card, profile: str, capacity_bytes: int) -> Card:
+    """It keeps the whole card's overhead, which is the most that it can have."""
+    if capacity_bytes <= card.overhead_bytes:
+        raise ValueError(f"slices: {profile} must be larger than the overhead")
+    return replace(
+        card,
+        id=f"{card.id}-{profile}",
+        name=f"{card.name} MIG {profile}",
+        aliases=(),
+        slice_of=card.id,
+        sold_as_gb=int(profile[3:-2]),
+        capacity_bytes=capacity_bytes,
+        capacity_evidence=Evidence.ASSUMED,
+        overhead_evidence=Evidence.ASSUMED,
+        source=f"The MIG profiles of {card.id}, at or under what nvidia-smi lists",
+    )
+
+
+def _slices(value: Any) -> dict[str, int]:
+    if not isinstance(value, dict) or not all(re.fullmatch(r"[1-7]g\.[0-9]{1,3}gb", name) for name in value):
+        raise ValueError('expected a table such as { "1g.10gb" = "9.5GiB" }')
+    return {profile: parse_bytes(size) for profile, size in value.items()}
 
 
 def _text(value: Any) -> str:
@@ -121,4 +151,6 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "overhead": parse_bytes,
     "overhead_evidence": lambda value: Evidence(_one_of(value, tuple(Evidence))),
     "note": _text,
+    "source": _text,
+    "slices": _slices,
 }

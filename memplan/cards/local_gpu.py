@@ -1,6 +1,9 @@
 """The GPUs that PyTorch would use on this machine, found without importing torch."""
 
+import json
 import os
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,6 +14,8 @@ from typing import Any
 from gpu_catalog import Architecture, Card, Catalog, Evidence, generic_card
 
 _AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
+_DRM = Path("/sys/class/drm")
+_DRIVER_TIMEOUT_S = 30
 # Cards of one name differ by a few percent with the driver and with error correction.
 _SAME_CARD_TOLERANCE = 0.08
 
@@ -25,8 +30,11 @@ class LocalGpu:
 
     def card_in(self, catalog: Catalog) -> Card:
         """Its catalog entry, or a generic one, with the capacity that this very card has."""
-        known = catalog.get(self.name)
-        if known is None or not self.is_a(known):
+        named = [*filter(None, [catalog.get(self.name)]), *catalog.models_named(self.name)]
+        if self.architecture.is_amd:  # the kernel need not know its name
+            named += sorted(catalog, key=lambda card: abs(card.capacity_bytes - self.capacity_bytes))
+        known = next(filter(self.is_a, named), None)
+        if known is None:
             known = replace(generic_card(0), id="local", name=self.name, architecture=self.architecture, precisions=())
         return replace(known, capacity_bytes=self.capacity_bytes, capacity_evidence=Evidence.MEASURED)
 
@@ -63,36 +71,76 @@ def _nvidia_gpus() -> Iterator[LocalGpu]:
         pynvml.nvmlInit()
     except pynvml.NVMLError:
         return
-    # Left to itself, CUDA puts the fastest card first. Numbers that the user chose keep the meaning that they have.
-    order = {} if names else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     try:
-        for name in names or map(str, range(pynvml.nvmlDeviceGetCount())):
-            if not (handle := _nvidia_handle(pynvml, name)):
-                return
-            gpu = _describe_nvidia(pynvml, handle, is_slice=name.startswith("MIG-"))
-            yield replace(gpu, selection={variable: name, **order})
+        gpus, is_sure = _from_nvml(pynvml, variable, names)
     except pynvml.NVMLError:
-        return
+        gpus, is_sure = [], False
     finally:
         pynvml.nvmlShutdown()
+    yield from gpus if is_sure or (from_cuda := _from_cuda(variable)) is None else from_cuda
 
 
-def _nvidia_handle(nvml: Any, visible: str) -> Any:
+def _from_nvml(nvml: Any, variable: str, names: list[str] | None) -> tuple[list[LocalGpu], bool]:
+    """Also whether CUDA is sure to see the same: it numbers unlike cards by speed, and slices in its own way."""
+    handles = list(map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())))
+    is_alike = len({(nvml.nvmlDeviceGetName(handle), _total_bytes(nvml, handle)) for handle in handles}) == 1
+    is_sure = (
+        is_alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or not any(map(str.isdecimal, names or "0"))
+    )
+    order, gpus = {} if names else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, []
+    for name in names or map(str, range(len(handles))):
+        if not (handle := _nvidia_handle(nvml, handles, name)):
+            break
+        whole_card = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if name.startswith("MIG-") else handle
+        if whole_card is handle and (first_slice := _first_slice(nvml, handle)):
+            handle, name, is_sure = first_slice, nvml.nvmlDeviceGetUUID(first_slice), False
+        major, minor = nvml.nvmlDeviceGetCudaComputeCapability(whole_card)
+        capacity_bytes = _total_bytes(nvml, handle)
+        if not capacity_bytes:  # it shares the host's memory, as a GB10 does
+            import psutil
+
+            capacity_bytes, is_sure = psutil.virtual_memory().total, False
+        architecture = Architecture(f"sm_{major}{minor}")
+        gpus.append(LocalGpu(nvml.nvmlDeviceGetName(handle), architecture, capacity_bytes, {variable: name, **order}))
+    return gpus, is_sure
+
+
+def _from_cuda(variable: str) -> list[LocalGpu] | None:
+    """None if the driver does not answer. It is asked in a child, since a process that has started CUDA cannot fork."""
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        command = [sys.executable, "-I", str(Path(__file__).with_name("cuda_devices.py"))]
+        devices = json.loads(subprocess.run(command, capture_output=True, check=True, timeout=_DRIVER_TIMEOUT_S).stdout)
+        return [
+            LocalGpu(name, Architecture(architecture), capacity_bytes, {variable: uuid})
+            for name, architecture, capacity_bytes, uuid in devices
+        ]
+    return None
+
+
+def _nvidia_handle(nvml: Any, handles: list[Any], visible: str) -> Any:
     if visible.isdecimal():
-        return nvml.nvmlDeviceGetHandleByIndex(int(visible))
+        return handles[int(visible)] if int(visible) < len(handles) else None
     if visible.startswith("MIG-"):
         return nvml.nvmlDeviceGetHandleByUUID(visible)
-    handles = map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount()))
     return next((handle for handle in handles if nvml.nvmlDeviceGetUUID(handle).startswith(visible)), None)
 
 
-def _describe_nvidia(nvml: Any, handle: Any, *, is_slice: bool) -> LocalGpu:
-    whole_card = nvml.nvmlDeviceGetDeviceHandleFromMigDeviceHandle(handle) if is_slice else handle
-    major, minor = nvml.nvmlDeviceGetCudaComputeCapability(whole_card)
-    capacity_bytes = nvml.nvmlDeviceGetMemoryInfo(handle).total
+def _first_slice(nvml: Any, handle: Any) -> Any:
+    """Of a card in MIG mode a process gets one slice, and never the whole."""
+    with suppress(nvml.NVMLError, AttributeError):
+        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle) * nvml.nvmlDeviceGetMigMode(handle)[0]):
+            with suppress(nvml.NVMLError):  # an empty place
+                return nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+    return None
+
+
+def _total_bytes(nvml: Any, handle: Any) -> int:
+    """0 if the driver does not say."""
+    total_bytes = 0
     with suppress(nvml.NVMLError):  # older drivers do not say what they keep for themselves
-        capacity_bytes -= nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2).reserved
-    return LocalGpu(nvml.nvmlDeviceGetName(handle), Architecture(f"sm_{major}{minor}"), capacity_bytes)
+        total_bytes = nvml.nvmlDeviceGetMemoryInfo(handle).total
+        total_bytes -= nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2).reserved
+    return total_bytes
 
 
 def _amd_gpus() -> Iterator[LocalGpu]:
@@ -104,7 +152,14 @@ def _amd_gpus() -> Iterator[LocalGpu]:
             node, version = gpus[int(name)]
             architecture = Architecture(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
             if capacity_bytes := _property(node / "mem_banks" / "0", "size_in_bytes"):
-                yield LocalGpu(f"AMD {architecture.name}", architecture, capacity_bytes, {variable: name})
+                product = _product_name(node) or f"AMD {architecture.name}"
+                yield LocalGpu(product, architecture, capacity_bytes, {variable: name})
+
+
+def _product_name(node: Path) -> str:
+    with suppress(OSError):
+        return (_DRM / f"renderD{_property(node, 'drm_render_minor')}" / "device" / "product_name").read_text().strip()
+    return ""
 
 
 def _property(folder: Path, name: str) -> int:

@@ -40,6 +40,7 @@ NCCL_ALONE_BYTES, _NCCL_WITH_PEERS_BYTES = 564 * MIB, 1115 * MIB
 _GRAPH_BYTES = 68 * MIB
 # The T4 offers 14.56 GiB of its 16 GB, the least of any catalogued card.
 _CAUTIOUS_USABLE_SHARE = 0.91
+_AS_TIGHT = 1.01
 
 
 @dataclass(frozen=True)
@@ -190,9 +191,16 @@ def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[Find
         return [generic_card(parse_bytes(size))], []
     cards = [card for card in catalog.sold_as(gigabytes) if workload.number_format in card.precisions]
     if cards:
-        return cards, [Note.EVERY_CARD_OF_SIZE(gigabytes=gigabytes, cards=tuple(card.id for card in cards))]
+        return _deciding(cards), [Note.EVERY_CARD_OF_SIZE(gigabytes=gigabytes, cards=tuple(card.id for card in cards))]
     note = Note.NO_CARD_OF_SIZE(gigabytes=gigabytes, precision=workload.number_format, share=_CAUTIOUS_USABLE_SHARE)
     return [generic_card(int(gigabytes * GIB * _CAUTIOUS_USABLE_SHARE))], [note]
+
+
+def _deciding(cards: list[Card]) -> list[Card]:
+    """Each costs replays, so a card with clearly room to spare leaves it to the tightest of its architecture."""
+    room = {card: Target(card).safe_cap_bytes for card in cards}
+    tightest = {card.architecture: card for card in sorted(cards, key=lambda card: -room[card])}
+    return [card for card in cards if card in tightest.values() or room[card] <= _AS_TIGHT * min(room.values())]
 
 
 def _check_usable(card: Card, workload: Workload, reserve_bytes: int) -> None:

@@ -1,6 +1,19 @@
 import pytest
 
-from gpu_catalog import GIB, MIB, Architecture, CatalogError, load_catalog, parse_bytes, parse_sold_size
+from gpu_catalog import (
+    GIB,
+    MIB,
+    Architecture,
+    CatalogError,
+    Instance,
+    instances_with,
+    load_catalog,
+    parse_bytes,
+    parse_sold_size,
+)
+from gpu_catalog.instances import all_instances
+from memplan import Workload
+from memplan.cards.targets import CardChoice
 
 OWN_CARD = """# Our lab's card
 [lab-card]
@@ -22,8 +35,8 @@ def own_file(tmp_path, monkeypatch):
 
 def test_every_card_is_plausible_and_is_found_by_each_of_its_names():
     catalog = load_catalog()
-    assert len(list(catalog)) == 40
     for card in catalog:
+        assert card.source
         assert 0.49 <= card.capacity_bytes / GIB / card.sold_as_gb <= 1
         assert 100 * MIB <= card.overhead_bytes <= 2 * GIB
         assert all(catalog.find(name) is card for name in (card.id, card.name, *card.aliases))
@@ -40,6 +53,36 @@ def test_every_card_is_plausible_and_is_found_by_each_of_its_names():
         ("NVIDIA A100-SXM4-80GB", "a100-80gb"),
         ("NVIDIA TITAN V", "titan-v"),
         ("AMD Instinct MI300X", "mi300x"),
+        ("AMD Instinct MI250X/MI250", "mi250x"),
+        ("AMD Instinct MI325X OAM", "mi325x"),
+        ("NVIDIA GeForce RTX 5080", "rtx5080"),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", "rtx4090-laptop"),
+        ("4090 mobile", "rtx4090-laptop"),
+        ("laptop rtx 3080 16 GB", "rtx3080-laptop-16gb"),
+        ("NVIDIA GeForce RTX 4060 Ti", "rtx4060ti-8gb"),
+        ("4060Ti 16G", "rtx4060ti-16gb"),
+        ("RTX 4070 Ti SUPER", "rtx4070ti-super"),
+        ("RTX 4090 24GB", "rtx4090"),
+        ("NVIDIA RTX 6000 Ada Generation", "rtx6000-ada"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtx-pro6000"),
+        ("pro 6000", "rtx-pro6000"),
+        ("NVIDIA GH200 480GB", "gh200"),
+        ("NVIDIA H200 NVL", "h200-nvl"),
+        ("A100-80G", "a100-80gb"),
+        ("nvidia_a100_sxm4_80gb", "a100-80gb"),
+        ("H100 SXM5 80GB", "h100-80gb"),
+        ("H100 PCIe 80 GB", "h100-pcie"),
+        ("nvidia-tesla-t4", "t4"),
+        ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", "a100-80gb-1g.10gb"),
+        ("NVIDIA A100-PCIE-40GB MIG 1c.3g.20gb", "a100-40gb-3g.20gb"),
+        ("NVIDIA H100 PCIe MIG 1g.10gb+me", "h100-80gb-1g.10gb"),
+        ("a100_3g.20gb", "a100-40gb-3g.20gb"),
+        ("nvidia.com/mig-1g.5gb", "a100-40gb-1g.5gb"),
+        ("g5.xlarge", "a10g"),
+        ("ml.p4de.24xlarge", "a100-80gb"),
+        ("a2-ultragpu-1g", "a100-80gb"),
+        ("Standard_NC4as_T4_v3", "t4"),
+        ("nc24ads a100 v4", "a100-80gb"),
     ],
 )
 def test_names_as_drivers_print_them(name, card_id):
@@ -114,3 +157,42 @@ def test_a_broken_file_names_its_cause(own_file, text, message):
 def test_a_file_that_was_asked_for_must_exist(own_file):
     with pytest.raises(CatalogError, match="Cannot read"):
         load_catalog()
+
+
+@pytest.mark.parametrize(
+    ("name", "hint"),
+    [
+        ("RTX 3060 8GB", r"rtx3060-12gb \(12 GB, larger\)"),
+        ("RTX 5080 Laptop GPU", r"rtx5090-laptop \(24 GB\).*may be larger"),
+        ("A100 MIG 2g.5gb", r"\(10 GB, larger\)"),
+        ("g5.3xlarge", r"g5.xlarge \(24 GB\)"),
+    ],
+)
+def test_a_near_name_is_not_taken_and_a_larger_suggestion_says_so(name, hint):
+    with pytest.raises(CatalogError, match=hint):
+        load_catalog().find(name)
+
+
+def test_every_instance_has_a_catalogued_card():
+    assert all(load_catalog().find(instance.name).id == instance.card for instance in all_instances())
+    assert instances_with("a10g")[0] == Instance("g5.xlarge", "aws", "a10g", 1)
+
+
+def test_a_users_own_card_wins_over_a_built_in_one(own_file):
+    whole = 'architecture = "sm_86"\ncapacity = "15GiB"\n'
+    own_file.write_text(
+        f'[rtx-a4000]\n{whole}[lab]\nname = "NVIDIA GeForce RTX 5080"\n{whole}[a10g]\ncapacity = "20GiB"'
+    )
+    catalog = load_catalog()
+    assert (catalog.find("A4000").capacity_bytes, catalog.find("rtx-a4000").overhead_bytes) == (15 * GIB, 800 * MIB)
+    assert (catalog.find("RTX 5080").id, catalog.find("rtx5080").id) == ("lab", "rtx5080")
+    assert catalog.find("g5.xlarge").capacity_bytes == 20 * GIB
+
+
+@pytest.mark.parametrize("gigabytes", [10, 16, 24])
+def test_a_size_stands_for_the_tightest_whole_card_of_each_architecture(gigabytes):
+    cards = [target.card for target in CardChoice(gpu_mem=gigabytes).hardware(Workload("any")).targets]
+    assert not any(card.is_slice for card in cards) and len(cards) <= 8
+    for other in load_catalog().sold_as(gigabytes):
+        room = [card.capacity_bytes - card.overhead_bytes for card in cards if card.architecture == other.architecture]
+        assert min(room) <= (other.capacity_bytes - other.overhead_bytes) * 1.011

@@ -1,10 +1,12 @@
 import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from gpu_catalog import GIB, MIB, Architecture, load_catalog
 from memplan.cards import local_gpu
+from memplan.cards.cuda_devices import devices
 from memplan.cards.local_gpu import LocalGpu, find_local_gpu
 
 
@@ -24,6 +26,8 @@ def two_nvidia_cards(monkeypatch):
         nvmlDeviceGetUUID=lambda card: card[3],
     )
     monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    monkeypatch.setattr(local_gpu, "_from_cuda", lambda variable: None)
+    return nvml
 
 
 @pytest.mark.parametrize(
@@ -50,8 +54,55 @@ def test_an_amd_card_is_read_from_the_kernels_topology(tmp_path, monkeypatch):
     monkeypatch.setattr(local_gpu, "_AMD_TOPOLOGY", tmp_path)
     monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
     assert find_local_gpu() == LocalGpu("AMD gfx90a", Architecture("gfx90a"), 64 * GIB)
+    assert find_local_gpu().card_in(load_catalog()).id == "mi210"
+    (tmp_path / "drm" / "renderD0" / "device").mkdir(parents=True)
+    (tmp_path / "drm" / "renderD0" / "device" / "product_name").write_text("AMD Instinct MI250X / MI250 OAM\n")
+    monkeypatch.setattr(local_gpu, "_DRM", (tmp_path / "drm").rename(tmp_path.with_name(f"{tmp_path.name}-drm")))
+    assert find_local_gpu().card_in(load_catalog()).id == "mi250x"
 
 
-def test_a_card_of_a_known_name_but_another_size_is_not_taken_for_it():
-    card = LocalGpu("NVIDIA GeForce RTX 3080", Architecture("sm_86"), 12 * GIB).card_in(load_catalog())
-    assert (card.id, card.capacity_bytes, card.overhead_evidence) == ("local", 12 * GIB, "assumed")
+@pytest.mark.parametrize(("gigabytes", "card_id"), [(12, "rtx3080-12gb"), (20, "local")])
+def test_a_card_of_a_known_name_but_another_size_is_not_taken_for_it(gigabytes, card_id):
+    card = LocalGpu("NVIDIA GeForce RTX 3080", Architecture("sm_86"), gigabytes * GIB).card_in(load_catalog())
+    assert (card.id, card.capacity_bytes, card.overhead_evidence) == (card_id, gigabytes * GIB, "assumed")
+
+
+def test_cuda_is_asked_how_it_numbers_unlike_cards(two_nvidia_cards, monkeypatch):
+    fastest = LocalGpu("NVIDIA L4", Architecture("sm_89"), 22 * GIB)
+    monkeypatch.setattr(local_gpu, "_from_cuda", lambda variable: [fastest])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
+    assert find_local_gpu() == fastest
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    assert find_local_gpu().name == "Tesla T4"
+
+
+def test_the_drivers_answers_are_read():
+    def writing(value):
+        return lambda answer, *arguments: setattr(answer._obj, "value", value(*arguments))
+
+    driver = SimpleNamespace(
+        cuInit=lambda flags: 0,
+        cuDeviceGetCount=writing(lambda: 1),
+        cuDeviceGet=writing(lambda ordinal: ordinal),
+        cuDeviceGetName=writing(lambda length, device: b"NVIDIA A30 MIG 1g.6gb"),
+        cuDeviceGetAttribute=writing(lambda key, device: {75: 8, 76: 0}[key]),
+        cuDeviceTotalMem_v2=writing(lambda device: 6 * GIB),
+        cuDeviceGetUuid_v2=writing(lambda device: b"\x11" * 16),
+    )
+    assert devices(driver) == [("NVIDIA A30 MIG 1g.6gb", "sm_80", 6 * GIB, "MIG-11111111-1111-1111-1111-111111111111")]
+
+
+def test_a_card_in_mig_mode_offers_only_a_slice(two_nvidia_cards, monkeypatch):
+    two_nvidia_cards.nvmlDeviceGetMigMode = lambda card: [1, 1]
+    two_nvidia_cards.nvmlDeviceGetMaxMigDeviceCount = lambda card: 7
+    two_nvidia_cards.nvmlDeviceGetMigDeviceHandleByIndex = lambda card, index: ("L4 MIG 1g.6gb", None, 6000, "MIG-cc")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    found = find_local_gpu()
+    assert (found.capacity_bytes, found.selection) == (5600 * MIB, {"CUDA_VISIBLE_DEVICES": "MIG-cc"})
+
+
+def test_a_gpu_with_no_memory_of_its_own_has_the_hosts(two_nvidia_cards, monkeypatch):
+    two_nvidia_cards.nvmlDeviceGetMemoryInfo = lambda card, version=1: [][0]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert find_local_gpu().capacity_bytes == psutil.virtual_memory().total
