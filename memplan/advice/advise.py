@@ -65,6 +65,8 @@ class _FixSearch:
         """Of the same maker, whose software the job is known to run on."""
         capacity_bytes = self._found.capacity_bytes or 0
         for card in sorted(load_catalog(), key=lambda card: card.capacity_bytes):
+            if card.is_slice or card.is_laptop:
+                continue
             scenario = replace(self._asked, card=replace(self._asked.card, gpu=card.id, gpu_mem=None))
             is_candidate = card.capacity_bytes > capacity_bytes and card.architecture.is_amd == self._traits.is_amd
             if is_candidate and self._simulate(scenario) and (option := self._proven(scenario, ["larger_card"])):

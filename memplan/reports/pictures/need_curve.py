@@ -52,5 +52,6 @@ def _one_card_of_each_size(like: Card, number_format: str, most_bytes: int) -> l
         card
         for card in load_catalog()
         if card.vendor == like.vendor and number_format in card.precisions and card.capacity_bytes <= most_bytes
+        if not (card.is_slice or card.is_laptop)
     ]
     return list({card.sold_as_gb: card for card in sorted(cards, key=lambda card: -card.capacity_bytes)}.values())
