@@ -10,8 +10,9 @@ from memplan.records.workload import Task, Workload
 
 if TYPE_CHECKING:
     from memplan.advice.options import Advice
-    from memplan.api import advise, estimate, explain, fewest_gpus, fit, run
+    from memplan.api import advise, estimate, explain, fewest_gpus, fit, run, which
     from memplan.diagnosis.explanation import Explanation
+    from memplan.records.offers import Offers
 
 __all__ = [
     "Advice",
@@ -21,6 +22,7 @@ __all__ = [
     "Estimate",
     "Explanation",
     "Fit",
+    "Offers",
     "Probe",
     "ProbeOutcome",
     "Task",
@@ -32,6 +34,7 @@ __all__ = [
     "fewest_gpus",
     "fit",
     "run",
+    "which",
 ]
 
 

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpu_catalog import Card
@@ -15,13 +15,17 @@ from memplan.planning.estimate import estimate_on
 from memplan.planning.fewest_gpus import smallest_world
 from memplan.planning.fit import fit_on
 from memplan.planning.run import batch_size_for, without_batch
+from memplan.planning.size_fit import fit_size_on, sizes_to_search
+from memplan.planning.which import which_cards
 from memplan.records.activity import OnActivity, unheard
 from memplan.records.command import Command
 from memplan.records.counts import checked_count
+from memplan.records.offers import Offers
 from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
 from memplan.reports.explain import worded_explanation
 from memplan.reports.remedies import worded_advice
+from memplan.reports.which import worded_offers
 from memplan.reports.wording import activity_line, worded
 from memplan.tracing.traces import Traces
 
@@ -65,18 +69,23 @@ def fit(
     reserve: Size = 0,
     margin: float | None = None,
     multiple_of: int = 1,
+    find: str | None = None,
+    batch_size: int | None = None,
     probe: bool | None = False,
     probe_timeout: float = DEFAULT_TIMEOUT_S,
     on_progress: OnProgress | None = None,
 ) -> Fit:
     """Find the limit on a card, and recommend a batch size that is safe for a long run.
 
+    `find` searches "seq-len", "new-tokens", "image-size" or a command's "size" instead, at `batch_size`.
     With neither `gpu` nor `gpu_mem` the card is the local one.
     `probe=True` confirms the answer on the local GPU, and `probe=None` does so if there is one.
     Raises BadInputError for a question that makes no sense, or a model that fails.
     """
     hardware = CardChoice(gpu, gpu_mem, allocator_cap, reserve, margin).hardware_if_any(workload)
     prober = Prober.if_wanted(probe, workload, probe_timeout, _in_words(on_progress))
+    if sizes := sizes_to_search(workload, find, batch_size):
+        return worded(fit_size_on(hardware, sizes, multiple_of, prober))
     return worded(fit_on(hardware, Traces(workload), multiple_of, prober))
 
 
@@ -99,6 +108,21 @@ def fewest_gpus(workload: Workload, batch_size: int, gpu: str | Card | None = No
     found = smallest_world(workload, lambda sharded: estimate(sharded, batch_size, gpu, **{**options, "probe": False}))
     wants_probe = found.fits and options.get("probe", False) is not False
     return estimate(found.workload, batch_size, gpu, **options) if wants_probe else found
+
+
+def which(
+    workload: Workload,
+    batch_size: int | None = None,
+    *,
+    reserve: Size = 0,
+    margin: float | None = None,
+    prices: Mapping[str, float] | None = None,
+) -> Offers:
+    """The catalogued cards that the job fits, smallest first, or cheapest by `prices` for cards or cloud instances.
+
+    Raises BadInputError for a question that makes no sense, or a model that fails.
+    """
+    return worded_offers(which_cards(workload, batch_size, CardChoice(reserve=reserve, margin=margin), prices or {}))
 
 
 def advise(

@@ -49,6 +49,7 @@ class Doubt(Kind):
     SIZE_LIMIT = auto()
     ALLOCATOR_OPTIONS = auto()
     LACKS_BF16 = auto()
+    CARDS_UNTRIED = auto()
     # Real runs
     UNCONFIRMED = auto()
     PROBE_SIZE_LIMIT = auto()
@@ -97,6 +98,7 @@ class Obstacle(Kind):
     WORKER_TIMED_OUT = auto()
     PROGRAM_TIMED_OUT = auto()
     BATCH_HAS_NO_EFFECT = auto()
+    SIZE_HAS_NO_EFFECT = auto()
     NOT_CALIBRATED = auto()
     NO_REFERENCE_FITS = auto()
     BUG = auto()
@@ -181,6 +183,7 @@ class Note(Kind):
     NO_CARD_OF_SIZE = auto()
     CARDS_WITHOUT_BF16 = auto()
     WARIEST_CARD = auto()
+    WORLDS_SCALED = auto()
     NO_SAFE_MULTIPLE = auto()
     # Real runs
     PROBE_CUT_SHORT = auto()
@@ -215,6 +218,9 @@ class Reason(Kind):
     NCCL_DECIDES = auto()
     SMALLEST_IS_TIGHT = auto()
     SMALLEST_FAILS = auto()
+    NO_SAFE_SIZE = auto()
+    OWN_LIMIT = auto()
+    OWN_STEP = auto()
     # Real runs
     PROBE_RAN_OUT = auto()
     PROBE_SIZE_LIMIT = auto()

@@ -19,7 +19,8 @@ from memplan.reports.wording import sentences
 _COMMANDS: dict[str, dict[str, Any]] = {
     "fit": {"cls": ModelOrProgramCommand},
     "estimate": {},
-    "advise": {},
+    "which": {"cls": ModelOrProgramCommand},
+    "advise": {"cls": ModelOrProgramCommand},
     "explain": {},
     "run": {"context_settings": {"allow_interspersed_args": False}},
     "check": {},

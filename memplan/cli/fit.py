@@ -1,13 +1,14 @@
 """`memplan fit`"""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from functools import partial
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from memplan.cards.targets import CardChoice
-from memplan.cli.flag_order import cards_as_typed, in_typed_order
+from memplan.cli.flag_order import cards_as_typed
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import (
     CardNames,
@@ -25,8 +26,10 @@ from memplan.cli.progress import progress
 from memplan.errors import BadInputError
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
 from memplan.planning.fit import fit_on
+from memplan.planning.size_fit import fit_size_on, sizes_to_search
 from memplan.records.workload import Workload
 from memplan.reports.fit import fits_to_dict, render_fits, render_world
+from memplan.tracing.size_traces import SizeTraces
 from memplan.tracing.traces import Traces
 
 
@@ -38,6 +41,12 @@ def command(
     *,
     workload: Workload,
     limits: CardChoice,
+    find: Annotated[
+        str | None, Option(metavar="NAME", help="Search seq-len, new-tokens, image-size or a script's {size} instead.")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option("--batch-size", "-b", metavar="N", help="The batch for --find. The default is 1.")
+    ] = None,
     multiple_of: Annotated[int, Option(metavar="N", help="Recommend a multiple of this.")] = 1,
     fewest_gpus_for: Annotated[
         int | None, Option(metavar="BATCH", help="Find how many cards FSDP needs for this batch per GPU instead.")
@@ -57,27 +66,26 @@ def command(
     In place of MODEL, end with a script: -- python train.py -b {batch}
     """
     cards = cards_as_typed(context, gpu, gpu_mem, limits) or [limits]
-    if workload.command:
-        workload, probe = Workload(replace(workload.command, black_box=black_box, **vars(how))), bool(probe)
-    elif flags := in_typed_order(
-        context, "--steps", "--fake-data", "--timeout", "--follow", "--black-box", "--guard", "--discard-files"
-    ):
-        raise BadInputError(f"{flags[0]} is for a script, given after --.")
+    workload, probe = how.applied(context, workload, black_box=black_box), bool(probe) if workload.command else probe
+    sizes = sizes_to_search(workload, find, batch_size, detailed=pictures.are_wanted)
     if fewest_gpus_for is not None:
         from memplan.api import fewest_gpus  # which would slow down every other answer
 
-        if len(cards) > 1 or pictures.are_wanted:
-            raise BadInputError("--fewest-gpus-for takes one card, and draws no pictures.")
+        if len(cards) > 1 or pictures.are_wanted or sizes:
+            raise BadInputError("--fewest-gpus-for takes one card and no --find, and draws no pictures.")
         with progress(f"Tracing {workload.name}"):
             options = {**asdict(cards[0]), "probe": bool(probe), "probe_timeout": probe_timeout}
             world = fewest_gpus(workload, fewest_gpus_for, **options)
         show(world.to_dict() if as_json else render_world(world))
         raise typer.Exit(exit_code([world.verdict]))
     rows = [card.hardware_if_any(workload) for card in cards]
-    traces = Traces(workload, detailed=pictures.are_wanted)
+    traces = sizes or Traces(workload, detailed=pictures.are_wanted)
     with progress(f"Tracing {workload.name}") as on_activity:
         prober = Prober.if_wanted(probe, workload, probe_timeout, on_activity)
-        fits = [fit_on(hardware, traces, multiple_of, prober) for hardware in rows]
+        search = (
+            partial(fit_size_on, traces=traces) if isinstance(traces, SizeTraces) else partial(fit_on, traces=traces)
+        )
+        fits = [search(hardware, multiple_of=multiple_of, prober=prober) for hardware in rows]
     show(fits_to_dict(fits) if as_json else render_fits(fits))
     pictures.write_for_fits(fits, rows, traces)
     raise typer.Exit(exit_code(found.verdict for found in fits))

@@ -21,6 +21,9 @@ GPU_MEM_HELP = "16GB means every known card sold as 16 GB. 15GiB means exactly t
 CardNames = Annotated[list[str] | None, Option(metavar="CARD", help=f"{GPU_HELP} Several may be given, with commas.")]
 CardSizes = Annotated[list[str] | None, Option(metavar="SIZE", help=f"{GPU_MEM_HELP} Several may be given.")]
 BatchSize = Annotated[int, Option("--batch-size", "-b", metavar="N", help="Samples in one batch.")]
+BatchOfModel = Annotated[
+    int | None, Option("--batch-size", "-b", metavar="N", help="Samples in one batch, unless a script sets its own.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the report.")]
 ProbeTimeout = Annotated[float, Option(metavar="SECONDS", help="The time limit of each probe.")]
 
@@ -145,6 +148,14 @@ class ProgramOptions:
     follow: float
     guard: str
     discard_files: bool
+
+    def applied(self, context: typer.Context, workload: Workload, *, black_box: bool = False) -> Workload:
+        """For a command that takes a model or a script."""
+        if workload.command:
+            return Workload(replace(workload.command, black_box=black_box, **vars(self)))
+        if flags := in_typed_order(context, "--black-box", *(f"--{name.replace('_', '-')}" for name in vars(self))):
+            raise BadInputError(f"{flags[0]} is for a script, given after --.")
+        return workload
 
 
 def program_options(

@@ -18,6 +18,7 @@ from memplan.records.results import Estimate, Fit
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.snapshot import render_snapshot
 from memplan.reports.text import printable, size
+from memplan.tracing.size_traces import SizeTraces
 from memplan.tracing.traces import Traces
 
 # Past this, the allocator's addresses no longer fit the viewer's numbers.
@@ -49,12 +50,18 @@ class Pictures:
         else:
             _save(self.snapshot, render_snapshot(playback, estimate.workload))
 
-    def write_for_fits(self, fits: Sequence[Fit], rows: Sequence[Hardware | None], traces: Traces) -> None:
-        """Shows the row with the smallest recommendation, at that batch size."""
+    def write_for_fits(self, fits: Sequence[Fit], rows: Sequence[Hardware | None], traces: Traces | SizeTraces) -> None:
+        """Shows the row with the smallest recommendation, at that value."""
         if self.are_wanted:
-            fit, hardware = min(zip(fits, rows, strict=True), key=lambda row: row[0].batch_size)
+            fit, hardware = min(zip(fits, rows, strict=True), key=lambda row: row[0].recommendation)
+            batch_size = fit.batch_size or 1
+            if isinstance(traces, SizeTraces):
+                batch_size, traces = (
+                    traces.batch_size,
+                    traces.at(fit.value) if fit.value else Traces(fit.workload, detailed=True),
+                )
             try:
-                estimate = estimate_on(hardware, traces, fit.batch_size or 1)
+                estimate = estimate_on(hardware, traces, batch_size)
             except BadInputError:  # batch norm can refuse a batch of one
                 estimate = estimate_on(hardware, traces, 2)
             if not fit.fits:  # a probe may have overruled the prediction

@@ -22,6 +22,9 @@ def image_classifier_job(config: Any, workload: Workload, transformers: Any) -> 
         return None
     size = getattr(config, "image_size", None) or _USUAL_IMAGE_SIZE
     shape = (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+    if workload.input_shape and len(workload.input_shape) == 3 and hasattr(config, "patch_size"):
+        sides = workload.input_shape[1:]
+        config.image_size = sides[0] if sides[0] == sides[1] else sides  # for its table of positions
     model_class = kinds.get(named) or next(iter(kinds.values()))
     return dense_job(model_class(config).float(), workload.input_shape or shape, workload)
 

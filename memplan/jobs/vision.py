@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from contextlib import suppress
 from importlib.util import find_spec
 
 from torch import nn
@@ -42,6 +43,8 @@ def torchvision_job(spelling: str, workload: Workload) -> Job:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # about how weights are initialised, which is of no matter here
         model = models.get_model(name, weights=None, **options)
+        if isinstance(model, models.VisionTransformer) and (side := _other_side(workload, model.image_size)):
+            model = models.get_model(name, weights=None, image_size=side)
     if family == "detection":
         return detection_job(model, workload)
     # The size that the model is built for or, failing that, the one its default weights were made for.
@@ -76,6 +79,12 @@ def _with_its_prefix(spelling: str) -> str:
     return f" Did you mean timm:{spelling}?" if spelling.partition(".")[0] in timm_models() else ""
 
 
+def _other_side(workload: Workload, usual: int) -> int | None:
+    """For a model with a table of positions, which is built for one size of image."""
+    shape = workload.input_shape or ()
+    return shape[-1] if len(shape) == 3 and shape[-1] != usual else None
+
+
 def _image_job(model: nn.Module, usual: tuple[int, ...], workload: Workload) -> Job:
     shape = workload.input_shape or usual
     if len(shape) != len(usual) or shape[0] != usual[0]:
@@ -96,4 +105,8 @@ def timm_job(name: str, workload: Workload) -> Job:
     if not timm.is_model(name):
         raise BadInputError(f"Unknown timm model {name!r}.{did_you_mean(name, timm.list_models())}")
     model = timm.create_model(name, pretrained=False)
-    return _image_job(model, tuple(model.pretrained_cfg["input_size"]), workload)
+    usual = model.pretrained_cfg["input_size"]
+    if model.pretrained_cfg.get("fixed_input_size") and _other_side(workload, usual[-1]):
+        with suppress(TypeError):  # it then refuses the batch, which says more
+            model = timm.create_model(name, pretrained=False, img_size=tuple(workload.input_shape or ())[1:])
+    return _image_job(model, tuple(usual), workload)

@@ -13,6 +13,7 @@ from memplan.child.process import ChildDiedError
 from memplan.errors import BadInputError
 from memplan.findings import Finding, Note
 from memplan.records.activity import Activity, OnActivity, unheard
+from memplan.records.counts import LARGEST_COUNT
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.records.workload import Workload
@@ -78,6 +79,8 @@ class Prober:
     timeout_s: float = DEFAULT_TIMEOUT_S
     on_activity: OnActivity = unheard
     launch: RunProbe = run_in_child
+    largest: int = LARGEST_COUNT
+    """That a search may ask for."""
 
     @classmethod
     def if_wanted(

@@ -123,7 +123,7 @@ def _search(predicted: Fit, multiple_of: int, probes: _Probes) -> Fit:
     if not guess and predicted.verdict is Verdict.UNKNOWN:
         guess = _measured_guess(probes)
     # Past a predicted size limit, kernels fail in ways that cannot be told from bugs.
-    ceiling = guess if predicted.grounds.find(Reason.SIZE_LIMIT) else LARGEST_COUNT
+    ceiling = guess if predicted.grounds.find(Reason.SIZE_LIMIT) else probes.prober.largest
     measured = largest_passing(probes.passes, guess, ceiling, first_step=max(1, round(guess / 256)))
     is_black_box = predicted.grounds.find(Obstacle.BLACK_BOX)  # which has no prediction to be lower
     grounds = probes.grounds(predicted, Standing.SAFE, Note.BLACK_BOX_STAND_IN if is_black_box else Note.STAND_IN)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gpu_catalog import Architecture
-from memplan.allocator import AddressSpace, AllocatorSettings, DriverAddresses, block_size, make_allocator
+from memplan.allocator import UNLIMITED, AddressSpace, AllocatorSettings, DriverAddresses, block_size, make_allocator
 from memplan.kernels import ConvolutionWorkspace, Workspace
 from memplan.records.trace import Role, Trace
 from memplan.replay.history import Moment, history_of
@@ -54,12 +54,17 @@ class Replay:
         self._events = self._warm_up + self._steady_step + self._ending
         self.least_bytes = self._highest_point(set(self._optional.values()))[0]
         """What the tensors alone need, with no optional workspace and no fragmentation."""
+        self.serves_many_cards = False
 
     def survives(self, cap_bytes: int, addresses: Addresses = DriverAddresses, *, is_long: bool = False) -> bool:
         return self.least_bytes <= cap_bytes and self.run(cap_bytes, addresses, is_long=is_long).survived
 
     def run(self, cap_bytes: int, addresses: Addresses = DriverAddresses, *, is_long: bool = False) -> Outcome:
         """A long run goes on past the usual steps for as long as the allocator keeps asking the driver for memory."""
+        if self.serves_many_cards and self.least_bytes <= cap_bytes < UNLIMITED:
+            roomy = self.run(UNLIMITED, addresses, is_long=is_long)
+            if roomy.peak_reserved_bytes <= cap_bytes:  # so the cap never comes into it
+                return roomy
         key = cap_bytes, addresses, is_long
         if key not in self._outcomes:
             player = self._player(cap_bytes, addresses, self._sizes)

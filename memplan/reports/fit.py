@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from memplan.records.flags import flag
 from memplan.records.results import Estimate, Fit, Verdict
 from memplan.reports.estimate import render_estimate
 from memplan.reports.probes import render_probes
@@ -18,6 +19,7 @@ from memplan.reports.text import (
     table,
 )
 from memplan.reports.wording import worded
+from memplan.tracing.size_traces import Axis
 
 
 def fits_to_dict(fits: Sequence[Fit]) -> dict[str, Any]:
@@ -28,7 +30,7 @@ def fits_to_dict(fits: Sequence[Fit]) -> dict[str, Any]:
 def render_fits(fits: Sequence[Fit]) -> str:
     headers = ["GPU", "Available", "Limit", "Recommended", "Margin", "Basis"]
     return sections(
-        headline(fits[0]),
+        _headline(_worst(fits)) if fits[0].find else headline(fits[0]),
         table(map(_row, fits), headers, "lrrrrl"),
         "\n".join(paragraph(line) for line in _conclusions(fits)),
         *map(render_probes, fits),
@@ -46,21 +48,33 @@ def render_world(found: Estimate) -> str:
     return sections(paragraph(answer), render_estimate(found, 1))
 
 
+def _headline(found: Fit) -> str:
+    return headline(found, *[f"batch {batch_text(found.workload, found.batch_size)}"] * bool(found.batch_size))
+
+
+def _advice(found: Fit) -> str:
+    if not found.find:
+        return f"batch size {batch_text(found.workload, found.batch_size)}"
+    if found.workload.command:
+        return f"size {found.value}"
+    name = "input_shape" if found.find == Axis.IMAGE_SIZE else found.find.replace("-", "_")
+    return " ".join(flag(name, getattr(found.workload, name)))
+
+
 def _worst(fits: Sequence[Fit]) -> Fit:
-    return min(fits, key=lambda found: (found.verdict is not Verdict.OOM, found.fits, found.batch_size))
+    return min(fits, key=lambda found: (found.verdict is not Verdict.OOM, found.fits, found.recommendation))
 
 
 def _row(found: Fit) -> list[str]:
-    has_no_answer = found.verdict is Verdict.UNKNOWN and not found.max_batch_size
-    counts = ["?" if has_no_answer else f"{count:,}" for count in (found.max_batch_size, found.batch_size)]
+    has_no_answer = found.verdict is Verdict.UNKNOWN and not found.limit
+    counts = ["?" if has_no_answer else f"{count:,}" for count in (found.limit, found.recommendation)]
     return [card_label(found), size(found.available_bytes), *counts, f"{found.margin:.1%}", basis(found)]
 
 
 def _conclusions(fits: Sequence[Fit]) -> list[str]:
     lines = []
     if _worst(fits).fits:
-        batch = batch_text(fits[0].workload, _worst(fits).batch_size)
-        lines.append(f"Use batch size {batch}{' to fit on all of them' if len(fits) > 1 else ''}.")
+        lines.append(f"Use {_advice(_worst(fits))}{' to fit on all of them' if len(fits) > 1 else ''}.")
     for found in map(worded, fits):
         prefix = f"{card_label(found)}: " if len(fits) > 1 else ""
         if found.reason:
@@ -68,4 +82,6 @@ def _conclusions(fits: Sequence[Fit]) -> list[str]:
         if found.measured_max_batch_size is not None:
             predicted = found.predicted_max_batch_size or "none"
             lines.append(f"{prefix}Predicted limit: {predicted}. Measured limit: {found.measured_max_batch_size}.")
+        if found.measured_max_value is not None:
+            lines.append(f"{prefix}Measured limit: {found.measured_max_value:,}.")
     return lines

@@ -9,20 +9,30 @@ def render_probes(answer: Estimate | Fit) -> str:
     if not answer.probes:
         return ""
     rows, command = [_row(probe) for probe in answer.probes], answer.workload.command
-    has_batch = command is None or command.takes_batch
+    searched = answer.find if isinstance(answer, Fit) else None
+    has_batch = command is None or command.takes_batch or bool(searched)
     if answer.peak_allocated_bytes is not None and (answer.batch_size or not has_batch):
         peaks = size(answer.peak_allocated_bytes), size(answer.peak_reserved_bytes)
-        rows.append([str(answer.batch_size), "(predicted)", "", *peaks, "", ""])
+        rows.append(
+            [
+                str(answer.recommendation if isinstance(answer, Fit) else answer.batch_size),
+                "(predicted)",
+                "",
+                *peaks,
+                "",
+                "",
+            ]
+        )
     where = f" on {answer.confirmed_on}" if answer.confirmed_on else ""
     title = f"Probes{where}" + (f", capped to stand in for {card_label(answer)}" if answer.imitated else "")
-    headers = ["Batch", "Outcome", "Steps", "Allocated", "Reserved", "Step", "Samples/s"]
+    headers = [(searched or "batch").capitalize(), "Outcome", "Steps", "Allocated", "Reserved", "Step", "Samples/s"]
     shown = slice(None) if has_batch else slice(1, -1)
     return f"{paragraph(title)}\n{table([row[shown] for row in rows], headers[shown], 'rlrrrrr'[shown])}"
 
 
 def _row(probe: Probe) -> list[str]:
     return [
-        str(probe.batch_size),
+        str(probe.value or probe.batch_size),
         probe.outcome.replace("_", " "),
         str(probe.steps),
         size(probe.peak_allocated_bytes),

@@ -145,6 +145,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.IMAGE_SIZE_INVENTED: "The transform of {name} does not fix the size of its images, so the size was invented.",
     Doubt.SEVERAL_PROCESSES: "Several processes use the GPU at once, and memplan sizes only one.",
     Doubt.ALLOCATOR_OPTIONS: "The allocator model does not follow {options:list}.",
+    Doubt.CARDS_UNTRIED: "The program asks which card it has, so each needs a run of its own, and {runs} got one. "
+    "`memplan run --gpu CARD` tries another.",
     Doubt.LACKS_BF16: "The program uses bf16, which {card} lacks: it fails there, or is emulated.",
     Doubt.PROBE_CONTRADICTS: "Batch {batch_size} failed on the GPU, against the prediction.",
     Doubt.LOG_CONTRADICTS: "Batch {batch_size} of this workload is predicted to fit, yet the job failed, so it holds "
@@ -191,6 +193,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Obstacle.WORKER_TIMED_OUT: "The process for {job} took more than {seconds:g} seconds.",
     Obstacle.PROGRAM_TIMED_OUT: "It was still running after {seconds:g} seconds; --timeout allows more.",
     Obstacle.BATCH_HAS_NO_EFFECT: "Its memory stops growing with {{batch}}. Has it enough samples for a large batch?",
+    Obstacle.SIZE_HAS_NO_EFFECT: "Its memory does not grow with its {find}.",
     Obstacle.NOT_CALIBRATED: "{gpu} could not be measured: {detail}",
     Obstacle.NO_REFERENCE_FITS: "No reference workload fits on {gpu}. Are other processes using it?",
     Obstacle.BUG: "memplan failed on this program, which is a bug to report: {error}",
@@ -278,6 +281,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.NO_CARD_OF_SIZE: "No catalogued card of {gigabytes:g} GB runs {precision}, so PyTorch is taken to see "
     "{share:.0%} of that size.",
     Note.CARDS_WITHOUT_BF16: "The program uses bf16, which leaves out {cards:list}.",
+    Note.WORLDS_SCALED: "FSDP was traced on 8 and on 64 GPUs, and scaled to the other powers of two. "
+    "`fit --fewest-gpus-for` traces the very number.",
     Note.WARIEST_CARD: "{card}, with its margin of {margin:.1%}, decides the recommendation.",
     Note.NO_SAFE_MULTIPLE: "No multiple of {multiple} is safe, so the recommendation is not one.",
     Note.STAND_IN: "{gpu}, capped at {cap_bytes:size}, stood in for {card}. Their kernels may differ, so the lower of "
@@ -307,6 +312,16 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Reason.NCCL_DECIDES: "It fails only by the {size_bytes:size} that is assumed for NCCL.",
     Reason.SMALLEST_IS_TIGHT: f"Even batch {{batch_size}} is inside the safety margin: {_SHORTFALL}.",
     Reason.SMALLEST_FAILS: f"Not even batch {{batch_size}} fits: {_SHORTFALL}.",
+    Reason.NO_SAFE_SIZE: f"Not even a {{find}} of {{value:,}} is safe: {_SHORTFALL}.",
+    Reason.OWN_LIMIT: lambda found: (
+        "The limit is the job's own, not the card's: "
+        + (
+            f"past {found['limit']:,} it fails. {found['error']}"
+            if found["error"]
+            else f"its context allows a {found['find']} of {found['limit']:,}."
+        )
+    ),
+    Reason.OWN_STEP: "It takes only a {find} that is a multiple of {step:,}.",
     Reason.PROBE_RAN_OUT: "It ran out of memory in step {step}.",
     Reason.ONLY_ON_STAND_IN: "It ran, but only on a stand-in.",
     Reason.NO_PROBE_IS_SAFE: "No batch leaves the safety margin.",

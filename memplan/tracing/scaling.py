@@ -1,5 +1,6 @@
-"""A trace for any batch size from the traces of two others, since sizes are nearly always linear in the batch."""
+"""A trace for any size from the traces of two others. Allocations are nearly always linear in the batch."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,30 +22,37 @@ def have_same_shape(first: Trace, second: Trace) -> bool:
 
 def extrapolate(first: Trace, second: Trace, batch_size: int) -> Trace:
     distance, span = batch_size - first.batch_size, second.batch_size - first.batch_size
+    trace = blend(first, second, lambda start, end: start + (end - start) * distance // span)
+
+    def with_steps(growth: Growth, start: Growth, end: Growth) -> Growth:
+        """A pass over a data set takes fewer steps as the batch grows."""
+        planned = end.steps_planned
+        if planned and planned != start.steps_planned:
+            planned = -(-planned * second.batch_size // batch_size)
+        return growth._replace(steps_planned=planned, steps_seen=end.steps_seen)
+
+    growths = tuple(map(with_steps, trace.growths, first.growths, second.growths))
+    return replace(trace, batch_size=batch_size, growths=growths)
+
+
+def blend(first: Trace, second: Trace, between: Callable[[int, int], int]) -> Trace:
+    """Of two traces of one shape. `between` gives each number in which they differ."""
 
     def along(start: Any, end: Any) -> Any:
         if start == end:
             return start
         if isinstance(start, int) and isinstance(end, int):
-            return max(1, start + (end - start) * distance // span)
+            return max(1, between(start, end))
         return type(start)(*map(along, start, end)) if isinstance(start, tuple) else end
-
-    def growth_along(start: Growth, end: Growth) -> Growth:
-        """A pass over a data set takes fewer steps as the batch grows."""
-        planned = end.steps_planned
-        if planned and planned != start.steps_planned:
-            planned = -(-planned * second.batch_size // batch_size)
-        return along(start, end)._replace(steps_planned=planned, steps_seen=end.steps_seen)
 
     pairs = list(zip(first.sizes, second.sizes, strict=True))
     scaled = {pair: along(*pair) for pair in set(pairs)}
     return replace(
         second,
-        batch_size=batch_size,
         sizes=[scaled[pair] for pair in pairs],
         size_limits=list(map(along, first.size_limits, second.size_limits)),
         leaps=tuple(map(along, first.leaps, second.leaps)),
-        growths=tuple(map(growth_along, first.growths, second.growths)),
+        growths=tuple(map(along, first.growths, second.growths)),
     )
 
 

@@ -1,0 +1,41 @@
+"""`memplan which`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from memplan.cards.targets import CardChoice
+from memplan.cli.option_groups import with_options
+from memplan.cli.options import BatchOfModel, Json, ProgramOptions, limit_options, program_options, workload_options
+from memplan.cli.outputs import exit_code, show
+from memplan.cli.progress import progress
+from memplan.config.reader import load_config
+from memplan.planning.which import which_cards
+from memplan.records.workload import Workload
+from memplan.reports.which import render_offers, worded_offers
+
+
+@with_options(workload=workload_options, limits=limit_options, how=program_options)
+def command(
+    context: typer.Context,
+    batch_size: BatchOfModel = None,
+    *,
+    workload: Workload,
+    limits: CardChoice,
+    how: ProgramOptions,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="Take prices from this, not the nearest config.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the cards that a job fits, smallest first, with the cloud instances that carry them.
+
+    In place of MODEL, end with a script: -- python train.py
+    """
+    workload, prices = how.applied(context, workload), load_config(config).prices
+    with progress(f"Tracing {workload.name}"):
+        found = worded_offers(which_cards(workload, batch_size, limits, prices))
+    show(found.to_dict() if as_json else render_offers(found))
+    raise typer.Exit(exit_code([found.verdict]))

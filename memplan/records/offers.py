@@ -1,0 +1,46 @@
+"""The answer of `which`. The field names are the keys of `--json`."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from gpu_catalog import Instance
+from memplan.findings import Findings
+from memplan.records.results import SCHEMA, Verdict
+from memplan.records.workload import Workload
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offer:
+    """So many of one card."""
+
+    gpu: str
+    gpu_name: str
+    gpus: int
+    verdict: Verdict
+    capacity_bytes: int
+    available_bytes: int
+    peak_allocated_bytes: int | None = None
+    instances: tuple[Instance, ...] = ()
+    """The smallest of each cloud that have enough of them, or else the largest."""
+    price: float | None = None
+    """Of an hour, by the user's own prices."""
+    priced_as: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offers:
+    workload: Workload
+    batch_size: int | None
+    sample: str = ""
+    verdict: Verdict
+    """The best on any card."""
+    cards: tuple[Offer, ...] = ()
+    reason: str = ""
+    assumptions: tuple[str, ...] = ()
+    findings: Findings = field(default=(), repr=False)
+    """`reason` and `assumptions` are these in words."""
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {name: getattr(self, name) for name in ("batch_size", "sample", "verdict", "reason")}
+        lists = {"assumptions": list(self.assumptions), "cards": list(map(asdict, self.cards))}
+        return {"schema": SCHEMA, "model": self.workload.name, **plain, **lists}
