@@ -127,7 +127,7 @@ def which(
 
 def advise(
     workload: Workload,
-    batch_size: int,
+    batch_size: int | None,
     gpu: str | Card | None = None,
     *,
     gpu_mem: str | float | None = None,
@@ -139,6 +139,7 @@ def advise(
 ) -> Advice:
     """Judge one batch size and, unless it fits, find up to `top` fixes and the smallest card that would do.
 
+    The workload may be a `Command`, whose batch size is None unless it takes one.
     With neither `gpu` nor `gpu_mem` the card is the local one.
     Raises BadInputError for a question that makes no sense, or a model that fails.
     """

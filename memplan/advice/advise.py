@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from gpu_catalog import load_catalog
 from memplan.advice.bounds import is_hopeless
 from memplan.advice.combinations import least_disruptive_first
 from memplan.advice.options import Advice, Change, Option
+from memplan.advice.programs import advise_program
 from memplan.advice.remedies import Remedy, remedies_for
-from memplan.advice.scenarios import Scenario, Traits
+from memplan.advice.scenarios import Scenario, Traits, larger_cards
 from memplan.cards.targets import CardChoice
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.planning.estimate import estimate_on
 from memplan.planning.replays import adapted, doubts_about, grounds_of, replay_on, standing_of
+from memplan.planning.run import batch_size_for, without_batch
 from memplan.planning.search import first_passing
 from memplan.planning.verdict import judge
 from memplan.records.activity import Activity, OnActivity
@@ -27,22 +28,24 @@ DEFAULT_TOP = 4
 _STRONGEST = -1
 
 
-def advise_on(workload: Workload, batch_size: int, card: CardChoice, top: int, on_activity: OnActivity) -> Advice:
-    if workload.command:
-        raise BadInputError(
-            "advise cannot change a program. Give it a model, or let `fit` find the program's batch size."
-        )
-    asked, top = Scenario(workload, checked_count("--batch-size", batch_size), card), checked_count("--top", top)
-    traces = Traces(workload, with_layers=True)
+def advise_on(
+    workload: Workload, batch_size: int | None, card: CardChoice, top: int, on_activity: OnActivity
+) -> Advice:
+    asked, top = Scenario(workload, batch_size_for(workload, batch_size), card), checked_count("--top", top)
+    traces = Traces(workload, with_layers=not workload.command)
     found = replace(estimate_on(asked.hardware, traces, asked.batch_size), layers=())
     if found.fits or found.breakdown is None:
-        return Advice(found, doubts=found.reasons)
+        return Advice(without_batch(found), doubts=found.reasons)
+    if workload.command:
+        return replace(advise_program(asked, found, traces), estimate=without_batch(found))
     cards = [target.card for target in asked.hardware.targets]
     trace = traces.traced(cards[0], asked.batch_size)
     if doubts := doubts_about(trace, workload):
         return Advice(found, doubts=doubts)
     search = _FixSearch(asked, found, Traits.of(found, trace, cards), traces, on_activity)
-    return Advice(found, (*islice(search.fixes(), top), *islice(search.larger_cards(), 1)))
+    return Advice(
+        found, (*islice(search.fixes(), top), *islice(search.larger_cards(), 1)), unproven=search.not_installed
+    )
 
 
 class _FixSearch:
@@ -51,7 +54,9 @@ class _FixSearch:
     ) -> None:
         self._asked, self._found, self._traits = asked, found, traits
         self._traces = {replace(asked.workload, alloc_conf=None): traces}
-        self._remedies = remedies_for(asked, traits)
+        remedies = remedies_for(asked, traits)
+        self._remedies = [remedy for remedy in remedies if remedy.is_installed]
+        self.not_installed = tuple(Change(remedy.name) for remedy in remedies if not remedy.is_installed)
         self._on_activity = on_activity
 
     def fixes(self) -> Iterator[Option]:
@@ -62,14 +67,8 @@ class _FixSearch:
                 yield option
 
     def larger_cards(self) -> Iterator[Option]:
-        """Of the same maker, whose software the job is known to run on."""
-        capacity_bytes = self._found.capacity_bytes or 0
-        for card in sorted(load_catalog(), key=lambda card: card.capacity_bytes):
-            if card.is_slice or card.is_laptop:
-                continue
-            scenario = replace(self._asked, card=replace(self._asked.card, gpu=card.id, gpu_mem=None))
-            is_candidate = card.capacity_bytes > capacity_bytes and card.architecture.is_amd == self._traits.is_amd
-            if is_candidate and self._simulate(scenario) and (option := self._proven(scenario, ["larger_card"])):
+        for scenario in larger_cards(self._asked, self._found, self._traits):
+            if self._simulate(scenario) and (option := self._proven(scenario, ["larger_card"])):
                 yield option
 
     def _mildest(self, remedies: list[Remedy]) -> Scenario:
@@ -104,8 +103,8 @@ class _FixSearch:
 
     def _simulate(self, scenario: Scenario) -> bool | None:
         """Whether it fits, as `estimate` would say. None where the model refuses it, or memplan cannot follow it."""
-        workload, traces = scenario.workload, self._traces_of(scenario.workload)
         try:
+            workload, traces = scenario.workload, self._traces_of(scenario.workload)
             for target in adapted(scenario.hardware, traces, scenario.batch_size).targets:
                 replay = replay_on(target, traces.traced(target.card, scenario.batch_size), workload)
                 if judge(grounds_of(replay, target, workload, standing_of(replay, target))) is not Verdict.FITS:

@@ -6,6 +6,7 @@ from typing import Any
 from memplan.advice.scenarios import Scenario, Traits
 from memplan.findings import Findings
 from memplan.records.results import Estimate
+from memplan.records.trace import CodeLine, Role
 
 _MEMORY_KEYS = ("needed_bytes", "headroom_bytes", "peak_allocated_bytes", "peak_reserved_bytes", "total_bytes")
 
@@ -32,7 +33,7 @@ class Option:
 
     @property
     def flags(self) -> tuple[str, ...]:
-        """Appended to the same `estimate` command, these make it exit 0."""
+        """Appended to the same `estimate` command, these make it exit 0. A program's change is in its code lines."""
         return self.fixed.flags_since(self.asked)
 
     @property
@@ -50,6 +51,18 @@ class Option:
 
 
 @dataclass(frozen=True)
+class PeakTensors:
+    """Those that are alive at the peak, have one role, and were made by one line of the program."""
+
+    size_bytes: int
+    count: int
+    role: Role
+    largest: str
+    """Such as `float32[64, 3, 224, 224]`."""
+    line: CodeLine | None
+
+
+@dataclass(frozen=True)
 class Advice:
     estimate: Estimate
     """Of the job as it was asked about."""
@@ -58,7 +71,13 @@ class Advice:
     obstacle: str = ""
     """Why no fix could be proven, whatever it were: `doubts` in words."""
     doubts: Findings = field(default=(), repr=False)
+    unproven: tuple[Change, ...] = ()
+    """What may help, but could not be simulated: a change to a program's code, or a library that is not installed."""
+    peak_tensors: tuple[PeakTensors, ...] = ()
+    """For a program, the largest first."""
 
     def to_dict(self) -> dict[str, Any]:
         options = [option.to_dict() for option in self.options]
-        return {**self.estimate.to_dict(), "options": options, "obstacle": self.obstacle}
+        unproven = [{**asdict(change), "code": list(change.code)} for change in self.unproven]
+        more = {"unproven": unproven, "peak_tensors": list(map(asdict, self.peak_tensors))}
+        return {**self.estimate.to_dict(), "options": options, "obstacle": self.obstacle, **more}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib.util import find_spec
 
 from memplan.advice.bounds import Shares
 from memplan.advice.scenarios import Scenario, Traits
@@ -14,6 +15,7 @@ LORA_RANK = 16
 _LEAST_SHARE_TO_SHARD = 0.2
 _MOST_SPLITS = 64
 _FINE_BATCH = 4
+_SHORTEST_SEQUENCE = 128
 
 Doses = Callable[[Scenario, Traits], list[Scenario]]
 """The scenario with the remedy applied, from the mildest dose to the strongest. Empty if it does not apply."""
@@ -30,6 +32,12 @@ class Remedy:
     """Two remedies that change one setting exclude each other."""
     is_slow: bool = False
     """To simulate, so it is tried only when its turn comes."""
+    library: str | None = None
+    """Without it, the remedy can only be named."""
+
+    @property
+    def is_installed(self) -> bool:
+        return self.library is None or find_spec(self.library) is not None
 
 
 def remedies_for(scenario: Scenario, traits: Traits) -> list[Remedy]:
@@ -37,6 +45,7 @@ def remedies_for(scenario: Scenario, traits: Traits) -> list[Remedy]:
     # Batch norm takes its statistics over each small batch, so splitting one is no longer the same training.
     split = 25 if traits.has_batch_norm else 0
     is_training, on_activations = scenario.workload.is_training, Shares(activations=0)
+    trains_weights = is_training and not scenario.workload.lora_rank
     over_machines = partial(_sharding, over_machines=True)
     remedies = [
         Remedy("expandable_segments", _expandable_segments, 1, Shares()),
@@ -44,12 +53,33 @@ def remedies_for(scenario: Scenario, traits: Traits) -> list[Remedy]:
         Remedy("channels_last", _channels_last, 3, on_activations),
         Remedy("mixed_precision", _mixed_precision, 12, on_activations, "precision"),
         Remedy("checkpointing", _checkpointing, 14, on_activations),
-        Remedy("half_weights", _half_weights, 150 if is_training else 13, Shares(0.5, 0.5, 0.5, 0), "precision"),
+        Remedy("half_weights", _half_weights, 150 if trains_weights else 13, Shares(0.5, 0.5, 0.5, 0), "precision"),
         Remedy("sharding", _sharding, 40 + split, on_activations, "strategy", is_slow=True),
         Remedy("sharding", over_machines, 120 + split, on_activations, "strategy", is_slow=True),
         Remedy("accumulation", _accumulation, 10 + split, on_activations, "batch"),
         Remedy("smaller_batch", _smaller_batch, 60 if is_training else 4, on_activations, "batch"),
-        Remedy("lora", _lora, 100, Shares(1, 0, 0, 0)),
+        Remedy("liger", _liger, 5, on_activations, is_slow=True, library="liger_kernel"),
+        Remedy(
+            "8bit_optimizer", _8bit_optimizer, 30, Shares(optimizer_state=0.25), "optimizer", library="bitsandbytes"
+        ),
+        Remedy(
+            "lora",
+            _lora,
+            100,
+            Shares(0.5 if _half_weights(scenario, traits) else 1, 0, 0, 0),
+            "weights",
+            library="peft",
+        ),
+        Remedy(
+            "quantization",
+            _quantization,
+            125 if trains_weights else 50,
+            Shares(0.1, 0, 0, 0),
+            "weights",
+            is_slow=True,
+            library="bitsandbytes",
+        ),
+        Remedy("shorter_sequence", _shorter_sequence, 160, on_activations, is_slow=True),
         Remedy("lighter_optimizer", _lighter_optimizer, 110, Shares(optimizer_state=0), "optimizer"),
     ]
     return [remedy for remedy in remedies if remedy.doses(scenario, traits)]
@@ -69,7 +99,7 @@ def _fused_optimizer(scenario: Scenario, _: Traits) -> list[Scenario]:
 
 
 def _channels_last(scenario: Scenario, traits: Traits) -> list[Scenario]:
-    applies = traits.has_convolutions and traits.sample_rank in (3, 4) and not scenario.workload.channels_last
+    applies = traits.has_convolutions and len(traits.sample.shape) in (3, 4) and not scenario.workload.channels_last
     return [scenario.changed(channels_last=True)] if applies else []
 
 
@@ -87,8 +117,8 @@ def _mixed_precision(scenario: Scenario, traits: Traits) -> list[Scenario]:
 
 
 def _half_weights(scenario: Scenario, traits: Traits) -> list[Scenario]:
-    # Weights in fp16 lose their updates to underflow, so that is for inference alone.
-    usable = ("bf16",) if scenario.workload.is_training else ("bf16", "fp16")
+    # Weights in fp16 lose their updates to underflow, so that is for frozen ones alone.
+    usable = ("bf16",) if scenario.workload.is_training and not scenario.workload.lora_rank else ("bf16", "fp16")
     formats = [name for name in usable if name in traits.number_formats]
     applies = formats and not scenario.workload.precision.endswith("-true")
     return [scenario.changed(precision=f"{formats[0]}-true")] if applies else []
@@ -136,6 +166,38 @@ def _lighter_optimizer(scenario: Scenario, _: Traits) -> list[Scenario]:
     return [scenario.changed(optimizer=name) for name in names]
 
 
+def _8bit_optimizer(scenario: Scenario, _: Traits) -> list[Scenario]:
+    workload = scenario.workload
+    applies = workload.is_training and workload.optimizer in ("adamw", "adam", "adamw-fused") and not workload.lora_rank
+    return [scenario.changed(optimizer="adamw-8bit")] if applies else []
+
+
+def _liger(scenario: Scenario, traits: Traits) -> list[Scenario]:
+    applies = traits.is_language_model and scenario.workload.is_training and not scenario.workload.liger
+    return [scenario.changed(liger=True)] if applies else []
+
+
 def _lora(scenario: Scenario, traits: Traits) -> list[Scenario]:
-    applies = traits.takes_lora and scenario.workload.is_training and not scenario.workload.lora_rank
-    return [scenario.changed(lora_rank=LORA_RANK)] if applies else []
+    applies = traits.is_language_model and scenario.workload.is_training and not scenario.workload.lora_rank
+    adapted = scenario.changed(lora_rank=LORA_RANK)
+    return [adapted, *_half_weights(adapted, traits)] if applies else []
+
+
+def _quantization(scenario: Scenario, traits: Traits) -> list[Scenario]:
+    """In training it is QLoRA. What is not quantised goes to 16 bits, as it is in a checkpoint."""
+    workload = scenario.workload
+    if not traits.is_language_model or workload.quantize == "nf4":
+        return []
+    base = scenario.changed(lora_rank=workload.lora_rank or LORA_RANK) if workload.is_training else scenario
+    base = next(iter(_half_weights(base, traits)), base)
+    schemes = ["nf4"] if workload.is_training or workload.quantize else ["int8", "nf4"]
+    return [base.changed(quantize=scheme) for scheme in schemes]
+
+
+def _shorter_sequence(scenario: Scenario, traits: Traits) -> list[Scenario]:
+    """Of a generation, whichever is longer: the prompt or what follows it."""
+    sample = traits.sample
+    lengths = {"seq_len": sample.tokens, **({"new_tokens": sample.new_tokens} if sample.new_tokens else {})}
+    longer = max(lengths, key=lengths.__getitem__)
+    halves = (lengths[longer] >> count for count in range(1, lengths[longer].bit_length()))
+    return [scenario.changed(**lengths | {longer: half}) for half in halves if half >= _SHORTEST_SEQUENCE]

@@ -1,13 +1,14 @@
 """A job as asked or as changed, and what is known of its model."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from typing import Any, Self
 
-from gpu_catalog import Card
+from gpu_catalog import Card, load_catalog
 from memplan.advice.bounds import state_share
 from memplan.cards.targets import CardChoice, Hardware
 from memplan.kernels import ConvolutionWorkspace
+from memplan.kernels.attention import AttentionKernels
 from memplan.records.flags import flag, workload_flags
 from memplan.records.results import Estimate
 from memplan.records.trace import Sample, Trace
@@ -45,8 +46,8 @@ class Traits:
     has_batch_norm: bool
     """That takes statistics over the batch, as it does in training."""
     has_convolutions: bool
-    takes_lora: bool
-    sample_rank: int
+    is_language_model: bool
+    sample: Sample
     number_formats: frozenset[str]
     """Those that every card in question supports."""
     is_amd: bool
@@ -62,9 +63,29 @@ class Traits:
             has_batch_norm=found.workload.is_training
             and any("BatchNorm" in kind and "Frozen" not in kind for kind in kinds),
             has_convolutions=any(isinstance(size, ConvolutionWorkspace) for size in trace.sizes),
-            takes_lora=is_language_model and find_spec("peft") is not None,
-            sample_rank=len(sample.shape),
+            is_language_model=is_language_model,
+            sample=sample,
             number_formats=frozenset.intersection(*(frozenset(card.precisions) for card in cards)),
             is_amd=any(card.architecture.is_amd for card in cards),
             state_share=state_share(found),
         )
+
+
+def larger_cards(asked: Scenario, found: Estimate, traits: Traits) -> Iterator[Scenario]:
+    """Whole cards of the same maker, whose software the job is known to run on. Its tensors alone rule out some."""
+    assert found.breakdown and found.total_bytes and found.capacity_bytes
+    parts = found.breakdown
+    tensor_bytes = found.total_bytes - parts.workspace_bytes - parts.fragmentation_bytes - parts.cuda_context_bytes
+    # Another architecture's attention kernel can need far less, so that holds only for the same one.
+    own = asked.hardware.target_of(found.gpu).card
+    for card in sorted(load_catalog(), key=lambda card: card.capacity_bytes):
+        is_larger = card.capacity_bytes > max(
+            found.capacity_bytes, tensor_bytes * (_kernels(card) == _kernels(own) or bool(asked.workload.command))
+        )
+        is_like = card.architecture.is_amd == traits.is_amd and asked.workload.number_format in card.precisions
+        if is_larger and is_like and not (card.is_slice or card.is_laptop):
+            yield replace(asked, card=replace(asked.card, gpu=card.id, gpu_mem=None))
+
+
+def _kernels(card: Card) -> AttentionKernels:
+    return AttentionKernels.of(card.architecture)

@@ -8,7 +8,7 @@ from typer import Option
 from memplan.advice.advise import DEFAULT_TOP, advise_on
 from memplan.cards.targets import CardChoice
 from memplan.cli.option_groups import with_options
-from memplan.cli.options import BatchSize, Json, one_card_options, workload_options
+from memplan.cli.options import BatchOfModel, Json, ProgramOptions, one_card_options, program_options, workload_options
 from memplan.cli.outputs import exit_code, show
 from memplan.cli.progress import progress
 from memplan.records.workload import Workload
@@ -16,16 +16,22 @@ from memplan.reports.advice import render_advice
 from memplan.reports.remedies import worded_advice
 
 
-@with_options(card=one_card_options, workload=workload_options)
+@with_options(card=one_card_options, workload=workload_options, how=program_options)
 def command(
-    batch_size: BatchSize,
+    context: typer.Context,
+    batch_size: BatchOfModel = None,
     *,
     card: CardChoice,
     workload: Workload,
+    how: ProgramOptions,
     top: Annotated[int, Option(metavar="N", help="The most fixes to show, besides a larger card.")] = DEFAULT_TOP,
     as_json: Json = False,
 ) -> None:
-    """Find fixes that are proven to fit. The exit code is that of the job without them."""
+    """Find fixes that are proven to fit. The exit code is that of the job without them.
+
+    In place of MODEL, end with a script: -- python train.py -b {batch}
+    """
+    workload = how.applied(context, workload)
     with progress(f"Tracing {workload.name}") as on_activity:
         advice = worded_advice(advise_on(workload, batch_size, card, top, on_activity))
     show(advice.to_dict() if as_json else render_advice(advice))

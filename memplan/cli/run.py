@@ -23,7 +23,7 @@ from memplan.reports.text import paragraph
 from memplan.reports.wording import worded
 from memplan.tracing.traces import Traces
 
-_NEXT_STEP = "For a batch size that fits, put {batch} in its place and use `fit` in place of `run`."
+_NEXT_STEP = "In place of `run`, `advise` looks for fixes, and `fit` for a batch size, with {batch} where that goes."
 
 
 @with_options(card=one_card_options, how=program_options, pictures=picture_options)

@@ -124,12 +124,16 @@ class Replay:
 
     def bytes_by_role(self, outcome: Outcome) -> dict[Role, int]:
         """What is alive at the moment when most is."""
-        _, events = self._highest_point(outcome.abandoned)
         totals = dict.fromkeys(Role, 0)
-        for event in events:
-            number = max(event, ~event)
-            totals[self.trace.roles[number]] += self._sizes[number] if event >= 0 else -self._sizes[number]
+        for number, size_bytes in self.alive_at_peak(outcome).items():
+            totals[self.trace.roles[number]] += size_bytes
         return totals
+
+    def alive_at_peak(self, outcome: Outcome) -> dict[int, int]:
+        """The bytes of each allocation, by its number."""
+        _, events = self._highest_point(outcome.abandoned)
+        freed = {~event for event in events if event < 0}
+        return {event: self._sizes[event] for event in events if event >= 0 and event not in freed}
 
     def _highest_point(self, left_out: set[Workspace] | frozenset[Workspace]) -> tuple[int, list[int]]:
         """The most bytes alive at once, and the events that lead there."""

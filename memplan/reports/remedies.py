@@ -1,5 +1,6 @@
 """Each remedy in words: what it is, what it costs, and the lines of PyTorch that it takes."""
 
+import shlex
 from dataclasses import replace
 
 from memplan.advice.options import Advice, Change, Option
@@ -8,13 +9,44 @@ from memplan.reports.sentences import counted
 from memplan.reports.wording import sentences, worded
 
 _DTYPES = {"fp16": "torch.float16", "bf16": "torch.bfloat16"}
+_IN_GENERAL = {
+    "release_tensors": (".item() or .cpu() on what each step keeps", "None to the training.", ""),
+    "fused_optimizer": ("fused=True in the optimizer", "None: the same update, without its temporaries.", ""),
+    "mixed_precision": (
+        "torch.autocast around the forward pass",
+        "Rounding differs a little. On a card with tensor cores it is mostly faster.",
+        "",
+    ),
+    "accumulation": ("gradient accumulation", "The same step, unless the model has batch norm.", ""),
+    "checkpointing": ("checkpointing", "The same gradients, for a second forward pass: about a third more time.", ""),
+    "no_grad": ("torch.no_grad(), if it is not there, and smaller pieces of input", "None to the outputs.", ""),
+    "liger": ("Liger's kernels", "None but rounding: the same loss, without all its logits at once.", "liger"),
+    "8bit_optimizer": ("8-bit AdamW", "Its state is rounded, which mostly leaves the result as it is.", "quantize"),
+    "lora": ("LoRA", "Only adapters are trained, which suits fine-tuning and not pre-training.", "hf"),
+    "quantization": (
+        "quantised weights",
+        "They are rounded: quality drops a little, and steps are slower.",
+        "quantize",
+    ),
+    "shorter_sequence": ("a shorter sequence", "Longer texts are cut, so the model sees or writes less.", ""),
+}
+"""For remedies that may be named without a simulation: the title, the cost, and the extra that would allow one."""
+
 _Words = tuple[str, str, str, str]
 """The title, the cost, the code and a warning."""
 
 
 def worded_advice(advice: Advice) -> Advice:
     options = tuple(map(_worded, advice.options))
-    return replace(advice, estimate=worded(advice.estimate), options=options, obstacle=sentences(advice.doubts))
+    unproven = tuple(_unproven(change, advice) for change in advice.unproven)
+    obstacle = sentences(advice.doubts)
+    return replace(advice, estimate=worded(advice.estimate), options=options, obstacle=obstacle, unproven=unproven)
+
+
+def _unproven(change: Change, advice: Advice) -> Change:
+    title, cost, extra = _IN_GENERAL[change.remedy]
+    why = "" if advice.estimate.workload.command else f"To simulate it, install memplan's `{extra}` extra."
+    return Change(change.remedy, title, cost, warning=why)
 
 
 def _worded(fix: Option) -> Option:
@@ -25,18 +57,24 @@ def _worded(fix: Option) -> Option:
     return replace(fix, changes=tuple(changes), estimate=worded(fix.estimate))
 
 
+def _cost(remedy: str) -> str:
+    return _IN_GENERAL[remedy][1]
+
+
 def _expandable_segments(fix: Option) -> _Words:
-    code = f'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "{fix.fixed.workload.alloc_conf}"\n# before the first use of CUDA'
+    workload = fix.fixed.workload
+    code = f'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "{workload.alloc_conf}"\n# before the first use of CUDA'
+    code = workload.name if workload.command else code
     return "expandable segments", "None to the training. It needs Linux and torch 2.1 or later.", code, ""
 
 
 def _fused_optimizer(_: Option) -> _Words:
     code = "optimizer = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)"
-    return "fused AdamW", "None: the same update, without its temporaries.", code, ""
+    return "fused AdamW", _cost("fused_optimizer"), code, ""
 
 
 def _channels_last(fix: Option) -> _Words:
-    layout = "torch.channels_last" + ("_3d" if fix.traits.sample_rank == 4 else "")
+    layout = "torch.channels_last" + ("_3d" if len(fix.traits.sample.shape) == 4 else "")
     code = f"model = model.to(memory_format={layout})\ninputs = inputs.to(memory_format={layout})"
     return "channels-last", "Other convolution kernels: often faster in half precision, and slower in fp32.", code, ""
 
@@ -51,7 +89,7 @@ def _checkpointing(fix: Option) -> _Words:
         call = "x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)"
         code = f"# in place of x = block(x), for: {counted(how['blocks'])}\n{call}"
     warning = "Batch norm updates its running statistics twice a step." if fix.traits.has_batch_norm else ""
-    return "checkpointing", "The same gradients, for a second forward pass: about a third more time.", code, warning
+    return "checkpointing", _cost("checkpointing"), code, warning
 
 
 def _mixed_precision(fix: Option) -> _Words:
@@ -65,14 +103,17 @@ def _mixed_precision(fix: Option) -> _Words:
         )
     if fix.estimate.grounds.find(Note.FSDP_CASTS):
         code = f"# in place of autocast, give fully_shard a MixedPrecisionPolicy for {workload.precision}"
-    cost = "Rounding differs a little. On a card with tensor cores it is mostly faster."
-    return f"mixed precision ({workload.precision})", cost, code, ""
+    return f"mixed precision ({workload.precision})", _cost("mixed_precision"), code, ""
 
 
 def _half_weights(fix: Option) -> _Words:
     workload = fix.fixed.workload
     code = f"model = model.to({_DTYPES[workload.number_format]})  # and floating-point inputs; no autocast"
-    warning = "Small updates are lost to rounding, so training can stall." if workload.is_training else ""
+    warning = (
+        "Small updates are lost to rounding, so training can stall."
+        if workload.is_training and not workload.lora_rank
+        else ""
+    )
     return f"weights in {workload.number_format}", "Everything is kept and computed in 16 bits.", code, warning
 
 
@@ -115,6 +156,8 @@ def _batch_norm_warning(fix: Option) -> str:
 
 def _smaller_batch(fix: Option) -> _Words:
     code = f"loader = DataLoader(dataset, batch_size={fix.fixed.batch_size})"
+    if command := fix.fixed.workload.command:
+        code = shlex.join(command.words(fix.fixed.batch_size))
     in_training = "The global batch shrinks, so the learning rate needs tuning again."
     cost = in_training if fix.fixed.workload.is_training else "The same outputs, in more batches."
     return f"batches of {fix.fixed.batch_size}", cost, code, _batch_norm_warning(fix)
@@ -127,12 +170,53 @@ def _lighter_optimizer(fix: Option) -> _Words:
     return "SGD with momentum" if has_momentum else "SGD without momentum", cost, code, ""
 
 
+def _liger(_: Option) -> _Words:
+    code = "model = AutoLigerKernelForCausalLM.from_pretrained(name)\n# or, in a Trainer: use_liger_kernel=True"
+    return "Liger's kernels", _cost("liger"), code, ""
+
+
+def _8bit_optimizer(_: Option) -> _Words:
+    code = "optimizer = bitsandbytes.optim.AdamW8bit(model.parameters(), lr=lr)"
+    return "8-bit AdamW", _cost("8bit_optimizer"), code, ""
+
+
 def _lora(fix: Option) -> _Words:
-    rank = fix.fixed.workload.lora_rank
-    code = (
+    workload = fix.fixed.workload
+    is_cast = workload.precision != fix.asked.workload.precision and workload.precision.endswith("-true")
+    code = f"model = model.to({_DTYPES[workload.number_format]})\n" if is_cast else ""
+    title = f"LoRA of rank {workload.lora_rank}" + (f" on {workload.number_format} weights" if is_cast else "")
+    return title, _cost("lora"), code + _adapters(workload.lora_rank), ""
+
+
+def _adapters(rank: int | None) -> str:
+    return (
         f'config = peft.LoraConfig(r={rank}, target_modules="all-linear")\nmodel = peft.get_peft_model(model, config)'
     )
-    return f"LoRA of rank {rank}", "Only adapters are trained, which suits fine-tuning and not pre-training.", code, ""
+
+
+def _quantization(fix: Option) -> _Words:
+    workload = fix.fixed.workload
+    dtype, options = _DTYPES.get(workload.number_format, "torch.float32"), "load_in_8bit=True"
+    if workload.quantize == "nf4":
+        options = (
+            '\n    load_in_4bit=True, bnb_4bit_quant_type="nf4",\n'
+            f"    bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype={dtype}"
+        )
+    loading = f"model = AutoModelForCausalLM.from_pretrained(\n    name, dtype={dtype}, quantization_config=bits)"
+    code = f"bits = BitsAndBytesConfig({options})\n{loading}"
+    if workload.lora_rank == fix.asked.workload.lora_rank:
+        return f"weights in {workload.quantize}", _cost("quantization"), code, ""
+    cost = f"{_cost('lora')} The frozen weights are rounded to 4 bits: quality drops a little, and steps are slower."
+    return f"QLoRA of rank {workload.lora_rank}", cost, f"{code}\n{_adapters(workload.lora_rank)}", ""
+
+
+def _shorter_sequence(fix: Option) -> _Words:
+    workload = fix.fixed.workload
+    if workload.new_tokens and workload.new_tokens != fix.traits.sample.new_tokens:
+        code = f"model.generate(**inputs, max_new_tokens={workload.new_tokens})"
+        return f"at most {workload.new_tokens:,} new tokens", _cost("shorter_sequence"), code, ""
+    code = f"inputs = tokenizer(texts, truncation=True, max_length={workload.seq_len})"
+    return f"sequences of {workload.seq_len:,} tokens", _cost("shorter_sequence"), code, ""
 
 
 def _larger_card(fix: Option) -> _Words:
@@ -151,6 +235,10 @@ _DESCRIPTIONS = {
     "accumulation": _accumulation,
     "smaller_batch": _smaller_batch,
     "lighter_optimizer": _lighter_optimizer,
+    "liger": _liger,
+    "8bit_optimizer": _8bit_optimizer,
     "lora": _lora,
+    "quantization": _quantization,
+    "shorter_sequence": _shorter_sequence,
     "larger_card": _larger_card,
 }
