@@ -1,7 +1,7 @@
 """Linear layers in 4 or 8 bits, by bitsandbytes. Each is quantised as it moves to the GPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Any, Self
 
@@ -51,6 +51,7 @@ def quantize(model: Any, workload: Workload) -> None:
 
 def _apply(scheme: _Scheme, model: Any, workload: Workload) -> None:
     bnb = import_extra("bitsandbytes", extra="quantize", needed_for="--quantize")
+    scheme = replace(scheme, skipped=(*scheme.skipped, *(getattr(model, "_keep_in_fp32_modules", None) or ())))
     layers = {name: layer for name, layer in _linear_layers(model).items() if not scheme.skips(name)}
     if not layers:
         raise BadInputError(f"--quantize found no linear layer in {workload.name}, other than its output head.")
@@ -75,7 +76,7 @@ def _linear_layers(model: Any) -> dict[str, Any]:
 
 
 def _quantized(old: Any, scheme: _Scheme, precision: str, layers: Any) -> nn.Module:
-    weight = old.weight.data.to(WEIGHT_DTYPES.get(precision, torch.bfloat16))  # as a checkpoint has it
+    weight = old.weight.data.to(torch.bfloat16 if "bf16" in precision else torch.float16)  # as a checkpoint has it
     weight = weight if type(old) is nn.Linear else weight.T.contiguous()
     sizes = weight.shape[1], weight.shape[0], old.bias is not None
     if scheme.name == "nf4":

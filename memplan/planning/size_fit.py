@@ -160,7 +160,13 @@ class _SizeSearch:
     def _largest(self, test: Test, target: Target, ceiling: int) -> int:
         """A recommendation is always traced. Each trace makes the next guess better."""
         card, traces = target.card, self._traces
-        while value := self._range.towards(self._largest_guessed(test, target, min(ceiling, self._range.top))):
+        while True:
+            value = self._range.towards(self._largest_guessed(test, target, min(ceiling, self._range.top)))
+            if not value:  # which a guess from far larger values does not prove
+                if not (lower := self._range.below_all_tried()) or lower > ceiling:
+                    return 0
+                self._range.try_out(card, lower)
+                continue
             known, guess = traces.known(card), traces.guessed(card, value)
             is_open = value == self._range.towards(2 * value) < min(ceiling, self._range.top)
             if test is is_within_limit and traces.is_settled(card, value) and not is_open and value <= 2 * known[-1]:
@@ -175,7 +181,6 @@ class _SizeSearch:
                 ceiling = value - 1
             elif is_close and not is_open:
                 return value
-        return 0
 
     def _largest_guessed(self, test: Test, target: Target, ceiling: int) -> int:
         cap_bytes, step = target.safe_cap_bytes if test is is_safe else target.cap_bytes, self._range.step

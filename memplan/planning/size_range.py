@@ -17,7 +17,7 @@ class SizeRange:
         self._traces, self._asked_step = traces, multiple_of
         self.taken = {traces.begin(card, multiple_of)}
         self.step, self.limit = multiple_of, traces.own_limit or LARGEST_COUNT
-        self._refusal = ""
+        self._refusal, self._too_small = "", 0
 
     @property
     def top(self) -> int:
@@ -30,7 +30,13 @@ class SizeRange:
             value = min(value, max((highest + self.limit + 1) // 2, highest + self.step))
         elif self.limit == LARGEST_COUNT:
             value = min(value, _LARGEST_JUMP * highest)
-        return value // self.step * self.step
+        value = value // self.step * self.step
+        return value if value > self._too_small else 0
+
+    def below_all_tried(self) -> int:
+        """0 if there is none."""
+        lowest = min(self.taken)
+        return self.towards(max(lowest // _LARGEST_JUMP, self.step)) if lowest > self.step else 0
 
     def try_out(self, card: Card, value: int) -> None:
         """Afterwards the value is traced, or else it is no longer in the range."""
@@ -40,6 +46,8 @@ class SizeRange:
         unit = math.lcm(common, self.step)
         if value % unit and not self._refusal_of(card, min(value // unit * unit + unit, LARGEST_COUNT)):
             self.step = next(n for n in range(self.step, unit + 1, self.step) if not unit % n and value % n)
+        elif value < min(self.taken):
+            self._too_small = max(self._too_small, value)
         else:
             self.limit, self._refusal = min(self.limit, value - 1), refusal
         return None

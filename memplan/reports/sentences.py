@@ -312,16 +312,16 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Reason.NCCL_DECIDES: "It fails only by the {size_bytes:size} that is assumed for NCCL.",
     Reason.SMALLEST_IS_TIGHT: f"Even batch {{batch_size}} is inside the safety margin: {_SHORTFALL}.",
     Reason.SMALLEST_FAILS: f"Not even batch {{batch_size}} fits: {_SHORTFALL}.",
-    Reason.NO_SAFE_SIZE: f"Not even a {{find}} of {{value:,}} is safe: {_SHORTFALL}.",
+    Reason.NO_SAFE_SIZE: f"Not even {{find}} {{value:,}} is safe: {_SHORTFALL}.",
     Reason.OWN_LIMIT: lambda found: (
         "The limit is the job's own, not the card's: "
         + (
             f"past {found['limit']:,} it fails. {found['error']}"
             if found["error"]
-            else f"its context allows a {found['find']} of {found['limit']:,}."
+            else f"its context allows {found['find']} {found['limit']:,}."
         )
     ),
-    Reason.OWN_STEP: "It takes only a {find} that is a multiple of {step:,}.",
+    Reason.OWN_STEP: "Its {find} must be a multiple of {step:,}.",
     Reason.PROBE_RAN_OUT: "It ran out of memory in step {step}.",
     Reason.ONLY_ON_STAND_IN: "It ran, but only on a stand-in.",
     Reason.NO_PROBE_IS_SAFE: "No batch leaves the safety margin.",

@@ -4,14 +4,17 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import _lru_cache_wrapper
 from pathlib import Path
 
 import torch
 
 from memplan.virtual.branches import forget_branches
+from memplan.virtual.libraries import bitsandbytes
 from memplan.virtual.user_code import forget_sources, is_user_file
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
+_REMEMBER_THE_CARD = ("bitsandbytes.", "liger_kernel.")
 
 
 @contextmanager
@@ -25,6 +28,7 @@ def isolated() -> Iterator[None]:
         sys.path[:] = search_path
         _forget_user_modules(set(sys.modules) - modules)
         _restore_torch_defaults()
+        _forget_the_card()
 
 
 def _forget_user_modules(names: set[str]) -> None:
@@ -36,6 +40,16 @@ def _forget_user_modules(names: set[str]) -> None:
             del sys.modules[name]
     forget_sources()
     forget_branches()
+
+
+def _forget_the_card() -> None:
+    """The next job may have another card, and must make its own tables on it."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_REMEMBER_THE_CARD):
+            for member in list(vars(module).values()):
+                if isinstance(member, _lru_cache_wrapper):
+                    member.cache_clear()
+    bitsandbytes.forget_tables()
 
 
 def _restore_torch_defaults() -> None:

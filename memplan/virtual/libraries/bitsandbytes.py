@@ -1,5 +1,6 @@
 """bitsandbytes allocates in Python, so its own CUDA code runs as it is, over a native library that does nothing."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,11 @@ def install() -> None:
     patch("bitsandbytes.cuda_specs", "get_cuda_specs", lambda original: None)
     patch("bitsandbytes.functional", "get_paged", _paged)
     when_imported("bitsandbytes._ops", _replace_operators)
+
+
+def forget_tables() -> None:
+    if functional := sys.modules.get("bitsandbytes.functional"):
+        functional.name2qmap.clear()
 
 
 class _IdleLibrary:

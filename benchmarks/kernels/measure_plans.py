@@ -1,0 +1,126 @@
+"""Measure the workspace of each forward convolution in many models, on a real GPU, for `fit_plans`.
+
+python -m benchmarks.kernels.measure_plans OUTPUT.json.gz [--seconds N] [--jobs N]
+"""
+
+import argparse
+import gzip
+import json
+import math
+import multiprocessing
+import random
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torchvision
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from memplan.virtual.rules.convolution import workspace_of
+
+aten = torch.ops.aten
+_MEMORY_BYTES, _LARGEST_OPERAND_BYTES = 6 * 2**30, 1.2 * 2**30
+_LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_SETTINGS_OF_A_MODEL = 4
+Call = tuple[tuple[int, ...], tuple[int, ...], int, tuple[Any, ...]]
+"""The shapes of one sample and of the weight, the elements of one sample's output, and the options."""
+
+
+class _Convolutions(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: dict[str, Call] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is aten.convolution.default:
+            call = tuple(args[0].shape[1:]), tuple(args[1].shape), result[0].numel(), args[3:]
+            self.calls[str(call)] = call
+        return result
+
+
+def _u_net(chance: random.Random) -> tuple[nn.Module, tuple[int, ...]]:
+    """Networks for sound, large images and volumes, of which the two libraries have few."""
+    rank, width = chance.choice([1, 2, 2, 3, 3, 3]), chance.choice([16, 24, 32, 32, 48, 64, 64, 128])
+    down, up = getattr(nn, f"Conv{rank}d"), getattr(nn, f"ConvTranspose{rank}d")
+    widths, kernel = [chance.choice([1, 3, 4]), *(width << level for level in range(4))], chance.choice([2, 4])
+    layers = []
+    for inner, outer in zip(widths, widths[1:], strict=False):
+        layers += [down(inner, outer, 3, padding=1), down(outer, outer, 3, padding=1), down(outer, outer, 3, 2, 1)]
+    for inner in widths[:1:-1]:
+        layers += [up(inner, inner // 2, kernel, 2, kernel // 2 - 1), down(inner // 2, inner, 1)]
+        layers.append(down(inner, inner // 2, 3, padding=1))
+    side = chance.choice({1: [4096, 16000], 2: [64, 128, 256, 384, 512], 3: [32, 48, 64, 96, 128]}[rank])
+    return nn.Sequential(*layers), (widths[0], *[side] * rank)
+
+
+def _model(chance: random.Random) -> tuple[str, nn.Module, tuple[int, ...]]:
+    """Each family of timm's is as likely as any other, however many sizes it comes in."""
+    source, models = chance.random(), torchvision.models
+    if source < 0.12:
+        return f"u-net {chance.randrange(10)}", *_u_net(chance)
+    if source < 0.4:
+        part = chance.choice([models] * 6 + [models.video, models.video, models.segmentation])
+        name = chance.choice(models.list_models(part))
+        model = models.get_model(name, **{"weights_backbone": None} if part is models.segmentation else {})
+        shape = {models.video: (3, 16, 112, 112), models.segmentation: (3, 520, 520)}.get(part, (3, 224, 224))
+        return type(model).__module__.rpartition(".")[2], model, shape
+    family = chance.choice(timm.list_modules())
+    model = timm.create_model(chance.choice(timm.list_models(module=family)))
+    return family, model, tuple(model.pretrained_cfg["input_size"])
+
+
+def _rows_of(calls: list[Call], chance: random.Random) -> Iterator[list[Any]]:
+    dtype = chance.choice([torch.float32, torch.float32, torch.float16, torch.float16, torch.bfloat16])
+    is_last, batch = chance.random() < 0.3, round(2 ** chance.uniform(2, 11))
+    for shape, weight_shape, outputs, options in calls:
+        fitting = min(batch, int(_LARGEST_OPERAND_BYTES / dtype.itemsize / max(math.prod(shape), outputs)))
+        layout = _LAYOUTS.get(len(weight_shape), torch.contiguous_format) if is_last else torch.contiguous_format
+        make = partial(torch.empty, device="cuda", dtype=dtype, memory_format=layout)
+        input, weight = make(max(1, fitting), *shape), make(*weight_shape)
+        torch.cuda.reset_peak_memory_stats()
+        refusals = torch.cuda.memory_stats()["num_ooms"]
+        output, stats = aten.convolution(input, weight, None, *options), torch.cuda.memory_stats()
+        size_bytes = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
+        if stats["num_ooms"] == refusals:  # or else this was not cuDNN's first choice
+            yield [*workspace_of("forward", input, weight, output, options), size_bytes]
+        del input, output
+
+
+def _measure(seconds: float, seed: int) -> list[list[Any]]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    torch.cuda.set_per_process_memory_fraction(_MEMORY_BYTES / torch.cuda.mem_get_info()[1])
+    chance, end, rows = random.Random(seed), time.monotonic() + seconds, []
+    while time.monotonic() < end:
+        with suppress(Exception), torch.no_grad():  # some models cannot be built on the meta device
+            with torch.device("meta"):
+                family, model, shape = _model(chance)
+            with _Convolutions() as seen:
+                model.eval()(torch.empty(1, *shape, device="meta"))
+            for _ in range(_SETTINGS_OF_A_MODEL):
+                rows += [[family, *row] for row in _rows_of(list(seen.calls.values()), chance)]
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--seconds", type=float, default=200)
+    parser.add_argument("--jobs", type=int, default=10)
+    options = parser.parse_args()
+    with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
+        rows = [row for part in pool.map(partial(_measure, options.seconds), range(options.jobs)) for row in part]
+    options.output.write_bytes(gzip.compress(json.dumps(sorted(rows), separators=(",", ":")).encode(), mtime=0))
+    print(f"{len(rows):,} convolutions")
+
+
+if __name__ == "__main__":
+    main()
