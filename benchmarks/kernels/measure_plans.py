@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ def _u_net(chance: random.Random) -> tuple[nn.Module, tuple[int, ...]]:
     down, up = getattr(nn, f"Conv{rank}d"), getattr(nn, f"ConvTranspose{rank}d")
     widths, kernel = [chance.choice([1, 3, 4]), *(width << level for level in range(4))], chance.choice([2, 4])
     layers = []
-    for inner, outer in zip(widths, widths[1:], strict=False):
+    for inner, outer in pairwise(widths):
         layers += [down(inner, outer, 3, padding=1), down(outer, outer, 3, padding=1), down(outer, outer, 3, 2, 1)]
     for inner in widths[:1:-1]:
         layers += [up(inner, inner // 2, kernel, 2, kernel // 2 - 1), down(inner // 2, inner, 1)]
