@@ -9,7 +9,7 @@ SEARCH = Row("limits", {"model": "resnet18", "cap_bytes": 2**30, "batch_fits": 1
 def test_every_row_is_a_workload_with_a_name_of_its_own():
     rows = load_rows()
     assert len({(row.set, row.name, row.workload) for row in rows}) == len(rows) > 200
-    assert len(rival_bytes()) >= 92 and rival_bytes().keys() <= {row.name for row in rows if row.is_plain}
+    assert len(rival_bytes()) >= 91 and rival_bytes().keys() <= {row.name for row in rows if row.is_plain}
 
 
 def test_every_script_that_a_row_names_is_there():

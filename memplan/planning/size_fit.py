@@ -96,8 +96,11 @@ class _SizeSearch:
             return target, judged(found, grounds.adding(*deciding), max_value=limit, value=recommended)
         grounds = without_unearned_failure(grounds, replay, target, self._traces.at(shown))
         needed_bytes = least_cap_bytes(replay, target) + target.overhead_bytes
-        figures = {"value": shown, "needed_bytes": needed_bytes, "available_bytes": target.available_bytes}
-        grounds = grounds.adding(Reason.NO_SAFE_SIZE(find=found.find, **figures))
+        grounds = grounds.adding(
+            Reason.NO_SAFE_SIZE(
+                find=found.find, value=shown, needed_bytes=needed_bytes, available_bytes=target.available_bytes
+            )
+        )
         return target, judged(found, grounds, max_value=limit, value=0, needed_bytes=needed_bytes)
 
     def confirmed(self, found: Fit, target: Target, prober: Prober) -> Fit:

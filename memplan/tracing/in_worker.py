@@ -27,7 +27,7 @@ _HARMLESS_GROWTH_BYTES = 64
 def attempt_model(workload: Workload, batch_size: int, card: Card, detail: Detail, run: Run) -> Attempt:
     recording, activity = Recording(card, run=run), f"Building {workload.name}"
     with (
-        isolated(),
+        isolated(runs_users_code=not workload.reference.libraries),
         fake_process_group(workload.ranks) if workload.ranks else nullcontext(),
         recording.running() as gpu,
     ):

@@ -18,7 +18,7 @@ _REMEMBER_THE_CARD = ("bitsandbytes.", "liger_kernel.")
 
 
 @contextmanager
-def isolated() -> Iterator[None]:
+def isolated(*, runs_users_code: bool = True) -> Iterator[None]:
     search_path, modules = list(sys.path), set(sys.modules)
     random.seed(0)
     torch.default_generator.manual_seed(0)
@@ -26,7 +26,8 @@ def isolated() -> Iterator[None]:
         yield
     finally:
         sys.path[:] = search_path
-        _forget_user_modules(set(sys.modules) - modules)
+        # A library in a folder of its own looks like the user's code, and may not survive a second import.
+        _forget_user_modules(set(sys.modules) - modules if runs_users_code else set())
         _restore_torch_defaults()
         _forget_the_card()
 

@@ -14,10 +14,13 @@ from memplan.advice.remedies import Remedy, remedies_for
 from memplan.advice.scenarios import Scenario, Traits
 from memplan.api import advise
 from memplan.cards.targets import CardChoice
+from memplan.records.trace import Sample
 
 SMALL = "resnet18 --input-shape 3,64,64"
 LLAMA = "hf:tests/data/configs/llama --seq-len 64"
-ANY_MODEL = Traits(True, True, True, 3, frozenset({"fp32", "fp16", "bf16"}), is_amd=False, state_share=0.1)
+ANY_MODEL = Traits(
+    True, True, True, Sample((3, 8, 8)), frozenset({"fp32", "fp16", "bf16"}), is_amd=False, state_share=0.1
+)
 
 
 def remedies_in(option):
@@ -56,7 +59,8 @@ def test_remedies_combine_where_none_is_enough_alone(proven):
     assert {"mixed_precision", "checkpointing"} <= set(remedies_in(option))
 
 
-def test_a_language_model_gets_sharding_with_the_same_global_batch_then_lora(proven):
+def test_a_language_model_gets_sharding_with_the_same_global_batch_then_lora(proven, monkeypatch):
+    monkeypatch.setattr("memplan.advice.remedies.find_spec", lambda library: library == "peft" or None)
     sharded, adapted = proven(f"{LLAMA} -b 4 --gpu a10 --allocator-cap 250MiB", top=2)
     assert (remedies_in(sharded), remedies_in(adapted)) == (["sharding"], ["lora"])
     assert sharded["estimate"]["batch_size"] * sharded["estimate"]["workload"]["gpus"] == 4

@@ -104,7 +104,7 @@ def test_names_from_a_users_file_stay_text(cli, tmp_path, monkeypatch):
         ("fit resnet18 --gpu t4 --input-shape 1,224,224", "expected 3 channels"),
         ("fit resnet18 --gpu t4 --input-shape 8,3,224,224", "expected 3 dimensions"),
         ("fit resnet18 --gpu t4 --input-shape 3,big", "--input-shape"),
-        ("fit vit_b_32 --gpu t4 --input-shape 3,100,100", "Wrong image height"),
+        ("fit vit_b_32 --gpu t4 --input-shape 3,100,100", "indivisible by patch size"),
         ("fit resnet18", "Name one with --gpu"),
         ("estimate resnet18 --gpu t4 --batch-size 0", "--batch-size"),
         ("estimate resnet18 --gpu t4 --batch-size -4", "--batch-size"),

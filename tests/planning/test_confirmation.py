@@ -140,3 +140,15 @@ def test_the_command_probes_by_default_and_reports_both_figures(gpu, predicted, 
     assert "confirmed" in done.stdout and "50 ms" in done.stdout and "Samples/s" in done.stdout
     assert f"Probing batch {predicted.max_batch_size} on" in done.stderr
     assert "Probing" not in cli(command, "--no-probe").stderr
+
+
+@pytest.mark.parametrize("limit", [300, 5000])
+def test_a_length_is_probed_as_a_batch_is_and_never_past_the_context(gpu, limit):
+    gpu(limit=limit, limit_on="seq_len")
+    workload = Workload("hf:tests/data/configs/llama", precision="bf16")
+    found = memplan.fit(workload, "h100", allocator_cap="1GiB", find="seq-len", batch_size=4, probe=True)
+    assert found.confirmed and 0.98 * min(limit, 1024) <= found.max_value == found.measured_max_value <= min(
+        limit, 1024
+    )
+    assert {probe.batch_size for probe in found.probes} == {4} and found.workload.seq_len == found.value
+    assert any((probe.value, probe.outcome) == (found.value, "fits") for probe in found.probes)

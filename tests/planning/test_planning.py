@@ -163,8 +163,8 @@ def test_allocator_options_that_are_not_modelled_give_no_verdict():
 
 
 def test_the_card_chooses_the_attention_kernel():
-    """Before Ampere no fused kernel takes grouped queries, so the whole attention matrix is built."""
-    old, new = (allocated(LLAMA, 8, gpu, precision="fp16", seq_len=1024) for gpu in ("v100-32gb", "a100-40gb"))
+    """AMD's consumer cards have no fused kernel, so the whole attention matrix is built."""
+    old, new = (allocated(LLAMA, 8, gpu, precision="fp16", seq_len=1024) for gpu in ("rx7900xtx", "a100-40gb"))
     assert old - new > 8 * 8 * 1024 * 1024 * 4
 
 

@@ -12,7 +12,8 @@ from memplan.child.server import report_progress
 def measure(request):
     gpu = json.loads(os.environ["FAKE_GPU"])
     report_progress(0)
-    fits = request.batch_size <= gpu["limit"] and request.batch_size not in gpu.get("holes", ())
+    size = request.batch_size if "limit_on" not in gpu else getattr(request.workload, gpu["limit_on"])
+    fits = size <= gpu["limit"] and request.batch_size not in gpu.get("holes", ())
     outcome = "fits" if fits else gpu.get("beyond", "oom")
     outcome = gpu.get("at", {}).get(str(request.batch_size), outcome)
     if outcome == "killed":

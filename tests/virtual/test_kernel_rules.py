@@ -19,8 +19,8 @@ APPROXIMATE = re.compile(
     r"(embedding|long_sort|bce|l1|mse|group_norm|adaptive_max_pool|batch_norm-bf16)-|timm:(levit|beit)|whisper"
 )
 RECURRENT = re.compile(r"(lstm|gru|rnn)_")
-# Later releases of torch autocast rms_norm, and the recorded one does not.
-NOT_FOLLOWED = re.compile(r"autocast_rms_norm")
+# Later releases of torch autocast rms_norm and give grouped queries the efficient kernel. The recorded one does not.
+NOT_FOLLOWED = re.compile(r"autocast_rms_norm|attention_grouped-bf16-efficient")
 # Known faults, each as the share of the real peak that is predicted. One that is mended leaves this table.
 TOO_LOW = {
     # For one layer of LSTM in fp16, the real peak has a part that grows with the sequence, which has no rule.

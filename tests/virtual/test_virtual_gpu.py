@@ -176,6 +176,8 @@ def test_what_cannot_be_followed_never_fits(loss, reason):
 
 def test_an_operator_with_no_meta_kernel_is_named_even_if_the_model_catches_the_error():
     def loss(model, x):
+        import torch
+
         library = torch.library.Library("tests", "FRAGMENT")
         library.define("opaque(Tensor x) -> Tensor")
         try:

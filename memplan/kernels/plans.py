@@ -1,0 +1,35 @@
+"""Which copies cuDNN makes for a forward convolution, by a decision tree that was fitted to measurements.
+
+`benchmarks/kernels/fit_plans.py` writes the tree. A node is `[trait, threshold, at most, above]`, and a leaf says how
+often each plan was measured there.
+"""
+
+import json
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from itertools import product
+from typing import Any, NamedTuple
+
+
+class Plan(NamedTuple):
+    input: str
+    """`none`, or the multiple to which a copy's channels are padded: `aligned` for what tensor cores want."""
+    copies_output: bool
+
+
+PLANS = tuple(Plan(*choice) for choice in product(("none", "aligned", "1", "4", "8"), (False, True)))
+
+
+def odds_of_plans(traits: Mapping[str, int]) -> dict[Plan, int]:
+    """The likeliest comes first."""
+    node = _tree()
+    while isinstance(node, list):
+        trait, threshold, at_most, above = node
+        node = at_most if traits[trait] <= threshold else above
+    return {PLANS[int(number)]: count for number, count in node.items()}
+
+
+@cache
+def _tree() -> Any:
+    return json.loads(files(__package__).joinpath("plans.json").read_bytes())

@@ -1,0 +1,35 @@
+"""Advice on a script."""
+
+import json
+import sys
+
+from tests.support.scripts import write
+
+
+def test_the_batch_is_searched_and_the_rest_is_marked_as_unproven(cli, tmp_path):
+    script = write(
+        tmp_path, "import sys\nfor _ in range(3):\n    step(torch.ones(int(sys.argv[1]), 1024, device='cuda'))"
+    )
+    done = cli("advise -b 400000 --gpu t4 --json --", sys.executable, script, "{batch}")
+    found = json.loads(done.stdout)
+    smaller, larger = found["options"]
+    assert done.returncode == 1 and smaller["estimate"]["fits"] and larger["estimate"]["fits"]
+    assert smaller["changes"][0]["code"][0].endswith(f"train.py {smaller['estimate']['batch_size']}")
+    assert larger["estimate"]["capacity_bytes"] > found["capacity_bytes"]
+    assert found["peak_tensors"][0]["largest"] == "float32[400000, 4096]" and found["peak_tensors"][0]["line"][
+        "line"
+    ] in (7, 9)
+    assert {"mixed_precision", "checkpointing"} <= {change["remedy"] for change in found["unproven"]}
+
+
+def test_fragmentation_is_cured_from_outside(cli, tmp_path):
+    body = """
+        def gibibytes(count):
+            return torch.empty(count * 2**28, device="cuda")
+        gibibytes(10)
+        kept = gibibytes(1)
+        gibibytes(11)
+    """
+    done = cli("advise --gpu t4 --", sys.executable, write(tmp_path, body, head="import torch\n"))
+    assert done.returncode == 1 and "| env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True" in done.stdout
+    assert "What makes the peak" in done.stdout and "return torch.empty(count" in done.stdout

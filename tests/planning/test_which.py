@@ -1,0 +1,67 @@
+"""`memplan which`"""
+
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import memplan
+from gpu_catalog import GIB
+from memplan import Workload
+
+RESNET = "resnet18 -b 600"
+
+
+def test_cards_come_smallest_first_and_agree_with_estimate(cli):
+    done = cli(f"which {RESNET} --json")
+    cards = json.loads(done.stdout)["cards"]
+    fitting = [card for card in cards if card["verdict"] == "fits"]
+    sizes = [card["capacity_bytes"] for card in fitting]
+    assert done.returncode == 0 and cards[: len(fitting)] == fitting and sizes == sorted(sizes) and sizes[0] > 12 * GIB
+    for card in cards[0], cards[len(cards) // 2], cards[-1]:
+        found = memplan.estimate(Workload("resnet18"), 600, card["gpu"])
+        assert (found.verdict, found.peak_allocated_bytes) == (card["verdict"], card["peak_allocated_bytes"])
+    assert "g5.xlarge" in cli(f"which {RESNET}").stdout
+
+
+def wide():
+    return torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(32768, 32768)) for _ in range(24)))
+
+
+def test_a_job_too_large_for_any_card_gets_the_fewest_gpus_in_powers_of_two():
+    workload = Workload(wide, input_shape=(32768,))
+    found = memplan.which(workload, 1)
+    (offer,) = (card for card in found.cards if card.gpu == "a100-80gb")
+    enough, too_few = (replace(workload, strategy="fsdp", gpus=gpus) for gpus in (offer.gpus, offer.gpus // 2))
+    traced = memplan.estimate(enough, 1, offer.gpu)
+    assert min(card.gpus for card in found.cards) > 1 and not memplan.estimate(too_few, 1, offer.gpu).fits
+    assert traced.fits and traced.peak_allocated_bytes == pytest.approx(offer.peak_allocated_bytes, rel=0.001)
+
+
+def test_prices_put_the_cheapest_first(cli, tmp_path):
+    config = tmp_path / "memplan.toml"
+    config.write_text('[prices]\nt4 = 0.1\nh100-80gb = "0.5"\ng5.xlarge = 1\n"g5.12xlarge" = 0.75\n')
+    cards = json.loads(cli(f"which resnet18 -b 800 --json --config {config}").stdout)["cards"]
+    assert [(card["priced_as"], card["price"]) for card in cards[:3]] == [
+        ("h100-80gb", 0.5),
+        ("g5.12xlarge", 0.75),
+        (None, None),
+    ]
+    config.write_text("[prices]\nh1000 = 2\n")
+    done = cli(f"which {RESNET} --config {config}")
+    assert done.returncode == 2 and "h1000" in done.stderr
+
+
+@pytest.mark.parametrize(("gibibytes", "code"), [(100, 0), (1000, 1)])
+def test_a_script_is_judged_on_every_card(cli, tmp_path, gibibytes, code):
+    (tmp_path / "job.py").write_text(f"import torch\ntorch.empty({gibibytes} * 2**28, device='cuda')")
+    done = cli("which --json --", sys.executable, tmp_path / "job.py")
+    cards = json.loads(done.stdout)["cards"]
+    assert done.returncode == code and bool(cards) == (not code) and all(c["capacity_bytes"] > 100 * GIB for c in cards)
+
+
+def test_a_job_that_cannot_be_followed_fits_nowhere():
+    found = memplan.which(Workload(lambda: torch.eye(2).cuda().to_sparse(1), input_shape=(2,)), 1)
+    assert found.verdict == "unknown" and not found.cards and "sparse" in found.reason
