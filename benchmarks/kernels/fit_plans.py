@@ -18,7 +18,7 @@ from sklearn.tree import DecisionTreeClassifier
 from memplan.kernels import ConvolutionWorkspace, plans
 
 MEASURED = Path(__file__).with_name("plans.json.gz")
-_LEAVES, _FEWEST_IN_A_LEAF, _FOLDS = 400, 10, 4
+_LEAVES, _FEWEST_IN_A_LEAF, _FOLDS = 800, 8, 4
 # With smaller operands the plans cannot be told apart, and do not matter.
 _SMALLEST_FITTED_BYTES, _SMALLEST_SCORED_BYTES = 2e6, 16e6
 _TOLERANCE = 0.15

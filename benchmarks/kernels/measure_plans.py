@@ -29,7 +29,9 @@ from memplan.virtual.rules.convolution import workspace_of
 aten = torch.ops.aten
 _MEMORY_BYTES, _LARGEST_OPERAND_BYTES = 6 * 2**30, 1.2 * 2**30
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
-_SETTINGS_OF_A_MODEL = 4
+_SETTINGS_OF_A_MODEL = 3
+# Theirs are the largest tensors, so their plans decide.
+_EARLY_LAYERS, _MORE_FOR_EARLY_LAYERS = 4, 16
 Call = tuple[tuple[int, ...], tuple[int, ...], int, tuple[Any, ...]]
 """The shapes of one sample and of the weight, the elements of one sample's output, and the options."""
 
@@ -79,8 +81,8 @@ def _model(chance: random.Random) -> tuple[str, nn.Module, tuple[int, ...]]:
 
 
 def _rows_of(calls: list[Call], chance: random.Random) -> Iterator[list[Any]]:
-    dtype = chance.choice([torch.float32, torch.float32, torch.float16, torch.float16, torch.bfloat16])
-    is_last, batch = chance.random() < 0.3, round(2 ** chance.uniform(2, 11))
+    dtype = chance.choice([torch.float32, torch.float32, torch.float16, torch.float16, torch.bfloat16, torch.bfloat16])
+    is_last, batch = chance.random() < 0.3, round(2 ** chance.uniform(3, 11))
     for shape, weight_shape, outputs, options in calls:
         fitting = min(batch, int(_LARGEST_OPERAND_BYTES / dtype.itemsize / max(math.prod(shape), outputs)))
         layout = _LAYOUTS.get(len(weight_shape), torch.contiguous_format) if is_last else torch.contiguous_format
@@ -106,8 +108,9 @@ def _measure(seconds: float, seed: int) -> list[list[Any]]:
                 family, model, shape = _model(chance)
             with _Convolutions() as seen:
                 model.eval()(torch.empty(1, *shape, device="meta"))
-            for _ in range(_SETTINGS_OF_A_MODEL):
-                rows += [[family, *row] for row in _rows_of(list(seen.calls.values()), chance)]
+            calls = list(seen.calls.values())
+            for chosen in [calls] * _SETTINGS_OF_A_MODEL + [calls[:_EARLY_LAYERS]] * _MORE_FOR_EARLY_LAYERS:
+                rows += [[family, *row] for row in _rows_of(chosen, chance)]
     return rows
 
 

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from memplan.child.process import Child
 
@@ -24,7 +25,8 @@ class _Idle:
     child: Child
     settings: dict[str, str]
     """Libraries read these as they are imported, so the child can serve no others."""
-    preloaded: tuple[str, ...]
+    preloaded: tuple[Any, ...]
+    """The function that it was started with, and its arguments."""
 
     def __post_init__(self) -> None:
         self.expiry = threading.Timer(KEPT_FOR_S, _dismiss, [self])
@@ -47,13 +49,13 @@ def borrowed(environment: Mapping[str, str], *, once: bool = False) -> Iterator[
         child.close() if once else _keep(_Idle(child, settings, ()))
 
 
-def start_ahead(environment: Mapping[str, str], *modules: str) -> None:
-    """They only import, which takes nothing from a GPU. With few cores they would slow the real work, so none start."""
+def start_ahead(environment: Mapping[str, str], *call: Any) -> None:
+    """The call must leave the GPU alone. With few cores they would slow the real work, so none start."""
     with _lock:
         for _ in range(min(_MOST_STARTED_AHEAD, (os.cpu_count() or 1) - 2) - len(_serving(environment))):
             child = Child(environment)
-            child.preload(*modules)
-            _keep(_Idle(child, library_settings(), modules))
+            child.preload(*call)
+            _keep(_Idle(child, library_settings(), call))
 
 
 @atexit.register

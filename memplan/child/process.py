@@ -69,9 +69,9 @@ class Child:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def preload(self, *modules: str) -> None:
-        """Have the child import these while the caller does something else."""
-        self._send("memplan.child.server:preload", pickle.dumps(modules))
+    def preload(self, function: str, *args: Any) -> None:
+        """Have the child run this while the caller does something else. Whatever comes of it is ignored."""
+        self._send(function, pickled(args))
         self._unwanted_replies += 1
 
     def call(self, function: str, *args: Any, timeout_s: float, on_progress: OnMessage | None = None) -> Any:

@@ -8,7 +8,6 @@ import queue
 import signal
 import sys
 import threading
-from contextlib import suppress
 from typing import Any, BinaryIO
 
 from memplan.errors import BadInputError, CouldNotTellError
@@ -33,12 +32,6 @@ def serve() -> None:
 
 def report_progress(value: Any) -> None:
     _reply("progress", value)
-
-
-def preload(*modules: str) -> None:
-    for module in modules:
-        with suppress(Exception):  # the call that needs it reports that better
-            _import(module)
 
 
 def _import(module: str) -> None:

@@ -1,7 +1,7 @@
 """The workspace of the plan that cuDNN tries first for a convolution.
 
-cuDNN's choice is a closed heuristic, so these rules give the usual size for each class of shape in a sweep on an
-H100. A plan whose workspace cannot be had gives way to one that needs none.
+cuDNN's choice is a closed heuristic. Forward, it is looked up in measurements from an H100. Backward, rules give the
+usual size for each class of shape. A plan whose workspace cannot be had gives way to one that needs none.
 """
 
 import math
@@ -9,9 +9,12 @@ import random
 from typing import NamedTuple
 
 from gpu_catalog import MIB, Architecture
+from memplan.kernels.plans import Plan, odds_of_plans
 
 _TENSOR_CORE_ALIGNMENT_BYTES = 16
 _FEWEST_ORDINARY_CHANNELS = 8
+# In models that the tree had not seen, about this share of convolutions took a plan that their leaf hardly had.
+_ODDS_OF_A_SURPRISE = 0.03
 
 
 class ConvolutionWorkspace(NamedTuple):
@@ -29,8 +32,14 @@ class ConvolutionWorkspace(NamedTuple):
     taps: int
     """The kernel's size: 9 for 3x3."""
     stride: int
+    is_bf16: bool = False
+    dilation: int = 1
+    padding: int = 0
+    kernel_width: int = 0
 
     def size_bytes(self, architecture: Architecture) -> int:
+        if self.direction == "forward":
+            return self.bytes_under(next(iter(odds_of_plans(self.traits()))))
         if self.groups > 1 and self.groups == self.in_channels:
             return self._depthwise()
         if self.in_channels < _FEWEST_ORDINARY_CHANNELS:
@@ -45,6 +54,29 @@ class ConvolutionWorkspace(NamedTuple):
     def operand_bytes(self) -> int:
         return self._input_bytes() + self._output_bytes()
 
+    def traits(self) -> dict[str, int]:
+        """What cuDNN's choice goes by: the matrix product that the convolution amounts to, and its alignment."""
+        rows, depth = self.batch * self.out_pixels, self.in_channels // self.groups * self.taps
+        aligned = ("in_pixels", "out_pixels", "in_channels", "out_channels")
+        return {
+            **{name: int(value) for name, value in zip(self._fields[1:], self[1:], strict=True)},
+            **{f"{name}_alignment": getattr(self, name) & -getattr(self, name) for name in aligned},
+            "group_channels": self.in_channels // self.groups,
+            "rows": rows,
+            "depth": depth,
+            "weights": depth * self.out_channels,
+            "outputs": rows * self.out_channels,
+            "widening": 64 * self.out_channels // self.in_channels,
+            "unused_columns": -self.out_channels % 128,
+        }
+
+    def bytes_under(self, plan: Plan) -> int:
+        copies = self._output_bytes() * plan.copies_output
+        if plan.input != "none":
+            multiple = self._alignment if plan.input == "aligned" else int(plan.input)
+            copies += self._input_bytes(self.in_channels + -self.in_channels % multiple)
+        return copies + self._weight_bytes() * (bool(copies) and not self.channels_last)
+
     def rival_bytes(self, architecture: Architecture, rival: int) -> int:
         """The size in one of many worlds in which cuDNN chooses otherwise. The same for every batch size and run.
 
@@ -52,6 +84,11 @@ class ConvolutionWorkspace(NamedTuple):
         later lands in it pins all of it. The odds are those of a miss in the sweep, rounded up.
         """
         usual, chance = self.size_bytes(architecture), random.Random(f"{rival} {self._replace(batch=0)}")
+        if self.direction == "forward":
+            odds = odds_of_plans(self.traits())
+            if chance.random() < _ODDS_OF_A_SURPRISE:
+                return chance.choice([0, self._input_bytes(), self.operand_bytes + self._weight_bytes()])
+            return self.bytes_under(chance.choices(list(odds), list(odds.values()))[0])
         if self.groups == 1 and self.in_channels < _FEWEST_ORDINARY_CHANNELS and (usual or self.taps >= 16):
             padded = chance.choice([0, *(self._input_bytes(channels) for channels in (self.in_channels, 4, 8))])
             return padded + chance.choice([0, 0, 1, 1, 2]) * self._output_bytes() if chance.random() < 0.8 else usual
@@ -62,12 +99,7 @@ class ConvolutionWorkspace(NamedTuple):
 
     def _transposing(self) -> int:
         """Tensor cores want channels last, so every operand is copied into that layout."""
-        copies = self.operand_bytes + self._weight_bytes()
-        # With few products for each output, the plan that writes its output directly wins.
-        is_shallow = self.in_channels * self.taps <= (288 if self.taps == 1 else 576) and self.out_channels >= 96
-        if self.direction == "forward" and not self._is_half and self.groups == 1 and is_shallow:
-            return copies - self._output_bytes()
-        return copies + self._partial_sums_bytes()
+        return self.operand_bytes + self._weight_bytes() + self._partial_sums_bytes()
 
     def _pointwise(self) -> int:
         """A plain matrix product, unless the image is small and the layer wide."""
@@ -77,15 +109,9 @@ class ConvolutionWorkspace(NamedTuple):
             if is_small or (self._is_half and is_odd and self.in_pixels < 2000 and width >= 300):
                 return self._transposing()
             return self.batch * self._weight_bytes()  # one gradient for each sample, summed afterwards
-        is_forward = self.direction == "forward"
         if self._is_half and is_odd:  # rows of an odd length are not aligned for tensor cores, however long they are
-            return self._transposing() if width >= (270 if is_forward else 400) else 0
-        # Outputs that half fill a tile of 128 make the plain product wasteful. Seen only on large, deep inputs.
-        wastes_tile = self.out_channels > 128 and self.out_channels % 128 == 64 and self.in_channels % 32 == 0
-        if self._is_half and is_forward and wastes_tile and self.in_channels > 256 and self.in_pixels > 3000:
-            return self._transposing()
-        least_width = 850 if not self._is_half else 350 if is_forward and self.in_pixels % 8 else 700
-        return self._transposing() if self.in_pixels < 300 and width >= least_width else 0
+            return self._transposing() if width >= 400 else 0
+        return self._transposing() if self.in_pixels < 300 and width >= (700 if self._is_half else 850) else 0
 
     def _channels_last(self) -> int:
         """Nothing is copied but operands whose channels must be padded."""
@@ -111,17 +137,12 @@ class ConvolutionWorkspace(NamedTuple):
 
     def _first_layer(self) -> int:
         """Small kernels have direct plans. Large ones pad the few input channels."""
-        is_large, is_weight = self.taps >= 49, self.direction == "weight"
-        output_copy = 0 if self.channels_last else self._output_bytes()
         if self.direction == "data":
             return self.operand_bytes
         if self._is_half:
             padded = self._input_bytes(channels=4 if self.taps == 49 else 8)
-            return padded + output_copy + self._partial_sums_bytes() if is_large or is_weight else 0
-        if is_weight:
-            return self.operand_bytes + self._partial_sums_bytes() if is_large else 0
-        padded = self._input_bytes(channels=self.in_channels if self.taps <= 49 else None)
-        return padded + output_copy if is_large or self.channels_last else 0
+            return padded + (0 if self.channels_last else self._output_bytes()) + self._partial_sums_bytes()
+        return self.operand_bytes + self._partial_sums_bytes() if self.taps >= 49 else 0
 
     def _partial_sums_bytes(self) -> int:
         """A weight's gradient is summed in slices that run side by side."""

@@ -1,18 +1,33 @@
 """The body of a probe. It imports torch, and runs only in the child."""
 
 import os
+from contextlib import suppress
+from importlib import import_module
 
 import torch
 
 from memplan.child.server import report_progress
 from memplan.errors import BadInputError
+from memplan.jobs.job import Job
 from memplan.jobs.measurement import Measurement, unusable_because
 from memplan.jobs.step import Loop, job_for
 from memplan.measuring.program_probes import bytes_by_process
 from memplan.records.probe_request import ContextProbe, ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
+from memplan.records.workload import Workload
 from memplan.virtual import guards
 from memplan.virtual.distributed import join_fake_world
+
+_built: dict[Workload, Job] = {}
+
+
+def prepare(workload: Workload | None) -> None:
+    """Runs while the probe before has the GPU. A language model is only imported, as it could fill the host."""
+    with suppress(Exception):  # the probe itself reports that better
+        if workload and "transformers" in workload.libraries:
+            import_module("transformers.modeling_utils")
+        elif workload and set(workload.libraries) <= {"torchvision", "timm"}:
+            _built[workload] = job_for(workload)
 
 
 def measure(request: ProbeRequest) -> Probe:
@@ -48,7 +63,7 @@ def _run_steps(request: ProbeRequest, run: Measurement) -> None:
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     elif workload.ranks:
         join_fake_world(workload.ranks)
-    loop = Loop(job_for(workload), workload, request.batch_size)
+    loop = Loop(_built.pop(workload, None) or job_for(workload), workload, request.batch_size)
     for number in range(request.steps):
         report_progress(number)
         with run.timing_a_step():

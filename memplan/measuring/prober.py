@@ -22,7 +22,7 @@ from memplan.replay.replay import GENERATIONS, SURVIVAL_STEPS
 DEFAULT_TIMEOUT_S = 600.0
 ENTRY_POINT = "memplan.measuring.on_gpu:measure"
 _COMPILE_S = 3600
-_HEAVY_MODULES = {"transformers": "transformers.modeling_utils"}
+_PREPARATION = "memplan.measuring.on_gpu:prepare"
 NO_GPU_HERE = "--probe needs a GPU, and this machine has none. Leave it out to get a prediction."
 RunProbe = Callable[[ProbeRequest, float, Callable[[int], None]], Probe]
 """Runs one probe within a time limit in seconds, and reports each step that it starts."""
@@ -92,8 +92,7 @@ class Prober:
         if gpu is None and probe:
             raise BadInputError(NO_GPU_HERE)
         if gpu and not workload.command:
-            libraries = [_HEAVY_MODULES.get(name, name) for name in workload.reference.libraries]
-            start_ahead(_environment(workload), ENTRY_POINT.partition(":")[0], *libraries)
+            start_ahead(_environment(workload), _PREPARATION, workload if workload.reference.libraries else None)
         return cls(workload, gpu, gpu.card_in(load_catalog()), bool(probe), timeout_s, on_activity) if gpu else None
 
     @property

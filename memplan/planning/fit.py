@@ -32,6 +32,8 @@ from memplan.records.workload import Workload
 from memplan.replay.replay import Replay
 from memplan.tracing.traces import FIRST_BATCH_SIZES, Traces
 
+_SHARES_JUST_BELOW = (0.99, 0.975, 0.96, 0.94)
+
 Test = Callable[[Replay, Target], bool]
 
 
@@ -149,8 +151,17 @@ class _BatchSearch:
     def _largest(self, test: Test, target: Target, ceiling: int, multiple_of: int) -> int:
         while True:
             batch_size = self._largest_guessed(test, target, ceiling, multiple_of)
-            if not batch_size or self._is_true_trace(target, batch_size):
+            if batch_size and (failing := self._failing_just_below(target, batch_size)):
+                ceiling = failing - 1
+            elif not batch_size or self._is_true_trace(target, batch_size):
                 return batch_size
+
+    def _failing_just_below(self, target: Target, batch_size: int) -> int:
+        """In inference a lucky size can survive among many that do not, and a last, smaller batch would then fail."""
+        shares = () if self._workload.is_training or self._workload.generates else _SHARES_JUST_BELOW
+        sizes = [size for share in shares if (size := int(share * batch_size)) >= FIRST_BATCH_SIZES[0]]
+        failing = [size for size in sizes if not self._passes(is_within_limit, target, size)]
+        return min(failing) if 2 * len(failing) >= len(sizes) > 0 else 0
 
     def _largest_guessed(self, test: Test, target: Target, ceiling: int, multiple_of: int) -> int:
         def passes(count: int) -> bool:

@@ -73,7 +73,7 @@ def _layout(input: Tensor, weight: Tensor) -> torch.memory_format:
 
 
 def workspace_of(direction: str, input: Tensor, weight: Tensor, output: Tensor, options: Any) -> ConvolutionWorkspace:
-    strides, _, _, transposed, _, groups = options[:6]
+    strides, paddings, dilations, transposed, _, groups = options[:6]
     if transposed:  # cuDNN runs it as the backward pass of the convolution that undoes it
         input, output = output, input
         direction = {"forward": "data", "data": "forward"}.get(direction, direction)
@@ -90,4 +90,8 @@ def workspace_of(direction: str, input: Tensor, weight: Tensor, output: Tensor, 
         out_pixels=math.prod(output.shape[2:]),
         taps=math.prod(weight.shape[2:]),
         stride=max(strides),
+        is_bf16=input.dtype == torch.bfloat16,
+        dilation=max(dilations),
+        padding=max(paddings),
+        kernel_width=weight.shape[-1],
     )
