@@ -1,6 +1,8 @@
 """Measure the workspace of each forward convolution in many models, on a real GPU, for `fit_plans`.
 
-python -m benchmarks.kernels.measure_plans OUTPUT.json.gz [--seconds N] [--jobs N]
+python -m benchmarks.kernels.measure_plans OUTPUT.json.gz [--seconds N] [--jobs N] [--torchvision]
+
+It adds to what the file has.
 """
 
 import argparse
@@ -64,9 +66,9 @@ def _u_net(chance: random.Random) -> tuple[nn.Module, tuple[int, ...]]:
     return nn.Sequential(*layers), (widths[0], *[side] * rank)
 
 
-def _model(chance: random.Random) -> tuple[str, nn.Module, tuple[int, ...]]:
+def _model(chance: random.Random, only_torchvision: bool) -> tuple[str, nn.Module, tuple[int, ...]]:
     """Each family of timm's is as likely as any other, however many sizes it comes in."""
-    source, models = chance.random(), torchvision.models
+    source, models = 0.2 if only_torchvision else chance.random(), torchvision.models
     if source < 0.12:
         return f"u-net {chance.randrange(10)}", *_u_net(chance)
     if source < 0.4:
@@ -82,7 +84,7 @@ def _model(chance: random.Random) -> tuple[str, nn.Module, tuple[int, ...]]:
 
 def _rows_of(calls: list[Call], chance: random.Random) -> Iterator[list[Any]]:
     dtype = chance.choice([torch.float32, torch.float32, torch.float16, torch.float16, torch.bfloat16, torch.bfloat16])
-    is_last, batch = chance.random() < 0.3, round(2 ** chance.uniform(3, 11))
+    is_last, batch = chance.random() < 0.3, round(2 ** chance.uniform(0, 11))
     for shape, weight_shape, outputs, options in calls:
         fitting = min(batch, int(_LARGEST_OPERAND_BYTES / dtype.itemsize / max(math.prod(shape), outputs)))
         layout = _LAYOUTS.get(len(weight_shape), torch.contiguous_format) if is_last else torch.contiguous_format
@@ -97,15 +99,15 @@ def _rows_of(calls: list[Call], chance: random.Random) -> Iterator[list[Any]]:
         del input, output
 
 
-def _measure(seconds: float, seed: int) -> list[list[Any]]:
+def _measure(seconds: float, only_torchvision: bool, seed: int) -> list[list[Any]]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     torch.cuda.set_per_process_memory_fraction(_MEMORY_BYTES / torch.cuda.mem_get_info()[1])
-    chance, end, rows = random.Random(seed), time.monotonic() + seconds, []
+    chance, end, rows = random.Random(f"{seed} {only_torchvision}"), time.monotonic() + seconds, []
     while time.monotonic() < end:
         with suppress(Exception), torch.no_grad():  # some models cannot be built on the meta device
             with torch.device("meta"):
-                family, model, shape = _model(chance)
+                family, model, shape = _model(chance, only_torchvision)
             with _Convolutions() as seen:
                 model.eval()(torch.empty(1, *shape, device="meta"))
             calls = list(seen.calls.values())
@@ -119,9 +121,15 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--seconds", type=float, default=200)
     parser.add_argument("--jobs", type=int, default=10)
+    parser.add_argument("--torchvision", action="store_true", help="only its models, which are asked about most")
     options = parser.parse_args()
     with multiprocessing.get_context("spawn").Pool(options.jobs) as pool:
-        rows = [row for part in pool.map(partial(_measure, options.seconds), range(options.jobs)) for row in part]
+        rows = [
+            row
+            for part in pool.map(partial(_measure, options.seconds, options.torchvision), range(options.jobs))
+            for row in part
+        ]
+    rows += json.loads(gzip.decompress(options.output.read_bytes())) if options.output.exists() else []
     options.output.write_bytes(gzip.compress(json.dumps(sorted(rows), separators=(",", ":")).encode(), mtime=0))
     print(f"{len(rows):,} convolutions")
 

@@ -36,6 +36,8 @@ CASES = {
     "convnext_tiny-bf16": (Workload("convnext_tiny", precision="bf16"), 5 * GIB),
     "swin_t-fp16": (Workload("swin_t", precision="fp16"), 5 * GIB),
     "vit_small-bf16": (Workload("timm:vit_small_patch16_224", precision="bf16"), 4 * GIB),
+    "resnet101-fp16-large": (Workload("resnet101", precision="fp16"), 15 * GIB),
+    "vit_b_16-bf16-whole": (Workload("vit_b_16", precision="bf16"), 78 * GIB),
 }
 
 
@@ -107,7 +109,7 @@ def summary(rows: list[Row]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
-    parser.add_argument("--jobs", type=int, default=1, help="processes at once; each needs up to 7 GiB of the GPU")
+    parser.add_argument("--jobs", type=int, default=1, help="processes at once; each needs its cap and 1 GiB")
     parser.add_argument("--output", type=Path, default=Path("tuner.jsonl"), help="gets a line as each run ends")
     parser.add_argument("--time-limit", type=float, default=3600, help="seconds after which unfinished runs are ended")
     parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
