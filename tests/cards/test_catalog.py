@@ -164,7 +164,7 @@ def test_a_file_that_was_asked_for_must_exist(own_file):
     [
         ("RTX 3060 8GB", r"rtx3060-12gb \(12 GB, larger\)"),
         ("RTX 5080 Laptop GPU", r"rtx5090-laptop \(24 GB\).*may be larger"),
-        ("A100 MIG 2g.5gb", r"\(10 GB, larger\)"),
+        ("A100 MIG 1g.6gb", r"1g.10gb \(10 GB, larger\)"),
         ("g5.3xlarge", r"g5.xlarge \(24 GB\)"),
     ],
 )
