@@ -56,9 +56,10 @@ def run_guarded(
     directory = os.path.realpath(command.directory or ".")
     named = [os.path.join(directory, word.rpartition("=")[2]) for word in words[1:]]  # noqa: PTH118
     caches, keeps_files = _caches(directory), not command.discard_files
+    environment = {**os.environ, **dict(command.environment)}
     plan = {
         "words": [sys.executable, *words] if words[0].endswith(".py") else words,
-        "places": [directory, *named, *caches, *(path for path in os.environ.values() if path.startswith("/"))],
+        "places": [directory, *named, *caches, *(path for path in environment.values() if path.startswith("/"))],
         "caches": caches,
         "keeps_files": keeps_files,
         "is_black_box": command.black_box,
@@ -74,7 +75,7 @@ def run_guarded(
             if guard == "python" and command.guard == "kernel":
                 raise BadInputError(f"--guard kernel cannot be had here ({refusal}), so nothing was run.")
             no_bytecode = {"PYTHONDONTWRITEBYTECODE": "1"} if guard == "python" and not keeps_files else {}
-            options["env"] = {**os.environ, **variables, **no_bytecode}
+            options["env"] = {**environment, **variables, **no_bytecode}
             keeper, ready = stack.enter_context(_keeper(folder, {**plan, "guard": guard}, options))
             if "refusal" not in ready:
                 break

@@ -33,7 +33,7 @@ _GUARD_ERRORS = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.EXDEV)
 def run_with_memplan(command: Command, request: Request, variables: Mapping[str, str]) -> tuple[Ending, list[Attempt]]:
     with scratch_folder() as (folder, lock):
         protocol.write_request(folder, request)
-        environment = {**_trackers_off(folder), **_hooks(folder), **variables}
+        environment = {**_trackers_off(folder), **_hooks(folder, command), **variables}
         words = _words(command, request.batch_size, folder)
         ending = run_guarded(command, words, environment, _Watchdog(folder).look, folder, lock)
         return ending, protocol.read_attempts(folder)
@@ -42,7 +42,9 @@ def run_with_memplan(command: Command, request: Request, variables: Mapping[str,
 def run_as_it_is(command: Command, words: list[str], variables: Mapping[str, str], look: Look) -> Ending:
     """With nothing of memplan inside it but the guards."""
     with scratch_folder() as (folder, lock):
-        return run_guarded(command, words, {**_trackers_off(folder), **_hooks(folder), **variables}, look, folder, lock)
+        return run_guarded(
+            command, words, {**_trackers_off(folder), **_hooks(folder, command), **variables}, look, folder, lock
+        )
 
 
 def failure_among(attempts: list[Attempt], ending: Ending, command: Command) -> Attempt | None:
@@ -72,7 +74,7 @@ def _words(command: Command, batch_size: int, folder: Path) -> list[str]:
     return [sys.executable, "-m", "memplan.programs.inside.function", str(folder / "function"), *sys.path]
 
 
-def _hooks(folder: Path) -> dict[str, str]:
+def _hooks(folder: Path, command: Command) -> dict[str, str]:
     """A wrapper that replaces PYTHONPATH still finds memplan, if it starts Python by name."""
     shims = folder / "bin"
     shims.mkdir()
@@ -87,9 +89,10 @@ def _hooks(folder: Path) -> dict[str, str]:
                 f'#!/bin/sh\n{restore}\n{leave}\nexec {shlex.quote(str(Path(real).absolute()))} "$@"\n'
             )
             (shims / name).chmod(0o700)
+    own_path = dict(command.environment).get("PYTHONPATH", os.environ.get("PYTHONPATH"))
     return {
         FOLDER_VARIABLE: str(folder),
-        "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, own_path])),
         "PATH": os.pathsep.join([str(shims), *os.get_exec_path()]),
         "TMPDIR": str(folder / "tmp"),
         "PYTHONUNBUFFERED": "1",

@@ -31,6 +31,8 @@ class Command:
     follow: float = DEFAULT_FOLLOW_S
     """About how many seconds it may work before turns of its loops are left out."""
     directory: str | None = None
+    environment: tuple[tuple[str, str], ...] = ()
+    """Variables to set for it. Those that memplan sets itself win."""
     black_box: bool = False
     """It is not PyTorch, so only probes can size it."""
     guard: str = "auto"
