@@ -69,6 +69,14 @@ class Doubt(Kind):
     HERE_DOCUMENT = auto()
     DEEPSPEED = auto()
     JOBS_SHARE_A_GPU = auto()
+    ADDS_MEMORY = auto()
+    IMAGE_SIZE_UNREAD = auto()
+    ASSUMPTION_DECIDES = auto()
+    UNREAD_DECIDES = auto()
+    NO_OWN_COMMAND = auto()
+    VARIABLE_UNSET = auto()
+    NEEDS_A_SHELL = auto()
+    LAUNCHER_LEFT_OUT = auto()
 
 
 class Obstacle(Kind):
@@ -117,6 +125,7 @@ class Caution(Kind):
     OPTIMIZER_AS_ADAMW = auto()
     NO_OPTIMIZER = auto()
     WHOLE_BATCH_ON_EACH = auto()
+    IMAGE_SIZE_ASSUMED = auto()
 
 
 class Note(Kind):
@@ -226,6 +235,7 @@ class Reason(Kind):
     USES_NO_GPU = auto()
     NO_FP16_FLAG = auto()
     KEPT_UNREAD = auto()
+    KEPT_UNSURE = auto()
     KEPT_IN_LIST = auto()
     NO_SAFE_BATCH = auto()
     BATCH_NOT_EDITABLE = auto()

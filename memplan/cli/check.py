@@ -10,11 +10,12 @@ from typer import Argument, Option
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
 from memplan.cli.outputs import Formats, Outputs, exit_code
-from memplan.cli.survey_options import IgnoreFlags, SurveyOptions
+from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, run_options
 from memplan.config.reader import Config, matches
 from memplan.errors import BadInputError, did_you_mean
 from memplan.files.text_file import TextFile
 from memplan.profiles.formats import read_profile
+from memplan.records.command import Command
 from memplan.reports.check import check_to_dict, render_check, render_check_markdown
 from memplan.reports.check_ci import render_github, render_junit
 from memplan.reports.text import printable
@@ -30,7 +31,7 @@ _FORMATS: Formats = {
 }
 
 
-@with_options(options=SurveyOptions)
+@with_options(options=SurveyOptions, run_like=run_options)
 def command(
     files: Annotated[
         list[Path] | None,
@@ -38,6 +39,7 @@ def command(
     ] = None,
     *,
     options: SurveyOptions,
+    run_like: Command | None,
     allow_tight: Annotated[bool, Option("--allow-tight", help="Pass entries inside the safety margin.")] = False,
     allow_unknown: Annotated[bool, Option("--allow-unknown", help="Pass entries that cannot be judged.")] = False,
     ignore_flag: IgnoreFlags = None,
@@ -62,7 +64,11 @@ def command(
     earlier = read_baseline(baseline) if baseline else None
     sources, cards = [TextFile.read(path) for path in paths], {path: options.cards(path) for path in paths}
     with options.survey(card for group in cards.values() for card in group) as survey:
-        profiles = [read_profile(source, config) for source in sources]
+        profiles = [read_profile(source, config, run_like, goes_on=True) for source in sources]
+        entries = [entry for profile in profiles for entry in profile.entries]
+        mistakes = [entry.mistake for entry in entries if entry.mistake]
+        if len(mistakes) == len(entries):
+            raise mistakes[0]
         rows = [
             Row(path, entry, card)
             for path, profile in zip(paths, profiles, strict=True)
@@ -75,6 +81,8 @@ def command(
     check = Check(rows, allow_tight or config.allow_tight, allow_unknown or config.allow_unknown, growth)
     check = check if earlier is None else compare(check, earlier)
     outputs.emit(check)
+    if mistakes:
+        raise mistakes[0]
     raise typer.Exit(exit_code([check.outcome]))
 
 

@@ -13,13 +13,14 @@ from memplan.cli.flag_order import OrderedCommand
 from memplan.cli.option_groups import with_options
 from memplan.cli.options import Json
 from memplan.cli.outputs import DOES_NOT_FIT, SUCCESS, exit_code, show
-from memplan.cli.survey_options import IgnoreFlags, SurveyOptions
+from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, run_options
 from memplan.config.reader import split_commas
 from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
 from memplan.files.writing import holds, refuse_to_overwrite, write_atomically
 from memplan.profiles.formats import format_of, read_profile
 from memplan.profiles.template import Template
+from memplan.records.command import Command
 from memplan.records.workload import OPTIMIZERS, Workload
 from memplan.reports.profile import render_new_profile, render_trim, trims_to_dict
 from memplan.reports.text import sections
@@ -44,7 +45,7 @@ def _rounding_options(
 
 
 @app.command("trim", cls=OrderedCommand)
-@with_options(options=SurveyOptions, rounding=_rounding_options)
+@with_options(options=SurveyOptions, run_like=run_options, rounding=_rounding_options)
 def trim(
     file: Annotated[Path, Argument(metavar="FILE", help="A JSON, YAML or shell profile, or a memplan.toml.")],
     output: Annotated[
@@ -52,6 +53,7 @@ def trim(
     ] = None,
     *,
     options: SurveyOptions,
+    run_like: Command | None,
     rounding: Rounding,
     prefer: Annotated[
         str, Option(metavar="NAME", help="batch, or fp16 to keep the batch where the entry has a flag for that.")
@@ -69,7 +71,7 @@ def trim(
         raise BadInputError("Each card or size gets a file of its own, so -o must name a folder that exists.")
     paths = [_output_path(source, card, output) for card in cards]
     with options.survey(cards) as survey:
-        trimmer = Trimmer(read_profile(source, config), config, survey, rounding, prefer.lower() == "fp16")
+        trimmer = Trimmer(read_profile(source, config, run_like), config, survey, rounding, prefer.lower() == "fp16")
         trims = [trimmer.trim(card, path) for card, path in zip(cards, paths, strict=True)]
     for found in trims if not (force or dry_run) else ():
         refuse_to_overwrite(found.output, found.content)

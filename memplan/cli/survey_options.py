@@ -20,6 +20,8 @@ from memplan.measuring.gpu_pool import GpuPool, ProbeGpu, local_probe_gpus
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S
 from memplan.measuring.slurm import slurm_probe_gpus
 from memplan.measuring.slurm_settings import SlurmSettings
+from memplan.records.command import DEFAULT_FOLLOW_S, Command
+from memplan.records.command import DEFAULT_TIMEOUT_S as RUN_TIMEOUT_S
 from memplan.records.workload import Workload
 from memplan.suites.survey import Survey
 
@@ -27,6 +29,24 @@ IgnoreFlags = Annotated[
     list[str] | None,
     Option("--ignore-flag", metavar="FLAG", help="A flag in the entries that has no bearing on memory."),
 ]
+
+
+def run_options(
+    run: Annotated[
+        bool, Option("--run", help="Run the command of each entry that its flags do not settle, on a virtual GPU.")
+    ] = False,
+    fake_data: Annotated[bool, Option("--fake-data", help="With --run: stand in for missing image data.")] = False,
+    follow: Annotated[
+        float, Option(metavar="SECONDS", help="With --run: how long to follow each before turns are left out.")
+    ] = DEFAULT_FOLLOW_S,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="With --run: the time limit of each.")] = RUN_TIMEOUT_S,
+    guard: Annotated[str, Option(metavar="NAME", help="With --run: kernel, python or auto.")] = "auto",
+) -> Command | None:
+    """A pattern for the commands of a profile. Only this flag lets them run: no file can."""
+    like = Command(["any"], fake_data=fake_data, follow=follow, timeout=timeout, guard=guard, discard_files=True)
+    if not run and like != Command(["any"], discard_files=True):
+        raise BadInputError("--fake-data, --follow, --timeout and --guard are for --run.")
+    return like if run else None
 
 
 class SurveyOptions:

@@ -4,7 +4,8 @@ import re
 from collections import deque
 from collections.abc import Iterable
 
-from memplan.profiles.flags import PRECISIONS, SWITCHES, TRUTHS, is_harmless, is_unresolved, meaning_of
+from memplan.profiles.flags import PRECISIONS, SWITCHES, TRUTHS, is_unresolved, meaning_of
+from memplan.profiles.harmless import is_harmless
 from memplan.profiles.invocation import Argument, Word
 
 _FLAG = re.compile(r"--?[A-Za-z]")

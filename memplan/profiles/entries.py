@@ -1,15 +1,19 @@
 """A run, together with what the config says about it, becomes a workload and a batch size, or a reason why not."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from memplan.config.reader import Description
-from memplan.errors import BadInputError
+from memplan.errors import BadInputError, CouldNotTellError
 from memplan.files.text_file import Spot
-from memplan.findings import Doubt, Finding, Findings, Note, Reason, doubts_among
+from memplan.findings import Caution, Doubt, Finding, Findings, Note, Reason, doubts_among
 from memplan.profiles.flags import Meaning, is_risky, is_unresolved
+from memplan.profiles.harmless import only_adds
 from memplan.profiles.invocation import Invocation
 from memplan.profiles.model_names import VISION_LIBRARIES, find_model
+from memplan.profiles.own_command import own_command
 from memplan.profiles.parsed_flags import ParsedFlags, count_in, names_of, text_of
 from memplan.records.command import PLACEHOLDER, Command
 from memplan.records.counts import LARGEST_COUNT
@@ -17,6 +21,17 @@ from memplan.records.workload import Workload
 
 _ARGS = "{args}"
 _DEFAULT_CLASSES = {"classification": 1000, "segmentation": 21, "detection": 2, "video": 400}
+_ONLY_LARGER = (Doubt.ADDS_MEMORY, Doubt.VALIDATION_BATCH, Doubt.JOBS_SHARE_A_GPU, Doubt.LAUNCHER_LEFT_OUT)
+_MOST_GPUS_IN_A_NODE = 16
+
+
+@dataclass(frozen=True)
+class Lightest:
+    """The least that an entry may need, where something about it is taken at its largest."""
+
+    workload: Workload
+    shares: int
+    assumptions: Findings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,11 +47,22 @@ class Entry:
     """The user named its model in the config, so a model that fails is bad input."""
     skip: Finding | None = None
     findings: Findings = ()
+    lightest: Lightest | None = None
+    validation_batch_size: int | None = None
+    """If it is known, and larger than the training batch."""
+    as_read: "Entry | None" = None
+    """Of an entry that is judged by running its own command, what its flags alone say."""
+    mistake: BadInputError | None = None
 
     @property
     def doubts(self) -> Findings:
         """Why the job may not be what `workload` says, or why there is none."""
         return doubts_among(self.findings)
+
+    @property
+    def may_be_smaller(self) -> bool:
+        """Whether something in it is unread that might as well save memory as take it."""
+        return any(doubt.kind not in _ONLY_LARGER for doubt in self.doubts)
 
     @property
     def label(self) -> str:
@@ -46,40 +72,86 @@ class Entry:
         return -(-batch_size // self.shares)
 
 
-def interpret(run: Invocation, description: Description) -> Entry:
-    """Raises BadInputError for a mistake in the file, as opposed to something that memplan does not know."""
+def interpret(run: Invocation, description: Description, run_like: Command | None = None) -> Entry:
+    """Raises BadInputError for a mistake in the file, as opposed to something that memplan does not know.
+
+    With `run_like`, an entry that its flags do not settle becomes its own command, to be run in that way.
+    """
     parsed = ParsedFlags(run, description.ignore_flags, description.batch_flag)
+    entry = _from_flags(run, parsed, description)
+    is_settled = entry.skip or entry.is_declared or not (entry.doubts or entry.lightest)
+    if run_like is None or is_settled:
+        return entry
+    if run.command_line is None:
+        return replace(entry, findings=(*entry.findings, *[Doubt.NO_OWN_COMMAND()] * bool(entry.doubts)))
+    flags = [argument.flag for argument in parsed.given(Meaning.BATCH_SIZE) if count_in(argument)]
+    try:
+        command = own_command(run, flags if len(flags) == 1 else (), run_like)
+    except CouldNotTellError as error:
+        return replace(entry, findings=(*entry.findings, *error.findings * bool(entry.doubts)))
+    entry_as_run = _with_batch(Entry(run=run), parsed, Description())
+    findings = Note.RUNS_COMMAND(command=str(command)), *run.command_line.doubts
+    return replace(entry_as_run, workload=Workload(command), findings=findings, as_read=entry)
+
+
+def _from_flags(run: Invocation, parsed: ParsedFlags, description: Description) -> Entry:
     entry = _with_batch(Entry(run=run), parsed, description)
     if skip := description.skip or run.skip or (None if parsed.uses_gpu else Reason.USES_NO_GPU()):
         return replace(entry, skip=skip)
-    settings = {**parsed.settings, **description.settings}
-    if isinstance(settings.get("model"), Command):
-        return _as_command(entry, parsed, settings["model"])
-    is_declared = "model" in settings
+    if isinstance(declared := description.settings.get("model", parsed.settings.get("model")), Command):
+        return _as_command(entry, parsed, declared)
+    is_declared = declared is not None
     findings = [*run.findings]
     if not is_declared:
         try:
-            model, doubts = _model(parsed, run.library)
+            declared, doubts = _model(parsed, run.library)
         except BadInputError as error:
             raise run.location.error(f"{run.name}: {error}") from None
-        if model is None:
+        if declared is None:
             return replace(entry, findings=(*run.findings, *doubts))
-        settings["model"] = model
         findings += doubts
     findings += _batch_doubts(entry, parsed)
-    by_field = *parsed.doubts.items(), *parsed.notes.items()
+    lighter = {field: found for field, found in parsed.lighter.items() if field not in description.settings}
+    by_field = *parsed.doubts.items(), *parsed.notes.items(), *((field, why) for field, (_, why) in lighter.items())
     findings += [finding for field, finding in by_field if field not in description.settings]
-    # Someone who supplies the model has seen the flags that only it understands.
-    if unread := [argument for argument in parsed.unread if not is_declared or is_risky(argument.flag)]:
-        findings.append(Doubt.UNREAD_FLAGS(flags=names_of(unread)))
-    if passed := [argument for argument in parsed.unread if argument not in unread]:
-        findings.append(Note.FLAGS_OF_OWN_MODEL(flags=names_of(passed)))
+    findings += _on_unread_flags(parsed, is_declared)
     try:
-        workload = Workload(**settings)
+        workload = Workload(**{**parsed.settings, **description.settings, "model": declared})
     except BadInputError as error:
         return replace(entry, findings=(*findings, Doubt.REFUSED(error=str(error))))
-    shares = workload.gpus if description.global_batch else 1
-    return replace(entry, workload=workload, shares=shares, is_declared=is_declared, findings=tuple(findings))
+    divides = parsed.may_divide_batch and not description.settings.keys() & {"gpus", "strategy"}
+    validation = max(
+        (count_in(argument) or LARGEST_COUNT for argument in parsed.given(Meaning.VALIDATION_BATCH_SIZE)), default=0
+    )
+    return replace(
+        entry,
+        workload=workload,
+        shares=workload.gpus if description.global_batch else 1,
+        is_declared=is_declared,
+        findings=tuple(dict.fromkeys(findings)),
+        lightest=_lightest(workload, lighter, divides),
+        validation_batch_size=validation if (entry.batch_size or 0) < validation < LARGEST_COUNT else None,
+    )
+
+
+def _on_unread_flags(parsed: ParsedFlags, is_declared: bool) -> list[Finding]:
+    """Someone who supplies the model has seen the flags that only it understands."""
+    unread = [argument for argument in parsed.unread if not is_declared or is_risky(argument.flag)]
+    by_kind = {
+        Doubt.ADDS_MEMORY: [argument for argument in unread if only_adds(argument.flag)],
+        Doubt.UNREAD_FLAGS: [argument for argument in unread if not only_adds(argument.flag)],
+        Note.FLAGS_OF_OWN_MODEL: [argument for argument in parsed.unread if argument not in unread],
+    }
+    return [kind(flags=names_of(arguments)) for kind, arguments in by_kind.items() if arguments]
+
+
+def _lightest(workload: Workload, lighter: dict[str, tuple[Any, Finding]], divides: bool) -> Lightest | None:
+    settings, why = {field: value for field, (value, _) in lighter.items()}, [why for _, why in lighter.values()]
+    if divides:
+        settings, why = {**settings, "strategy": None, "gpus": 1}, [*why, Caution.WHOLE_BATCH_ON_EACH()]
+    with suppress(BadInputError):
+        workload = replace(workload, **settings)
+    return Lightest(workload, _MOST_GPUS_IN_A_NODE if divides else 1, tuple(dict.fromkeys(why))) if why else None
 
 
 def _as_command(entry: Entry, parsed: ParsedFlags, declared: Command) -> Entry:
@@ -109,9 +181,10 @@ def _model(parsed: ParsedFlags, library: str) -> tuple[str | None, list[Finding]
     known = find_model(spellings[0], library)
     if known is None:
         return None, [Doubt.MODEL_UNKNOWN(name=spellings[0], libraries=(library,) if library else VISION_LIBRARIES)]
+    parsed.weigh_data_set(known.family)
     for argument in parsed.given(Meaning.CLASSES):
         if not 0 < (count_in(argument) or 0) <= _DEFAULT_CLASSES.get(known.family, 0):
-            return known.name, [Doubt.UNREAD_VALUE(argument=str(argument))]
+            return known.name, [Doubt.ADDS_MEMORY(flags=(str(argument),))]
     return known.name, []
 
 

@@ -101,30 +101,16 @@ OPTIMIZERS = {
     **dict.fromkeys(("adamwfused", "adamwtorchfused", "fusedadamw"), "adamw-fused"),
     "adam": "adam",
     "sgdplain": "sgd-plain",
+    **dict.fromkeys(("adamw8bit", "adamwbnb8bit", "adam8bit"), "adamw-8bit"),
+    "adafactor": "adafactor",
 }
 SIZED_AS_ADAMW = ("rmsprop", "rmsproptf", "adagrad", "adamax", "nadam", "radam", "lamb", "lars", "lion", "fusedadam")
 """These keep at most the two copies of the parameters that AdamW keeps. Scripts often give RMSprop momentum."""
 
-# A flag that is in no table is harmless if it has one of these words, and none of the risky ones.
-_HARMLESS_WORDS = re.compile(
-    r"lr|learning|momentum|wd|decay|betas?[12]?|eps|epsilon|gamma|nesterov|sched\w*|warmup|cooldown|milestones|patience"
-    r"|epochs?|iters?|iterations|repeat|number|duration|timeout|seed|deterministic|resume|pretrained|weights"
-    r"|workers?|threads|cpus|pin|shuffle|loader|sampler|data|dataset|dataroot|datadir|split|download|synthetic|dummy"
-    r"|dir|directory|path|root|folder|home|scratch|out|outdir|output|results?|save|checkpoints?|ckpt|cache|tmpdir"
-    r"|log|logs|logdir|logging|print|report|verbose|quiet|stdout|progress|freq|frequency|interval|every|metric"
-    r"|wandb|tensorboard|mlflow|project|experiment|exp|name|id|tags?|comment|port|addr|rank|tf32"
-    r"|aug|augment|aa|mixup|cutmix|smoothing|reprob|remode|recount|erase|jitter|[hv]flip|interpolation|mean|std"
-    r"|drop|dropout|clip|syncbn|sync|threshold"
-)
 _RISKY_WORDS = re.compile(
     r"ema|swa|teacher|distill\w*|kd|config|cfg|batch\w*|bs|res|resolution|img|image|crops?|views|splits|frames|len"
     r"|length|stride|dim|channels|features|classes|deepspeed|fsdp|lora|kwargs|args|opts|flags|extra|prefetch\w*|dali"
     r"|size|gpu|cuda|graphs?|compile|backbone|encoder|decoder|layers|depth|width|hidden|heads|type|dtype"
-)
-_HARMLESS_FLAGS = re.compile(
-    r"j|p|(max|num|total|train|maxtrain|eval)?steps|(do)?(train|eval|evaluate|validate)|(no)?checks|maxgradnorm"
-    r"|(lr)?stepsize|valresizesize|croppct|(use)?(cuda|gpu)|gpuid|noprefetcher|(static|dynamic)?lossscale"
-    r"|(img|image)s?(dir|path|folder|root)|(lr)?schedulertype"
 )
 _UNRESOLVED = re.compile(r"[$`{]")
 
@@ -151,19 +137,13 @@ def meaning_of(flag: str) -> Meaning | None:
     return _MEANINGS.get(_key(flag)) if section in _SECTIONS else None
 
 
-def _words(flag: str) -> list[str]:
+def words_of(flag: str) -> list[str]:
     return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "-", flag).lower())
 
 
 def is_risky(flag: str) -> bool:
-    """Whether the name alone says that it bears on memory."""
-    return not _HARMLESS_FLAGS.fullmatch(_key(flag)) and any(map(_RISKY_WORDS.fullmatch, _words(flag)))
-
-
-@lru_cache(maxsize=4096)
-def is_harmless(flag: str) -> bool:
-    has_harmless_word = any(map(_HARMLESS_WORDS.fullmatch, _words(flag))) and not is_risky(flag)
-    return has_harmless_word or bool(_HARMLESS_FLAGS.fullmatch(_key(flag)))
+    """Whether a flag that is not known to be harmless says by its name alone that it bears on memory."""
+    return any(map(_RISKY_WORDS.fullmatch, words_of(flag)))
 
 
 def is_unresolved(text: str) -> bool:

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from memplan.config.reader import Config
 from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
+from memplan.findings import Doubt
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.invocation import Edits, Invocation
 from memplan.profiles.tree import skip_gap
+from memplan.records.command import Command
 
 
 class Format(NamedTuple):
@@ -44,14 +46,25 @@ class Profile:
     entries: tuple[Entry, ...]
 
 
-def read_profile(source: TextFile, config: Config) -> Profile:
+def read_profile(
+    source: TextFile, config: Config, run_like: Command | None = None, *, goes_on: bool = False
+) -> Profile:
+    """With `goes_on`, a mistake in one entry is kept in that entry, so that the others can be checked first."""
     if not source.text.strip():
         raise source.error(0, "the file is empty")
     found = format_of(source)
     runs = found.read(source)
     if not runs:
         raise source.error(0, f"the file {found.lacking}")
-    return Profile(source, found, tuple(interpret(run, config.describe(run.name)) for run in runs))
+    entries = []
+    for run in runs:
+        try:
+            entries.append(interpret(run, config.describe(run.name), run_like))
+        except BadInputError as error:
+            if not goes_on:
+                raise
+            entries.append(Entry(run=run, findings=(Doubt.REFUSED(error=str(error)),), mistake=error))
+    return Profile(source, found, tuple(entries))
 
 
 def format_of(source: TextFile) -> Format:

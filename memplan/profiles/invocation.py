@@ -19,9 +19,11 @@ class Word:
     holder: Hashable = None
     reference: tuple[Spot, str] | None = None
     """The `$VARIABLE` in the word, and the text that it stands for."""
+    conditions: frozenset[tuple[Hashable, Hashable]] = field(default=frozenset(), compare=False)
+    """What a script leaves open, such as an index, each with the value for which this is the word."""
 
     def __getitem__(self, part: slice) -> "Word":
-        return Word(self.text[part], self.offsets[part], self.holder, self.reference)
+        return Word(self.text[part], self.offsets[part], self.holder, self.reference, self.conditions)
 
     def spots(self) -> tuple[Spot, ...]:
         """The places at which this word can be changed. Each overrides the one before it."""
@@ -38,6 +40,26 @@ class Argument(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.flag} {self.value.text if self.value else ''}".strip()
+
+    def as_typed(self) -> str:
+        """A setting with no dashes takes its value after an equals sign."""
+        return f"{self.flag}={self.value.text}" if self.value and self.flag[:1] not in ("", "-") else str(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandLine:
+    """How to run an entry here: without the scheduler, container or remote shell that the file puts before it."""
+
+    words: tuple[str, ...]
+    program: str
+    environment: tuple[tuple[str, str], ...] = ()
+    defaults: tuple[tuple[str, str], ...] = ()
+    """Variables that its suite would set, unless the user has."""
+    directory: str = ""
+    counts_gpus: bool = False
+    """It has a launcher that says how many ranks there are."""
+    doubts: Findings = ()
+    """How running it so differs from the job."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +80,13 @@ class Invocation:
     """`torchvision` or `timm`, if the program takes its models from one of them."""
     spans_gpus: bool = False
     """It is one job on several GPUs, in a number that the file need not give."""
+    may_divide_batch: bool = False
+    """Nothing in its format or its launcher says that the batch is that of one GPU."""
+    lighter: Mapping[str, tuple[Any, Finding]] = field(default_factory=dict)
+    """For each field of a workload that is taken at its largest, the least that it may be, and why."""
+    dialect: str = ""
+    """The library whose settings a file holds, if it describes a language-model job."""
+    command_line: CommandLine | None = None
     fp16_flag: str = ""
     """What switches the program to fp16, where that is known from the program alone."""
     skip: Finding | None = None
@@ -69,8 +98,12 @@ class Edits:
     """What a writer is to do. Entries are named by their anchors."""
 
     replacements: dict[Spot, str] = field(default_factory=dict)
-    additions: dict[Hashable, Argument] = field(default_factory=dict)
+    additions: dict[Hashable, list[Argument]] = field(default_factory=dict)
     drops: set[Hashable] = field(default_factory=set)
+
+    def add(self, anchor: Hashable, argument: Argument) -> None:
+        if argument not in self.additions.setdefault(anchor, []):
+            self.additions[anchor].append(argument)
 
     def __bool__(self) -> bool:
         return bool(self.replacements or self.additions or self.drops)

@@ -9,12 +9,15 @@ from typing import Any
 from memplan.findings import Doubt, Findings
 from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.flags import Meaning, meaning_of, squeeze
-from memplan.profiles.invocation import Argument, Word
+from memplan.profiles.invocation import Argument, CommandLine, Word
 
 _INTERPRETER = re.compile(r"python[0-9.]*(\.exe)?")
 _PARALLEL_LAUNCHER = re.compile(
     r"torchrun|torch\.distributed\.(run|launch)|accelerate(\.commands\.launch)?|deepspeed|mpirun|mpiexec|horovodrun"
 )
+_RUNS_HERE = re.compile(rf"{_INTERPRETER.pattern}|torchrun|accelerate|deepspeed")
+_STARTS_RANKS = re.compile("mpirun|mpiexec|horovodrun")
+TRAINING_TOOLS = ("trl", "llamafactory-cli", "lmf", "axolotl", "tune")
 _PARALLEL_SCRIPT = re.compile(r"distributed|ddp|(\b|_)dist(\b|_)")
 _NEVER_TRAINS = re.compile(
     r"echo|printf|cat|cp|mv|rm|ln|ls|cd|mkdir|touch|chmod|tar|rsync|scp|git|grep|sed|awk|tee|test|which|type|command"
@@ -22,6 +25,7 @@ _NEVER_TRAINS = re.compile(
 )
 _HOUSEKEEPING = re.compile(
     r"(uv|conda|mamba|micromamba|poetry|pixi) (?!run)|\S+ (-m (pip|venv|ensurepip)|-V|--version)"
+    r"|tune (?!run)|(axolotl|llamafactory-cli|lmf) (?!train)|trl env"
 )
 _RANK_FLAGS = ("nprocpernode", "nproc", "numprocesses", "numgpus", "np", "n", "ntasks", "ntaskspernode")
 _NODE_FLAGS = ("nnodes", "numnodes")
@@ -35,6 +39,9 @@ class Launch:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """Fields of a workload: the ranks, if the command line gives their number."""
     doubts: Findings = ()
+    has_ranks: bool = False
+    """A launcher starts a process for each GPU, so a batch is that of one."""
+    command_line: CommandLine | None = None
 
 
 def find_launch(words: Sequence[Word]) -> Launch | None:
@@ -55,7 +62,29 @@ def find_launch(words: Sequence[Word]) -> Launch | None:
         if arguments and not arguments[0].flag and str(arguments[0]).isdecimal():  # as in `distributed_train.sh 4`
             del arguments[0]
     doubts = (Doubt.DEEPSPEED(),) * ("deepspeed" in names[:position])
-    return Launch(program, tuple(arguments), is_parallel or asks_for_several_gpus(before), settings, doubts)
+    has_ranks = is_parallel or "srun" in names[:position]
+    is_parallel = is_parallel or asks_for_several_gpus(before)
+    line = _command_line(words, names, position)
+    return Launch(program, tuple(arguments), is_parallel, settings, doubts, has_ranks, line)
+
+
+def _command_line(words: Sequence[Word], names: Sequence[str], position: int) -> CommandLine | None:
+    """From the interpreter on, so that nothing is submitted to a scheduler or run on another machine."""
+    if "sbatch" in names[:position] and not names[position].endswith(".py"):
+        return None  # it is a job file, to be checked as such
+    start = next((index for index in range(position) if _RUNS_HERE.fullmatch(names[index])), None)
+    if start is None:
+        start = position - (position > 0 and names[position - 1] in ("bash", "sh"))
+    texts = [word.text for word in words]
+    assigned = (match for text in texts[:start] if (match := re.fullmatch(r"([A-Z_][A-Z0-9_]*)=(.*)", text, re.DOTALL)))
+    left_out = next(filter(_STARTS_RANKS.fullmatch, names[:start]), "")
+    return CommandLine(
+        words=tuple(texts[start:]),
+        program=texts[position],
+        environment=tuple((match[1], match[2]) for match in assigned),
+        counts_gpus=any(map(_PARALLEL_LAUNCHER.fullmatch, names[start:position])),
+        doubts=(Doubt.LAUNCHER_LEFT_OUT(name=left_out),) * bool(left_out),
+    )
 
 
 def asks_for_several_gpus(options: Sequence[Argument]) -> bool:
@@ -88,7 +117,11 @@ def _program_position(words: Sequence[Word], names: Sequence[str]) -> int | None
         is_module = is_launched and words[position - 1].text in ("-m", "--module")
         if _INTERPRETER.fullmatch(name) or _PARALLEL_LAUNCHER.fullmatch(name):
             is_launched = True
-        elif is_module or (name.endswith((".py", ".sh", ".sbatch", ".slurm")) and not word.text.startswith("-")):
+        elif (
+            (name in TRAINING_TOOLS and position + 1 < len(words) and not _is_value(words, position))
+            or is_module
+            or (name.endswith((".py", ".sh", ".sbatch", ".slurm")) and not word.text.startswith("-"))
+        ):
             return position
         elif is_launched and word.text == "-c":
             return None
@@ -101,6 +134,11 @@ def _program_position(words: Sequence[Word], names: Sequence[str]) -> int | None
         if not any(other.text.startswith("-") for other in words[max(position - 1, 0) : position + 1]):
             last_plain = position if last_plain in (None, position - 1) else last_plain
     return len(words) - 1 if is_launched and names[-1].startswith("$") else None
+
+
+def _is_value(words: Sequence[Word], position: int) -> bool:
+    """As in `conda run -n trl python train.py`."""
+    return any(_INTERPRETER.fullmatch(_base_name(word)) for word in words[position:])
 
 
 def _passes_through(argument: Argument) -> bool:

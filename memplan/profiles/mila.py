@@ -3,20 +3,29 @@
 import json
 import math
 import re
+import shlex
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 from memplan.files.text_file import Spot, TextFile
 from memplan.profiles.arguments import pair_words, split_word
-from memplan.profiles.flags import Meaning, is_harmless, meaning_of
-from memplan.profiles.invocation import MOST_RUNS, Argument, Edits, Invocation, Word
+from memplan.profiles.flags import Meaning, meaning_of
+from memplan.profiles.harmless import is_harmless
+from memplan.profiles.invocation import MOST_RUNS, Argument, CommandLine, Edits, Invocation, Word
 from memplan.profiles.json_tree import parse_json
 from memplan.profiles.launchers import Launch, find_launch
 from memplan.profiles.tree import Node, skip_gap
 
 # By the folder of the suite's program, since a profile in fp32 need not mention the switch.
 _FP16_FLAGS = {"image_classification/scaling/": "--fp16 1"}
+# The suite's runner derives these from $BASE before it starts an entry.
+_SUITE_FOLDERS = (
+    ("DATA_DIRECTORY", "$BASE/data"),
+    ("OUTPUT_DIRECTORY", "$BASE/output"),
+    ("TEMP_DIRECTORY", "$BASE/tmp"),
+)
 
 
 def read(source: TextFile) -> list[Invocation]:
@@ -48,7 +57,8 @@ def _runs(source: TextFile, entry: Node, number: int, most_runs: int) -> Iterato
     command, choices = entry.get("cmd"), _choices(source, entry.get("args"))
     if math.prod(map(len, choices)) > most_runs:
         raise entry.location.error(f"with its lists expanded, the profile has over {MOST_RUNS:,} runs")
-    launch = find_launch(split_word(_word(source, command))) or Launch("", ())
+    words = split_word(_word(source, command))
+    launch = find_launch(words) or Launch("", ())
     environment = entry.get("env").value
     fixed = list(launch.arguments)
     if isinstance(environment, dict):
@@ -56,18 +66,38 @@ def _runs(source: TextFile, entry: Node, number: int, most_runs: int) -> Iterato
         fixed += [Argument(name, Word(environment[name].text)) for name in settings]
     for chosen in product(*choices):
         varying = [arguments for arguments, options in zip(chosen, choices, strict=True) if len(options) > 1]
+        own = [argument for arguments in chosen for argument in arguments]
         yield Invocation(
             name=entry.get("name").text.strip() or f"entry {number + 1}",
             location=entry.get("name").location,
             anchor=number,
-            arguments=(*fixed, *(argument for arguments in chosen for argument in arguments)),
+            arguments=(*fixed, *own),
             variant=" ".join(str(argument) for arguments in varying for argument in arguments),
             program=command.text,
             settings=launch.settings,
             spans_gpus=entry.get("cgroup").text.strip().lower() == "all" or launch.is_parallel,
             fp16_flag=next((flag for folder, flag in _FP16_FLAGS.items() if folder in command.text), ""),
             findings=launch.doubts,
+            command_line=_command_line(entry, launch, own) if words else None,
         )
+
+
+def _command_line(entry: Node, launch: Launch, own: list[Argument]) -> CommandLine | None:
+    """The suite hands all of it to a shell, which splits a value such as `256 128` into words."""
+    first, args, environment = entry.get("cmd").text.split(), entry.get("args"), entry.get("env").value
+    if launch.program and launch.command_line is None:
+        return None
+    line = launch.command_line or CommandLine(words=tuple(first), program=first[0])
+    if isinstance(args.value, dict):
+        rest = " ".join(argument.as_typed() for argument in own)
+    else:
+        rest = shlex.join(item.text for item in args.items) if isinstance(args.value, list) else args.text
+    try:
+        words = shlex.split(f"{' '.join(line.words)} {rest}")
+    except ValueError:  # a quote that is never closed
+        return None
+    named = [(name, value.text) for name, value in environment.items()] if isinstance(environment, dict) else []
+    return replace(line, words=tuple(words), environment=(*named, *line.environment), defaults=_SUITE_FOLDERS)
 
 
 def _choices(source: TextFile, args: Node) -> list[list[list[Argument]]]:
@@ -95,18 +125,19 @@ def _word(source: TextFile, node: Node) -> Word:
     return word[1:-1] if re.fullmatch(r"'.*'|\".*\"", word.text) else word
 
 
-def _addition(text: str, args: Node, argument: Argument) -> dict[Spot, str]:
-    """A new first member, laid out like the present one, so that no other line edits."""
-    value = argument.value.text if argument.value else ""
+def _addition(text: str, args: Node, arguments: list[Argument]) -> dict[Spot, str]:
+    """New first members, laid out like the present one, so that no other line changes."""
     if isinstance(args.value, dict):
-        member = f"{json.dumps(argument.flag)}: {value if value.isdecimal() else json.dumps(value)},"
+        values = {flag: value.text if value else "" for flag, value in arguments}
+        members = [f"{json.dumps(flag)}: {v if v.isdecimal() else json.dumps(v)}," for flag, v in values.items()]
     elif isinstance(args.value, list):
-        member = " ".join(f"{json.dumps(word)}," for word in str(argument).split())
+        members = [" ".join(f"{json.dumps(word)}," for word in str(argument).split()) for argument in arguments]
     else:
-        return {Spot(args.start + 1, args.start + 1): f"{argument} "}
+        return {Spot(args.start + 1, args.start + 1): "".join(f"{argument} " for argument in arguments)}
     first = skip_gap(text, args.start + 1)
     line_start = text.rfind("\n", 0, first)
-    return {Spot(first, first): member + (text[line_start:first] if text[line_start:first].isspace() else " ")}
+    gap = text[line_start:first] if text[line_start:first].isspace() else " "
+    return {Spot(first, first): "".join(member + gap for member in members)}
 
 
 def _removals(text: str, entries: list[Node], edits: Edits) -> dict[Spot, str]:

@@ -23,6 +23,8 @@ _PROGRAMS: dict[str, tuple[str, dict[str, Any]]] = {
     "lightning": ("torchvision", {"optimizer": "adam", "input_shape": _IMAGENET}),
     "timm": ("timm", {"optimizer": "sgd", "precision": "fp32"}),
 }
+_FIXED_PRECISIONS = {"torchvision_ddp": "bf16", "lightning": "bf16"}
+"""Whatever a `--precision` says: the one takes that flag, and never reads it."""
 
 
 class Holder(NamedTuple):
@@ -43,7 +45,9 @@ def read(source: TextFile) -> list[Invocation]:
     mentions = [(name, entry) for layer in layers for name, entry in layer.items()]
     places = {name: entry.location for name, entry in reversed(mentions)}
     places |= {name: entry.location for name, entry in mentions if entry.get("argv").value}
-    return [_invocation(name, entries, places[name]) for name in entries if is_benchmark(name)]
+    return [
+        _invocation(name, entries, places.get(name, entries[name].location)) for name in entries if is_benchmark(name)
+    ]
 
 
 def is_benchmark(name: str) -> bool:
@@ -71,6 +75,8 @@ def _invocation(name: str, entries: NodesByName, location: Location) -> Invocati
     )
     if plan.get("method").text == "njobs" and plan.get("n").text not in ("", "1"):
         run = replace(run, findings=(Doubt.JOBS_SHARE_A_GPU(jobs=plan.get("n").text),))
+    if program in _FIXED_PRECISIONS:
+        run = _in_precision(run, _FIXED_PRECISIONS[program])
     return _with_torchvision_flags(run) if library == "torchvision" else run
 
 
@@ -110,14 +116,17 @@ def _with_torchvision_flags(run: Invocation) -> Invocation:
     for argument in run.arguments:
         if squeeze(argument.flag) == "optim" and argument.value:
             options = re.findall(r"\w+", argument.value.text)
-            arguments += [Argument(f"--{option}") for option in options]
+            arguments += [Argument(f"--{option}") for option in options if option != "set_grad_none"]
+        elif squeeze(argument.flag) == "fixedbatch":
+            arguments.append(Argument("--synthetic"))
         else:
             arguments.append(argument)
-    if not any(re.match(r"--(loader synthetic|synthetic|fixed.batch)", str(argument)) for argument in arguments):
+    if not any(re.match(r"--(loader synthetic|synthetic)", str(argument)) for argument in arguments):
         return replace(run, arguments=tuple(arguments))
-    return replace(
-        run,
-        arguments=tuple(argument for argument in arguments if meaning_of(argument.flag) is not Meaning.PRECISION),
-        settings={**run.settings, "input_shape": (3, 244, 244), "precision": "fp32"},
-        findings=(*run.findings, Note.SYNTHETIC_LOADER()),
-    )
+    run = replace(run, arguments=tuple(arguments), settings={**run.settings, "input_shape": (3, 244, 244)})
+    return replace(_in_precision(run, "fp32"), findings=(*run.findings, Note.SYNTHETIC_LOADER()))
+
+
+def _in_precision(run: Invocation, precision: str) -> Invocation:
+    arguments = tuple(argument for argument in run.arguments if meaning_of(argument.flag) is not Meaning.PRECISION)
+    return replace(run, arguments=arguments, settings={**run.settings, "precision": precision})

@@ -1,18 +1,23 @@
 """How milabench puts a configuration together: included files are merged in order, then entries inherit."""
 
+import math
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from memplan.errors import did_you_mean
 from memplan.files.text_file import Location, TextFile
+from memplan.profiles.invocation import MOST_RUNS
 from memplan.profiles.tree import DEEPEST_NESTING, Node
 from memplan.profiles.yaml_tree import DELETE_TAG, MOST_VALUES, parse_yaml
 
 DEEPEST_INCLUDE = 16
 MOST_INCLUDES = 200
 EVERY_ENTRY = "*"
+_FIELD = re.compile(r"\{([^{}]*)\}")
 NodesByName = dict[str, Node]
 
 
@@ -24,8 +29,11 @@ def read_layers(source: TextFile) -> list[NodesByName]:
 def resolve(layers: list[NodesByName]) -> NodesByName:
     """Every entry, templates too, with all that it inherits. Its location is where it was last mentioned."""
     merged: NodesByName = {}
-    for layer in layers:
-        merged = _merge_mappings(merged, layer)
+    for name, entry in merge_layers(layers).items():
+        for job_name, job in jobs_of(name, entry, MOST_RUNS - len(merged)):
+            if job_name in merged:
+                raise job.location.error(f"two entries are named {job_name}; put each value of a matrix in its name")
+            merged[job_name] = job
     inherited: NodesByName = {}
     for name in merged:
         _inherit(name, merged, inherited, ())
@@ -34,6 +42,40 @@ def resolve(layers: list[NodesByName]) -> NodesByName:
         name: replace(_merge(inherited[name], shared), location=entry.location) if shared else inherited[name]
         for name, entry in merged.items()
     }
+
+
+def merge_layers(layers: list[NodesByName]) -> NodesByName:
+    merged: NodesByName = {}
+    for layer in layers:
+        merged = _merge_mappings(merged, layer)
+    return merged
+
+
+def jobs_of(name: str, entry: Node, most_jobs: int = MOST_RUNS) -> Iterator[tuple[str, Node]]:
+    """The entry itself or, for a `matrix`, its `job` with each combination of the values."""
+    matrix, job = entry.get("matrix").value, entry.get("job")
+    if matrix is None:
+        yield name, entry
+        return
+    if not (isinstance(matrix, dict) and isinstance(job.value, dict) and job.get("name").text):
+        raise entry.location.error(
+            f"{name} must map each name in its `matrix` to values, and have a `job` with a `name`"
+        )
+    if math.prod(len(values.items) for values in matrix.values()) > most_jobs:
+        raise entry.location.error(f"with its matrices expanded, the profile has over {MOST_RUNS:,} entries")
+    for chosen in product(*(values.items for values in matrix.values())):
+        values = {key: str(node.value) for key, node in zip(matrix, chosen, strict=True)}
+        settings, argv = {key: node for key, node in job.value.items() if key != "name"}, job.get("argv")
+        if isinstance(argv.value, dict):
+            settings["argv"] = replace(argv, value={flag: _filled(node, values) for flag, node in argv.value.items()})
+        yield _filled(job.get("name"), values).text, replace(job, value=settings)
+
+
+def _filled(node: Node, values: dict[str, str]) -> Node:
+    """As `str.format` would, which leaves the whole text alone if it names anything else."""
+    if not node.text or not set(_FIELD.findall(node.text)) <= values.keys():
+        return node
+    return replace(node, value=_FIELD.sub(lambda match: values[match[1]], node.text))
 
 
 class _Includes:

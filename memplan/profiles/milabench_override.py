@@ -14,7 +14,7 @@ from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
 from memplan.profiles.invocation import Edits
 from memplan.profiles.milabench import Holder, is_benchmark, is_enabled
-from memplan.profiles.milabench_layers import DEEPEST_INCLUDE, EVERY_ENTRY, read_layers, resolve
+from memplan.profiles.milabench_layers import DEEPEST_INCLUDE, EVERY_ENTRY, jobs_of, merge_layers, read_layers, resolve
 from memplan.profiles.tree import DEEPEST_NESTING, Node
 from memplan.profiles.yaml_tree import DELETE_TAG
 
@@ -30,7 +30,7 @@ def rewrite(source: TextFile, edits: Edits, output: Path) -> bytes:
         raise BadInputError(f"{output} would have to include itself. Name another file with -o.")
     wanted = {name: _settings(entry) for name, entry in resolve(layers).items()}
     _apply(edits, wanted)
-    overrides: dict[str, Settings] = {}
+    overrides = _matrices_written_out(layers, wanted)
     # An override also reaches the entry's heirs, and moves the folder that its `definition` is relative to.
     # So each round writes what still differs from what is wanted, until nothing does.
     for _ in range(DEEPEST_NESTING + DEEPEST_INCLUDE):
@@ -44,6 +44,16 @@ def rewrite(source: TextFile, edits: Edits, output: Path) -> bytes:
         for name in differing:
             _override(overrides.setdefault(name, {}), found[name], wanted[name], output.parent)
     raise BadInputError(f"{source.path} sets something under `*` that no override can change for one entry alone.")
+
+
+def _matrices_written_out(layers: list[dict[str, Node]], wanted: dict[str, Settings]) -> dict[str, Any]:
+    """No override reaches one job of a matrix, so a matrix with a changed job gives way to its jobs."""
+    found, overrides = resolve(layers), dict[str, Any]()
+    for name, entry in merge_layers(layers).items():
+        jobs = dict(jobs_of(name, entry))
+        if name not in jobs and any(_settings(found[job]) != wanted[job] for job in jobs):
+            overrides |= {name: TaggedScalar("", tag=DELETE_TAG), **{job: _plain(node) for job, node in jobs.items()}}
+    return overrides
 
 
 def _settings(entry: Node) -> Settings:
@@ -70,7 +80,7 @@ def _apply(edits: Edits, wanted: dict[str, Settings]) -> None:
                 argv[str(holder.key)[:start] + text + str(holder.key)[end:]] = True
             else:
                 argv[holder.key] = argv[holder.key][:start] + text + argv[holder.key][end:]
-    for anchor, argument in edits.additions.items():
+    for anchor, argument in ((anchor, each) for anchor, added in edits.additions.items() for each in added):
         argv = wanted[str(anchor)]["argv"]
         if isinstance(argv, list):
             argv += str(argument).split()
@@ -107,11 +117,13 @@ def _dump(document: dict[str, Any]) -> bytes:
 
 
 def _typed(value: Any) -> Any:
-    """Whole numbers lose their quotes, and words that YAML 1.1 would take for booleans gain them."""
+    """Numbers lose their quotes, and words that YAML 1.1 would take for booleans gain them."""
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_typed(item) for item in value]
     if isinstance(value, str) and value.lower() in ("yes", "no", "on", "off"):
         return SingleQuotedScalarString(value)
-    return int(value) if isinstance(value, str) and re.fullmatch("[1-9][0-9]{0,17}", value) else value
+    if isinstance(value, str) and re.fullmatch(r"[0-9]{1,9}\.[0-9]{1,9}", value) and str(float(value)) == value:
+        return float(value)
+    return int(value) if isinstance(value, str) and re.fullmatch("0|[1-9][0-9]{0,17}", value) else value

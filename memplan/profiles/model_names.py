@@ -1,6 +1,7 @@
 """Tells what a profile means by a model's name: one that memplan knows, a slip of the keyboard, or its own."""
 
 import difflib
+import re
 from functools import cache
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ VISION_LIBRARIES = ("torchvision", "timm")
 # Shorter names, such as GRU and Bert, are near to something by chance.
 _SHORTEST_NEAR_MISS, _LONGEST_NAME = 5, 100
 _NEAR_RATIO = 0.8
+_LOOK_ALIKES = re.compile(r"(?<=[0-9])[oli]|[ol](?=[0-9])")
 
 
 class KnownModel(NamedTuple):
@@ -52,7 +54,13 @@ def _refuse_near_miss(spelling: str, library: str) -> None:
         for searched in reversed([library] if library else VISION_LIBRARIES)
         for name, model in _models(searched).items()
     }
-    candidates = [name for name in known if abs(len(name) - len(key)) <= 1]
+    meant = _LOOK_ALIKES.sub(lambda match: "0" if match[0] == "o" else "1", key)
+    digits = sorted(re.findall("[0-9]", meant))
+    candidates = [
+        name for name in known if abs(len(name) - len(key)) <= 1 and sorted(re.findall("[0-9]", name)) == digits
+    ]
+    if meant not in known and any(_is_variant(spelling, known[name].name.removeprefix("timm:")) for name in candidates):
+        return
     if near := difflib.get_close_matches(key, candidates, n=len(known), cutoff=_NEAR_RATIO):
         nearest = sorted(near[:5], key=lambda name: parse_model(known[name].name).kind is ModelKind.TIMM)[:3]
         hint = "" if _models("timm") else " timm's models need the `timm` extra."
@@ -60,6 +68,21 @@ def _refuse_near_miss(spelling: str, library: str) -> None:
             f"Unknown model {spelling!r}. Did you mean {', '.join(known[name].name for name in nearest)}?{hint} "
             "If it is a model of your own, describe or skip the entry in memplan.toml."
         )
+
+
+def _is_variant(spelling: str, known: str) -> bool:
+    """Whether it differs from a known name of the same digits as members of a family do, and not by a slip."""
+    if depth := re.fullmatch(r"resnet([0-9]+)", squeeze(spelling)):
+        return int(depth[1]) % 6 == 2 or squeeze(known)[:-1] == depth[0]  # the depths of the CIFAR ResNets are 6n + 2
+    own, other = (re.findall("[a-z]+|[0-9]+", name.lower()) for name in (spelling, known))
+    # A letter that stands alone names a size or a version, as in vit_s_16 and resnest50d.
+    if [part for part in own if not _is_letter(part)] == [part for part in other if not _is_letter(part)]:
+        return True
+    return squeeze(spelling)[1:] == squeeze(known) and spelling[0] != spelling[1]  # as in iresnet50
+
+
+def _is_letter(part: str) -> bool:
+    return len(part) == 1 and part.isalpha()
 
 
 @cache

@@ -8,13 +8,16 @@ from typing import Any
 
 from memplan.findings import Caution, Doubt, Finding, Note
 from memplan.profiles import flags
-from memplan.profiles.flags import Meaning, is_harmless, is_risky, is_unresolved, meaning_of, squeeze
+from memplan.profiles.data_sets import has_large_images, small_side
+from memplan.profiles.flags import Meaning, is_unresolved, meaning_of, squeeze, words_of
+from memplan.profiles.harmless import has_no_bearing
 from memplan.profiles.invocation import Argument, Invocation
 
 ALL_GPUS = 2
 """Stands for a number that the file does not give. Under DDP, one rank needs the same with 2 as with more."""
 _LARGEST_FIRST = ("fp32", "bf16", "fp16", "bf16-true", "fp16-true")
 _PLAIN_SWITCHES = (Meaning.CHANNELS_LAST, Meaning.CHECKPOINTING, Meaning.CUDNN_BENCHMARK, Meaning.CUDA_GRAPH)
+_DATA_WORDS = {"data", "dataset", "datasets", "dataroot", "datadir", "root", "train"}
 _INFERENCE = ("infer", "inference", "eval", "test", "predict")
 
 
@@ -25,7 +28,10 @@ class ParsedFlags:
         self.notes: dict[str, Finding] = {}
         self.doubts: dict[str, Finding] = {}
         """Both are by the field of the workload that they are about, so that the config can settle them."""
+        self.lighter = dict(run.lighter)
+        self.may_divide_batch = False
         self.unread: list[Argument] = []
+        self._data: list[Argument] = []
         self._given: dict[Meaning, dict[str, Argument]] = {}
         for argument in run.arguments:
             if not any(fnmatchcase(squeeze(argument.flag or str(argument)), squeeze(name)) for name in ignored):
@@ -55,8 +61,10 @@ class ParsedFlags:
             return
         if meaning:
             self._given.setdefault(meaning, {})[squeeze(argument.flag)] = argument
-        elif not _has_no_bearing(argument):
+        elif not has_no_bearing(argument):
             self.unread.append(argument)
+        elif not argument.flag or _DATA_WORDS & set(words_of(argument.flag)):
+            self._data.append(argument)
 
     def _cannot_read(self, field: str, argument: Argument) -> None:
         self.doubts[field] = Doubt.UNREAD_VALUE(argument=str(argument))
@@ -74,14 +82,14 @@ class ParsedFlags:
             is_plain_switch = meaning in defaults and is_on(argument)
             precision = defaults[meaning] if is_plain_switch and meaning else flags.PRECISIONS.get(text)
             if precision is None and is_unresolved(text):
-                self.notes["precision"] = Caution.PRECISION_UNRESOLVED(argument=str(argument))
+                self.lighter["precision"] = "fp16", Caution.PRECISION_UNRESOLVED(argument=str(argument))
             elif precision is None:
                 self._cannot_read("precision", argument)
             precisions.append(precision or "fp32")
         if precisions:
             self.settings["precision"] = min(precisions, key=_LARGEST_FIRST.index)
         if "fp32" in precisions and len(set(precisions)) > 1:
-            self.notes["precision"] = Caution.PRECISIONS_DISAGREE()
+            self.lighter["precision"] = "fp16", Caution.PRECISIONS_DISAGREE()
         elif "precision" not in self.settings and not self.given(*defaults):
             self.notes["precision"] = Caution.NO_PRECISION()
         elif self.settings.get("precision") in ("fp16", "bf16") and self.given(Meaning.HALF, Meaning.BFLOAT):
@@ -110,7 +118,15 @@ class ParsedFlags:
         for argument in self.given(Meaning.VALIDATION_SHAPE):
             shape = _image_shape(text_of(argument))
             if not shape or math.prod(shape) > math.prod(self.settings.get("input_shape", (3, 224, 224))):
-                self._cannot_read("validation", argument)
+                self.doubts["validation"] = Doubt.ADDS_MEMORY(flags=(str(argument),))
+
+    def weigh_data_set(self, family: str) -> None:
+        """With no flag for the size of its images, a model is sized at its own. The data set may speak against that."""
+        for argument in self._data if "input_shape" not in self.settings and family == "classification" else ():
+            if side := small_side(text_of(argument)):
+                self.lighter["input_shape"] = (3, side, side), Caution.IMAGE_SIZE_ASSUMED(argument=str(argument))
+            elif has_large_images(text_of(argument)):
+                self.doubts["input_shape"] = Doubt.IMAGE_SIZE_UNREAD(argument=str(argument))
 
     def _read_counts(self) -> None:
         for meaning in (Meaning.SEQ_LEN, Meaning.ACCUMULATE):
@@ -162,6 +178,9 @@ class ParsedFlags:
         elif (self._run.spans_gpus or asked or counts) and "gpus" not in self.settings:
             self.settings |= {"strategy": "ddp", "gpus": ALL_GPUS}
             self.notes["strategy"] = Caution.WHOLE_BATCH_ON_EACH()
+            is_per_gpu = any(re.search("per|micro", squeeze(flag)) for flag, _ in self.given(Meaning.BATCH_SIZE))
+            divides = any(re.search("multi|dataparallel|dp$", squeeze(str(a)).replace("ddp", "")) for a in asked)
+            self.may_divide_batch = (self._run.may_divide_batch or divides) and not is_per_gpu
 
 
 def text_of(argument: Argument) -> str:
@@ -190,18 +209,3 @@ def _image_shape(text: str) -> tuple[int, ...] | None:
     if len(sizes) < 3:
         return (3, sizes[0], sizes[-1])
     return (sizes[2], *sizes[:2]) if len(sizes) == 3 and sizes[2] <= 4 < sizes[0] else sizes
-
-
-def _has_no_bearing(argument: Argument) -> bool:
-    if not argument.flag:
-        return _is_harmless_positional(str(argument))
-    return is_harmless(argument.flag) and "dali" not in text_of(argument).split("-")  # that loader works on the GPU
-
-
-def _is_harmless_positional(text: str) -> bool:
-    """A folder of data or a subcommand, but not a file of settings, a number or a variable that may hold flags."""
-    if re.search(r"\.(ya?ml|json|toml|py|cfg|ini|gin)$|^[@\N{EN DASH}\N{EM DASH}]|^(\$\(|`).*[)`]$", text):
-        return False
-    if "/" in text or "\\" in text or text.startswith((".", "~")):
-        return True
-    return is_harmless(text) if is_unresolved(text) else text[:1].isalpha() and not is_risky(text)

@@ -12,15 +12,20 @@ from tree_sitter import Language, Node, Parser
 
 from memplan.files.text_file import Spot, TextFile
 from memplan.findings import Doubt
-from memplan.profiles.arguments import pair_words, split_word
-from memplan.profiles.flags import Meaning, is_harmless, is_unresolved, meaning_of
+from memplan.profiles.data_sets import is_known_data_set
+from memplan.profiles.flags import Meaning, is_unresolved, meaning_of
+from memplan.profiles.harmless import has_no_bearing
 from memplan.profiles.invocation import MOST_RUNS, Argument, Edits, Invocation, Word
-from memplan.profiles.launchers import Launch, asks_for_several_gpus, find_launch
+from memplan.profiles.launchers import Launch, find_launch
+from memplan.profiles.shell_arithmetic import compare
 from memplan.profiles.shell_variables import Choices, Variables, either, unknown
+from memplan.profiles.slurm_directives import TASK_VARIABLE, Directives
 from memplan.profiles.tree import DEEPEST_NESTING
 
 _SPARE_STEPS = 50_000
 """For loops and calls, beyond one step for each character of the script."""
+_FOLDER = "PWD of the script"
+"""The name under which the folder that `cd` leads to is kept among the variables."""
 _ENVIRONMENT_SETUP = re.compile(r"activate|conda|mamba|bashrc|profile|modules?\b|/init/")
 
 
@@ -42,9 +47,9 @@ def read(source: TextFile) -> list[Invocation]:
 
 def rewrite(source: TextFile, edits: Edits, output: Path) -> bytes:
     replacements = dict(edits.replacements)
-    for command, argument in edits.additions.items():
+    for command, arguments in edits.additions.items():
         assert isinstance(command, Spot)
-        replacements[Spot(command.end, command.end)] = f" {argument}"
+        replacements[Spot(command.end, command.end)] = "".join(f" {argument.as_typed()}" for argument in arguments)
     for command in edits.drops:
         assert isinstance(command, Spot)
         # Unlike a comment, the command that does nothing leaves a loop, a pipe or a continued line intact.
@@ -61,8 +66,10 @@ class _Script:
         self._functions: dict[str, Node] = {}
         self._called: set[str] = set()
         self._steps = self._depth = 0
-        directives = re.findall(r"^#SBATCH\s([^#\n]*)", source.text, re.MULTILINE)
-        self._has_several_gpus = asks_for_several_gpus(pair_words(split_word(Word(" ".join(directives)))))
+        self._directives = Directives.of(source.text)
+        self._exported: set[str] = set()
+        self._given: list[tuple[str, str]] = []
+        """The environment of the command at hand, as far as it has one value."""
 
     def runs(self) -> list[Invocation]:
         # One byte for each character, so that the parser's offsets are those of the text.
@@ -73,7 +80,11 @@ class _Script:
             excerpt = self._variables.text_of(broken).strip().partition("\n")[0][:40]
             cause = f"a {broken.type} is missing" if broken.is_missing else f"cannot make sense of {excerpt!r}"
             raise self._source.error(min(broken.start_byte, len(data) - 1), f"not valid shell: {cause}")
-        self._visit(root)
+        for task in self._directives.tasks or [None]:
+            self._variables = Variables(self._source)
+            self._variables.values = {} if task is None else {TASK_VARIABLE: [(Word(str(task)),)]}
+            self._steps -= min(self._steps, len(self._source.text))  # each task may go through the script once
+            self._visit(root)
         for name, body in list(self._functions.items()):
             if name not in self._called:  # xargs or another file may still call it
                 self._call(body, unknown("@"))
@@ -118,11 +129,39 @@ class _Script:
         self._steps += len(paths) * len(before) // 10
         self._variables.values = either(states)
 
+    def _visit_declaration_command(self, node: Node) -> None:
+        self._children(node)
+        if node.children[0].type == "export":
+            self._exported |= {self._variables.text_of(child).partition("=")[0] for child in node.named_children}
+
     def _visit_if_statement(self, node: Node) -> None:
         others = [child for child in node.named_children if child.type in ("elif_clause", "else_clause")]
-        first = [child for child in node.named_children if child not in others]
-        has_else = any(clause.type == "else_clause" for clause in others)
-        self._one_of([first, *([clause] for clause in others), *([] if has_else else [[]])])
+        paths: list[list[Node]] = []
+        for path in (
+            [child for child in node.named_children if child not in others],
+            *(c.named_children for c in others),
+        ):
+            is_else = bool(path) and path[0].parent is not None and path[0].parent.type == "else_clause"
+            outcome = True if is_else or not path else self._outcome(path[0])
+            paths += [path] * (outcome is not False)
+            if outcome:
+                return self._one_of(paths)
+        return self._one_of([*paths, []])
+
+    def _outcome(self, test: Node) -> bool | None:
+        """Of one comparison between values that the script has settled. None for any other condition."""
+        parts = test.named_children[0].children if test.type == "test_command" and test.named_child_count == 1 else []
+        if len(parts) != 3 or not self._variables.calculates:
+            return None
+        sides = [self._variables.fields([part]) for part in parts[::2]]
+        if parts[2].type in ("extglob_pattern", "regex"):
+            sides[1] = [(Word(self._variables.text_of(parts[2])),)]
+        if any(len(side) != 1 or len(side[0]) != 1 or re.search("[$`{(]", side[0][0].text) for side in sides):
+            return None
+        is_pattern = test.children[0].type == "[[" and parts[2].type not in ("string", "raw_string")
+        return compare(
+            sides[0][0][0].text, self._variables.text_of(parts[1]), sides[1][0][0].text, is_pattern=is_pattern
+        )
 
     def _visit_case_statement(self, node: Node) -> None:
         subject, *items = (child for child in node.named_children if child.type != "comment")
@@ -143,8 +182,10 @@ class _Script:
             node, *rest = node.named_children
             optional += reversed(rest)
         self._visit(node)
+        sign = node.next_sibling.type if node.next_sibling else ""
+        outcome = self._outcome(node) if len(optional) == 1 else None
         for statement in reversed(optional):
-            self._one_of([[statement], []])
+            self._one_of([[statement], []] if outcome is None else [[statement] * (outcome == (sign == "&&"))])
 
     def _visit_subshell(self, node: Node) -> None:
         before = dict(self._variables.values)
@@ -165,12 +206,13 @@ class _Script:
 
     def _visit_while_statement(self, node: Node) -> None:
         """Two rounds, so that the second sees what the first assigned."""
-        before = self._variables.values
+        before, calculates, self._variables.calculates = self._variables.values, self._variables.calculates, False
         self._one_of([node.named_children, []])
         if counter := node.child_by_field_name("initializer"):
             self._forget(counter)
         if self._variables.values != before:
             self._one_of([node.named_children, []])
+        self._variables.calculates = calculates
 
     _visit_c_style_for_statement = _visit_while_statement
 
@@ -200,6 +242,13 @@ class _Script:
             self._call(self._functions[name], [tuple(words[1:])])
         elif name in ("read", "let", "getopts", "mapfile"):
             self._forget(node)
+        elif name == "cd" and len(words) == 2:
+            here = variables.values.get(_FOLDER, [(Word(""),)])
+            start = here[0][0].text
+            is_home = re.search(
+                r"dirname|SUBMIT_DIR|PBS_O_WORKDIR", words[1].text
+            )  # the search for the program finds it
+            variables.values[_FOLDER] = [(Word("" if is_home else str(PurePosixPath(start, words[1].text))),)]
         elif name == "shift":
             variables.values |= {key: unknown(key) for key in variables.values if key.isdecimal() or key == "@"}
         elif name in ("source", ".") and not _ENVIRONMENT_SETUP.search(variables.text_of(node)):
@@ -208,14 +257,18 @@ class _Script:
             self._add(Spot(node.start_byte, end), launch)
 
     def _environment(self, command: Node) -> list[Word]:
-        """The variables that PyTorch itself reads, as `NAME=value`."""
-        before = dict(self._variables.values)
+        """The variables that the command is given, as `NAME=value`."""
+        before, given = dict(self._variables.values), set(self._exported)
         for child in command.named_children:
             if child.type == "variable_assignment":
                 self._variables.assign(child)
+                given.add(self._variables.text_of(child).partition("=")[0])
         values, self._variables.values = self._variables.values, before
-        names = [name for name in values if re.fullmatch(r"PYTORCH_\w*ALLOC_CONF|CUDA_VISIBLE_DEVICES", name)]
-        return [Word(f"{name}={value[0].text}") for name in names for value in values[name] if value]
+        read = [name for name in values if re.fullmatch(r"PYTORCH_\w*ALLOC_CONF|CUDA_VISIBLE_DEVICES", name)]
+        self._given = [
+            (name, values[name][0][0].text) for name in values if name in given and [*map(len, values[name])] == [1]
+        ]
+        return [Word(f"{name}={value[0].text}") for name in read for value in values[name] if value]
 
     def _call(self, body: Node, arguments: Choices) -> None:
         def is_argument(name: str) -> bool:
@@ -231,6 +284,12 @@ class _Script:
 
     def _add(self, command: Spot, launch: Launch) -> None:
         models = [value.text for flag, value in launch.arguments if value and meaning_of(flag) is Meaning.MODEL]
+        line, folder = launch.command_line, self._variables.values.get(_FOLDER, [(Word(""),)])[0][0].text
+        if line:
+            unlaunched = self._directives.has_tasks and launch.has_ranks and not line.counts_gpus
+            doubts = line.doubts or (Doubt.LAUNCHER_LEFT_OUT(name="srun"),) * unlaunched
+            task = [(TASK_VARIABLE, v[0].text) for v in self._variables.values.get(TASK_VARIABLE, [])[:1] if v]
+            line = replace(line, environment=(*task, *self._given, *line.environment), directory=folder, doubts=doubts)
         self._runs[command, _telling(launch.arguments)] = Invocation(
             name=models[-1] if models else PurePosixPath(launch.program).name,
             location=self._source.locate(command.start),
@@ -238,7 +297,9 @@ class _Script:
             arguments=launch.arguments,
             program=launch.program,
             settings=launch.settings,
-            spans_gpus=launch.is_parallel or self._has_several_gpus,
+            spans_gpus=launch.is_parallel or self._directives.has_several_gpus,
+            may_divide_batch=not launch.has_ranks,
+            command_line=line,
             findings=(*dict.fromkeys(self._variables.notes), *launch.doubts),
         )
 
@@ -256,7 +317,13 @@ def _argument_nodes(command: Node) -> Iterator[Node]:
 
 def _telling(arguments: Sequence[Argument]) -> tuple[Argument, ...]:
     """Runs that differ only in something like a seed need the same memory, and count as one."""
-    return tuple(argument for argument in arguments if meaning_of(argument.flag) or not is_harmless(argument.flag))
+    return tuple(
+        argument
+        for argument in arguments
+        if meaning_of(argument.flag)
+        or not (argument.flag and has_no_bearing(argument))
+        or is_known_data_set(str(argument))
+    )
 
 
 def _first_error(node: Node) -> Node:

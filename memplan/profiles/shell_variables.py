@@ -1,8 +1,7 @@
 """Expands the words of a shell script as far as the script itself decides them. Nothing is run."""
 
-import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from itertools import chain, product
 
@@ -11,7 +10,9 @@ from tree_sitter import Node
 from memplan.files.text_file import Spot, TextFile
 from memplan.findings import Finding, Note
 from memplan.profiles.arguments import split_word
+from memplan.profiles.flags import is_unresolved
 from memplan.profiles.invocation import Word
+from memplan.profiles.shell_arithmetic import calculate
 
 Value = tuple[Word, ...]
 """The elements of an array, or the one word of a plain variable."""
@@ -22,6 +23,7 @@ _MOST_CHOICES = 256
 _LONGEST_VALUE = 20_000
 _NAME = r"(?P<name>\w+|[@*])"
 _REFERENCE = re.compile(rf"\$\{{?{_NAME}(?:\[(?P<index>[^]]*)\])?(?:(?P<operator>:?[-=?]).*)?\}}?", re.DOTALL)
+_IN_ARITHMETIC = re.compile(r"\$\{#(\w+)\[[@*]\]\}|\$?\{?([A-Za-z_]\w*|(?<=[${])[0-9])\}?")
 _NOT_IN_FILE = -1
 
 
@@ -33,6 +35,10 @@ class Variables:
         """False once another file was sourced, which may have set anything."""
         self.notes: list[Finding] = []
         """What the expansions so far took for granted."""
+        self.calculates = True
+        """False in a loop whose rounds are not counted, where a number may be another each time."""
+        self._assignments: dict[int, Choices] = {}
+        """Those that an index was read from. They are kept so that no other takes their identity."""
 
     def text_of(self, node: Node) -> str:
         return self._source.text[node.start_byte : node.end_byte]
@@ -42,17 +48,84 @@ class Variables:
         assert target is not None
         name, is_array = self.text_of(target).partition("[")[0], value is not None and value.type == "array"
         choices: Choices = [(Word(""),)]
+        if value is not None and is_array and self._assign_by_keys(name, value):
+            return
         if value is not None:
             choices = self.fields(value.named_children) if is_array else self._joined([value], is_quoted=True)
             choices = choices if is_array else [(_join(words, " "),) for words in choices]
         if target.type == "subscript":
-            choices = unknown(name)
-        elif node.children[1].type == "+=":
+            self._assign_element(name, self.text_of(target)[len(name) + 1 : -1], choices)
+            return
+        if node.children[1].type == "+=":
             pairs = _combinations([self.values.get(name, [()]), choices])
             choices = [(*old, *new) if is_array else (_join([*old, *new]),) for old, new in pairs]
         if any(sum(len(word.text) + 1 for word in words) > _LONGEST_VALUE for words in choices):
             raise self._source.error(node.start_byte, f"{name} grows past {_LONGEST_VALUE:,} characters")
         self.values[name] = choices
+        self.values.pop(f"!{name}", None)
+
+    def _assign_by_keys(self, name: str, array: Node) -> bool:
+        """Of `([a]=1 [b]=2)`, the keys are kept as an array of their own, under `!name`."""
+        elements = self.fields(array.named_children)
+        matches = [re.match(r"\[(.*?)\]=", word.text) for word in elements[0]]
+        if len(elements) > 1 or not matches or not all(matches):
+            return False
+        pairs = [(match, word) for match, word in zip(matches, elements[0], strict=True) if match]
+        self.values[f"!{name}"] = [tuple(Word(match[1]) for match, _ in pairs)]
+        self.values[name] = [tuple(word[match.end() :] for match, word in pairs)]
+        return True
+
+    def _assign_element(self, name: str, index: str, choices: Choices) -> None:
+        key, old = self._key(index), self.values.get(name, [()])
+        keys = self.values.get(f"!{name}") or [tuple(Word(str(number)) for number in range(len(old[0])))]
+        if key is None or len(old) + len(keys) + len(choices) > 3 or any(is_unresolved(word.text) for word in old[0]):
+            self.values[name] = unknown(name)
+            self.values.pop(f"!{name}", None)
+            return
+        elements = {known.text: word for known, word in zip(keys[0], old[0], strict=False)} | {key: _join(choices[0])}
+        self.values |= {name: [tuple(elements.values())], f"!{name}": [tuple(map(Word, elements))]}
+
+    def _key(self, index: str) -> str | None:
+        text = _IN_ARITHMETIC.sub(lambda match: self._single(match) if "$" in match[0] else match[0], index).strip(
+            "\"' "
+        )
+        return None if is_unresolved(text) else text
+
+    def _single(self, reference: re.Match[str]) -> str:
+        """The one value that a variable or the length of an array has, or else `$`."""
+        choices = self.values.get(reference[1] or reference[2], [])
+        if len(choices) != 1 or not choices[0] or is_unresolved(choices[0][0].text):
+            return "$"
+        return str(len(choices[0])) if reference[1] else choices[0][0].text
+
+    def _number(self, expression: str) -> int | None:
+        text = _IN_ARITHMETIC.sub(
+            lambda match: f"({self._single(match)})", expression.replace("$((", "((").replace('"', "")
+        )
+        return calculate(text) if self.calculates else None
+
+    def _origin(self, index: str) -> Hashable:
+        """Equal for two indexes that are sure to have one value: the same words, with no assignment between."""
+        parts: list[Hashable] = [re.sub(r'[\s${}"]', "", index)]
+        for match in _IN_ARITHMETIC.finditer(index):
+            if (choices := self.values.get(match[1] or match[2])) is not None:
+                parts.append(id(self._assignments.setdefault(id(choices), choices)))
+        return object() if "RANDOM" in index or "++" in index or "--" in index else tuple(parts)
+
+    def _elements(self, name: str, index: str, arrays: Choices) -> Choices:
+        keys = self.values.get(f"!{name}", [])
+        if len(arrays) == 1 and any(is_unresolved(word.text) for word in arrays[0]) and len(arrays[0]) == 1:
+            return arrays
+        if len(keys) == len(arrays) == 1 and len(keys[0]) == len(arrays[0]):
+            by_key = {key.text: word for key, word in zip(keys[0], arrays[0], strict=True)}
+            if (key := self._key(index)) in by_key:
+                return [(by_key[key],)]
+            return [(_given(word, self._origin(index), key),) for key, word in by_key.items()]
+        number = calculate(index) if calculate(index) is not None else self._number(index)
+        if number is not None and not keys:
+            return [value[number:][:1] for value in arrays]
+        origin = object() if keys else self._origin(index)
+        return [(_given(word, origin, str(place)),) for value in arrays for place, word in enumerate(value)]
 
     def fields(self, nodes: Sequence[Node]) -> Choices:
         """The words that these nodes become."""
@@ -72,6 +145,8 @@ class Variables:
             return [(self._literal(start + 1, end - 1, has_escapes=False),)]
         if node.type in ("simple_expansion", "expansion"):
             return [value if is_quoted else tuple(chain(*map(split_word, value))) for value in self._reference(node)]
+        if node.type == "arithmetic_expansion" and (number := self._number(self.text_of(node).strip())) is not None:
+            return [(Word(str(number), reference=(Spot(end - len(self.text_of(node).lstrip()), end), str(number))),)]
         if node.type in ("word", "number"):
             return [(self._literal(start, end),)]
         return [(Word(re.sub(r"\s", "", self.text_of(node))),)]  # such as $(nproc), which stays unresolved
@@ -97,6 +172,8 @@ class Variables:
 
     def _reference(self, node: Node) -> Choices:
         text = self.text_of(node).lstrip()
+        if (listed := re.fullmatch(r"\$\{(!\w+)\[[@*]\]\}", text)) and listed[1] in self.values:
+            return self.values[listed[1]]
         match = _REFERENCE.fullmatch(text)
         choices = self._look_up(node, match) if match else None
         if choices is None:
@@ -112,6 +189,10 @@ class Variables:
     def _look_up(self, node: Node, match: re.Match[str]) -> Choices | None:
         name, index = match["name"].replace("*", "@"), match["index"]
         choices = self.values.get(name)
+        if match["operator"] in (":-", ":=", "-", "=") and index is not None and choices is not None:
+            found = [value for value in self._elements(name, index, choices) if value]
+            is_one = len(found) == 1 and not found[0][0].conditions
+            return found if is_one else found + self._joined(node.named_children[1:], is_quoted=True)
         if match["operator"] in (":-", ":=", "-", "="):
             return self._or_default(node, name, choices, assigns=match["operator"].endswith("="))
         if choices is None and name == "@":
@@ -119,9 +200,7 @@ class Variables:
             return [()]
         if choices is None or name == "@" or index in ("@", "*"):
             return choices
-        if index is None or re.fullmatch("[0-9]{1,9}", index):
-            return [value[int(index or 0) :][:1] for value in choices]
-        return [(word,) for value in choices for word in value]  # as with $SLURM_ARRAY_TASK_ID, it may be any
+        return [value[:1] for value in choices] if index is None else self._elements(name, index, choices)
 
     def _or_default(self, node: Node, name: str, choices: Choices | None, *, assigns: bool) -> Choices | None:
         if choices is None and not self.trusts_defaults:
@@ -141,20 +220,47 @@ def unknown(name: str) -> Choices:
 
 
 def either(states: Sequence[dict[str, Choices]]) -> dict[str, Choices]:
-    """The variables after any one of several paths was taken."""
-    merged = {}
+    """The variables after any one of several paths was taken. Those that one path sets stay together."""
+    merged, branch = {}, object()
     for name in dict.fromkeys(chain(*states)):
         paths = [state.get(name) or unknown(name) for state in states]
-        is_same = all(choices is paths[0] for choices in paths)
-        merged[name] = paths[0] if is_same else list(dict.fromkeys(chain(*paths)))
+        if all(choices is paths[0] for choices in paths):
+            merged[name] = paths[0]
+            continue
+        ways: dict[Value, list[Value]] = {}
+        for number, choices in enumerate(paths):
+            for value in choices:
+                ways.setdefault(value, []).append(tuple(_given(word, branch, number) for word in value))
+        merged[name] = [_whichever(values) for values in ways.values()]
     return merged
 
 
+def _given(word: Word, question: Hashable, answer: Hashable) -> Word:
+    return replace(word, conditions=word.conditions | {(question, answer)})
+
+
+def _whichever(values: Sequence[Value]) -> Value:
+    """A value that comes about in several ways hangs only on what they have in common."""
+    return tuple(
+        replace(words[0], conditions=frozenset.intersection(*(word.conditions for word in words)))
+        for words in zip(*values, strict=True)
+    )
+
+
 def _combinations(parts: Sequence[Choices]) -> list[tuple[Value, ...]]:
-    """When they are too many to follow, the parts that vary count as unknown."""
-    if math.prod(map(len, parts)) > _MOST_CHOICES:
-        parts = [choices if len(choices) == 1 else unknown("(too many values)") for choices in parts]
-    return list(product(*parts))
+    """Those that can occur together. When they are too many to follow, the parts that vary count as unknown."""
+    found: list[tuple[tuple[Value, ...], dict[Hashable, Hashable]]] = [((), {})]
+    for choices in parts:
+        needs = [dict(chain(*(word.conditions for word in value))) for value in choices]
+        found = [
+            ((*values, value), settled | need)
+            for values, settled in found
+            for value, need in zip(choices, needs, strict=True)
+            if all(settled.get(question, answer) == answer for question, answer in need.items())
+        ]
+        if not 0 < len(found) <= _MOST_CHOICES:
+            return list(product(*(each if len(each) == 1 else unknown("(too many values)") for each in parts)))
+    return [values for values, _ in found]
 
 
 def _run_together(pieces: Iterable[Value]) -> Value:
@@ -167,9 +273,11 @@ def _run_together(pieces: Iterable[Value]) -> Value:
 
 def _join(words: Iterable[Word], separator: str = "") -> Word:
     text, offsets, references = "", [], []
+    conditions: frozenset[tuple[Hashable, Hashable]] = frozenset()
     for word in words:
         gap = separator if text else ""
         text += gap + word.text
         offsets += [_NOT_IN_FILE] * len(gap) + list(word.offsets or [_NOT_IN_FILE] * len(word.text))
         references += [word.reference] if word.reference else []
-    return Word(text, tuple(offsets), reference=references[0] if len(references) == 1 else None)
+        conditions |= word.conditions
+    return Word(text, tuple(offsets), None, references[0] if len(references) == 1 else None, conditions)

@@ -97,13 +97,19 @@ def conclusions(check: Check) -> list[str]:
     lines += [f"Nothing in {profile} could be checked, so it cannot pass." for profile in check.unchecked_profiles]
     if grown := [row for row in check.rows if check.has_grown(row)]:
         lines.append(f"Grew by more than {100 * (check.max_growth or 0):g}%: {name_list(grown)}.")
-    if too_large := [row for row in check.rows if row.is_too_large and check.stops(row)]:
+    if too_large := [row for row in check.rows if row.is_surely_too_large and check.stops(row)]:
         lines.append(f"Too large: {name_list(too_large)}. `memplan profile trim` writes a profile that fits.")
     if not check.allow_unknown and counts[Verdict.UNKNOWN]:
         lines.append("Describe or skip unknown entries in memplan.toml, or pass them with --allow-unknown.")
+        if any(row.verdict is Verdict.UNKNOWN and _could_be_run(row.entry) for row in check.rows):
+            lines.append("--run sizes an entry by running its own command on the virtual GPU.")
     if check.removed:
         lines.append(f"No longer there: {', '.join(check.removed)}.")
     return lines
+
+
+def _could_be_run(entry: Entry) -> bool:
+    return entry.run.command_line is not None and not (entry.as_read or entry.is_declared or entry.mistake)
 
 
 def name_list(rows: Iterable[Row]) -> str:

@@ -65,7 +65,9 @@ def _why_left_out(entry: NewEntry) -> str:
 
 
 def _is_unchecked(decision: Decision) -> bool:
-    return decision.current.verdict is Verdict.UNKNOWN or bool(decision.entry.doubts)
+    return decision.current.verdict is Verdict.UNKNOWN or (
+        bool(decision.entry.doubts) and decision.current.verdict is not Verdict.FITS
+    )
 
 
 def _where(decision: Decision) -> str:

@@ -156,6 +156,14 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.HERE_DOCUMENT: "It is in a here-document, which memplan does not read.",
     Doubt.DEEPSPEED: "It runs under DeepSpeed, which memplan does not follow.",
     Doubt.JOBS_SHARE_A_GPU: "Its plan runs {jobs} jobs at once, which may share a GPU.",
+    Doubt.ADDS_MEMORY: "memplan cannot account for {flags:list}, which takes more memory.",
+    Doubt.IMAGE_SIZE_UNREAD: "It gives no image size, and {argument} suggests another than the model's own.",
+    Doubt.ASSUMPTION_DECIDES: "Whether it fits hangs on an assumption.",
+    Doubt.UNREAD_DECIDES: "As far as it was read it is too large, but what is unread may save memory.",
+    Doubt.NO_OWN_COMMAND: "The file has no command that would run it here.",
+    Doubt.VARIABLE_UNSET: "Its command needs ${name}, which is not set.",
+    Doubt.NEEDS_A_SHELL: "Its command has {word}, which only a shell could fill in.",
+    Doubt.LAUNCHER_LEFT_OUT: "It was run as one process, without {name}. Its ranks would need more.",
     Obstacle.NO_META_KERNEL: "{operator} has no meta kernel, so memplan cannot tell what it allocates.",
     Obstacle.SPARSE_TENSOR: "memplan cannot follow {operator} on this kind of sparse or nested tensor.",
     Obstacle.SIZE_FROM_DATA: "The size of the result of {operator} depends on the data, which memplan lacks.",
@@ -201,6 +209,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Caution.OPTIMIZER_AS_ADAMW: "{argument} is sized as AdamW, which keeps at least as much state.",
     Caution.NO_OPTIMIZER: "No optimizer is given, so it is sized for AdamW.",
     Caution.WHOLE_BATCH_ON_EACH: "It spans several GPUs, so it is sized as DDP with the whole batch on each.",
+    Caution.IMAGE_SIZE_ASSUMED: "It gives no image size, so it is sized at the model's own, though {argument} has "
+    "smaller images.",
     Note.OWN_CHECKPOINTING: "Checkpointing is model.{call}.",
     Note.BLOCKS_CHECKPOINTED: lambda found: (
         f"Checkpointing is torch.utils.checkpoint, not reentrant, around: {counted(found['blocks'])}."
@@ -304,6 +314,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Reason.USES_NO_GPU: "It does not use the GPU.",
     Reason.NO_FP16_FLAG: "No flag is known that switches it to fp16.",
     Reason.KEPT_UNREAD: "It is kept, since memplan cannot read all of it.",
+    Reason.KEPT_UNSURE: "It is left as it is, since it may well run.",
     Reason.KEPT_IN_LIST: "Take it out of its list or loop, whose others can run.",
     Reason.NO_SAFE_BATCH: "No batch is known to be safe.",
     Reason.BATCH_NOT_EDITABLE: "Its batch size is not written where memplan can change it; {batch_size} is safe.",

@@ -9,12 +9,13 @@ from memplan.cards.targets import CardChoice
 from memplan.config.reader import Config
 from memplan.errors import BadInputError
 from memplan.files.text_file import Spot, TextFile
-from memplan.findings import Findings, Reason
+from memplan.findings import Doubt, Findings, Reason
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.formats import Profile, read_profile
 from memplan.profiles.fp16_switch import Switch, find_switch, fp16_flags_by_program
 from memplan.profiles.invocation import Edits
 from memplan.records.results import Verdict
+from memplan.records.workload import Workload
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size
 from memplan.suites.check import Row, judge_rows
 from memplan.suites.survey import Question, Survey
@@ -39,10 +40,22 @@ class Decision:
         return self.current.entry
 
     @property
+    def workload_as_read(self) -> Workload | None:
+        """What its flags will say afterwards."""
+        return (self.entry.as_read or self.entry).workload
+
+    @property
+    def is_needy(self) -> bool:
+        """It is too large, and nothing is known yet that keeps it so."""
+        return self.current.is_surely_too_large and not self.why_too_large
+
+    @property
     def remaining_verdict(self) -> Verdict | None:
         """Of a run that is still too large."""
         if not self.why_too_large:
             return None
+        if not self.current.is_surely_too_large:
+            return self.current.verdict
         return self.current.verdict_as_read if self.batch_size == self.entry.batch_size else Verdict.TIGHT
 
     @property
@@ -72,7 +85,14 @@ class Trimmer:
         edits = Edits()
         if self.prefer_fp16:
             self._switch_to_fp16(decisions, card, edits)
-        searches = [self._search(d) for d in decisions if d.current.is_too_large]
+        for decision in decisions:
+            row = decision.current
+            is_assumed = any(reason.kind is Doubt.ASSUMPTION_DECIDES for reason in row.reasons)
+            if (row.is_too_large or is_assumed) and not row.is_surely_too_large:
+                decision.why_too_large = (*row.reasons, Reason.KEPT_UNSURE())
+            elif row.is_surely_too_large and not _takes_batch(decision.entry):
+                decision.why_too_large = (*row.reasons, Doubt.NO_BATCH_SIZE())
+        searches = [self._search(decision) for decision in decisions if decision.is_needy]
         prepare_searches(searches, self.survey, self.rounding)
         self._drop_hopeless(decisions, edits)
         for spot, group in _batch_groups([decision for decision in decisions if not decision.is_dropped]):
@@ -95,7 +115,7 @@ class Trimmer:
         known_flags = fp16_flags_by_program(self.profile.entries)
         switched: dict[Decision, Entry] = {}
         for anchor, group in _by_entry(decisions).items():
-            if not any(decision.current.is_too_large and _is_fp32(decision.entry) for decision in group):
+            if not any(decision.current.is_surely_too_large and _is_fp32(decision.entry) for decision in group):
                 continue
             switches = [found for decision in group if (found := self._switch(decision.entry, known_flags))]
             if len(switches) < len(group):
@@ -107,7 +127,7 @@ class Trimmer:
                 if switch.spot and switch.argument.value:
                     edits.replacements[switch.spot] = switch.argument.value.text
                 else:
-                    edits.additions[anchor] = switch.argument
+                    edits.add(anchor, switch.argument)
         for decision, row in zip(switched, self._judge(switched.values(), card), strict=True):
             decision.current = row
 
@@ -121,7 +141,7 @@ class Trimmer:
 
     def _drop_hopeless(self, decisions: list[Decision], edits: Edits) -> None:
         for anchor, group in _by_entry(decisions).items():
-            fits = {d: self.survey.fit(self._search(d), probed=True) for d in group if d.current.is_too_large}
+            fits = {d: self.survey.fit(self._search(d), probed=True) for d in group if d.is_needy}
             hopeless = [decision for decision, found in fits.items() if found.verdict is Verdict.OOM]
             can_drop = len(hopeless) == len(group) and not any(decision.entry.doubts for decision in group)
             for decision in hopeless:
@@ -133,13 +153,13 @@ class Trimmer:
                     decision.why_too_large = (*fits[decision].reasons, kept)
 
     def _lower_batch(self, spot: Spot | None, group: list[Decision], edits: Edits) -> None:
-        needy = [decision for decision in group if decision.current.is_too_large and not decision.why_too_large]
+        needy = [decision for decision in group if decision.is_needy]
         if not needy:
             return
         entry = needy[0].entry
         # No run that shares the number may end up with a larger batch than it had.
         ceiling = min(entry.per_gpu(d.batch_size or 1) - (d in needy) for d in group)
-        judged = [d for d in group if d in needy or d.current.verdict_as_read is Verdict.FITS]
+        judged = [d for d in group if d in needy or (d.current.verdict_as_read is Verdict.FITS and not d.entry.as_read)]
         questions = [self._search(decision) for decision in judged]
         batch_size = safe_batch_size(questions, self.survey, self.rounding, ceiling)
         if not batch_size:
@@ -161,8 +181,9 @@ class Trimmer:
 
     def _verify(self, decisions: list[Decision], written: TextFile) -> None:
         """Read the result back, so that a file which says anything else than what is reported is never written."""
-        expected = {(d.entry.workload, d.batch_size) for d in decisions if not (d.is_dropped or d.entry.skip)}
+        kept = [decision for decision in decisions if not (decision.is_dropped or decision.entry.skip)]
         entries = read_profile(written, self.config).entries
+        expected = {(decision.workload_as_read, decision.batch_size) for decision in kept}
         if {(entry.workload, entry.batch_size) for entry in entries if not entry.skip} != expected:
             raise BadInputError(
                 f"{self.profile.source.path} cannot be trimmed into {written.path} without changing more than "
@@ -171,7 +192,11 @@ class Trimmer:
 
 
 def _is_fp32(entry: Entry) -> bool:
-    return entry.workload is not None and entry.workload.precision == "fp32"
+    return entry.workload is not None and entry.workload.precision == "fp32" and entry.as_read is None
+
+
+def _takes_batch(entry: Entry) -> bool:
+    return entry.workload is not None and (entry.workload.command is None or entry.workload.command.takes_batch)
 
 
 def _by_entry(decisions: Iterable[Decision]) -> dict[Hashable, list[Decision]]:
@@ -190,7 +215,7 @@ def _batch_groups(decisions: list[Decision]) -> list[tuple[Spot | None, list[Dec
     for decision in decisions:
         for spot in decision.entry.batch_spots:
             sharers[spot].add((decision.entry.workload, decision.batch_size))
-    needy = [decision for decision in decisions if decision.current.is_too_large and not decision.why_too_large]
+    needy = [decision for decision in decisions if decision.is_needy]
     chosen = {min(d.entry.batch_spots, key=lambda spot: len(sharers[spot])) for d in needy if d.entry.batch_spots}
     groups: dict[Spot, list[Decision]] = defaultdict(list)
     for decision in decisions:
