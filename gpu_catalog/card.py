@@ -35,6 +35,8 @@ class Card:
     capacity_evidence: Evidence = Evidence.ASSUMED
     overhead_evidence: Evidence = Evidence.ASSUMED
     note: str = ""
+    highest_capacity_bytes: int | None = None
+    """The most that other drivers report on Linux. It serves only to tell the card from a log."""
     source: str = ""
     """Where its figures come from."""
     slice_of: str | None = None

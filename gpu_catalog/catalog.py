@@ -72,14 +72,16 @@ class Catalog:
         for instance in all_instances():
             if card := self._cards.get(name_key(instance.card)):
                 labels[instance_key(instance.name)] = instance.name, card
-        if typed.slice_profile:
-            slices = [card for card in self if card.is_slice]
-            own = [card for card in slices if parse_name(card.id).model == typed.model]
-            labels = {name_key(card.id): (card.id, card) for card in own or slices}
         near = dict(labels[key] for key in difflib.get_close_matches(name_key(name), labels, n=4))
+        typed_gb = int(typed.slice_profile[3:-2]) if typed.slice_profile else typed.gigabytes
+        if typed.slice_profile and typed_gb:
+            slices = [card for card in self if card.is_slice]
+            own = [card for card in slices if parse_name(card.id).model == typed.model] or slices
+            near = {
+                card.id: card for card in sorted(own, key=lambda card: abs(card.capacity_bytes - typed_gb * GIB))[:4]
+            }
         if not near:
             return ""
-        typed_gb = int(typed.slice_profile[3:-2]) if typed.slice_profile else typed.gigabytes
         offers = []
         for label, card in near.items():
             size = f"{card.sold_as_gb} GB" if card.sold_as_gb else format_bytes(card.capacity_bytes)

@@ -17,6 +17,7 @@ FORMAT_VERSION = 1
 LARGEST_FILE_BYTES = MIB
 CAUTIOUS_OVERHEAD_BYTES = 800 * MIB
 _FIELD_NAMES = {"capacity": "capacity_bytes", "overhead": "overhead_bytes"}
+_ALL_FIELD_NAMES = _FIELD_NAMES | {"highest_capacity": "highest_capacity_bytes"}
 _PRECISIONS = ("fp32", "fp16", "bf16")
 
 
@@ -64,7 +65,7 @@ def _card(card_id: str, table: Any, known: Card | None) -> Card:
     fields: dict[str, Any] = {}
     for key, value in table.items():
         try:
-            fields[_FIELD_NAMES.get(key) or key] = _READERS[key](value)
+            fields[_ALL_FIELD_NAMES.get(key) or key] = _READERS[key](value)
         except ValueError as error:
             raise ValueError(f"{key}: {error}") from None
     fields.pop("slices", None)
@@ -106,6 +107,7 @@ def _slice(card: Card, profile: str, capacity_bytes: int) -> Card:
         slice_of=card.id,
         sold_as_gb=int(profile[3:-2]),
         capacity_bytes=capacity_bytes,
+        highest_capacity_bytes=None,
         capacity_evidence=Evidence.ASSUMED,
         overhead_evidence=Evidence.ASSUMED,
         source=f"The MIG profiles of {card.id}, at or under what nvidia-smi lists",
@@ -147,6 +149,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     "precisions": lambda value: tuple(_one_of(name, _PRECISIONS) for name in _texts(value)),
     "sold_as_gb": _gigabytes,
     "capacity": parse_bytes,
+    "highest_capacity": parse_bytes,
     "capacity_evidence": lambda value: Evidence(_one_of(value, tuple(Evidence))),
     "overhead": parse_bytes,
     "overhead_evidence": lambda value: Evidence(_one_of(value, tuple(Evidence))),

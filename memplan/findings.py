@@ -232,6 +232,7 @@ class Reason(Kind):
     NO_PROBE_RAN = auto()
     # A log
     HOST_RAN_OUT = auto()
+    KERNEL_RAN_OUT = auto()
     OTHER_BACKEND = auto()
     CARD_NOT_IN_LOG = auto()
     # An entry of a profile

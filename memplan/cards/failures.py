@@ -13,7 +13,18 @@ class Failure(Enum):
     OUT_OF_MEMORY = auto()
     SIZE_LIMIT = auto()
     HOST_MEMORY = auto()
+    KERNEL_SHARED_MEMORY = auto()
     OTHER = auto()
+
+
+class Special(Enum):
+    """Wordings that tell more than their figures do."""
+
+    SERVER_FOUND_CARD_IN_USE = auto()
+    SERVER_SHARES_CARD = auto()
+    SERVER_CACHE_TOO_SMALL = auto()
+    NVML_ASSERT = auto()
+    RAY_MONITOR = auto()
 
 
 # Between two words there may be a line break, and with it a frame or the next line's prefix.
@@ -29,6 +40,7 @@ class ErrorPattern:
     failure: Failure = Failure.OUT_OF_MEMORY
     ambiguity: Finding | None = None
     """What else the words can mean. None where they can only mean that memory ran out."""
+    special: Special | None = None
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
@@ -39,8 +51,45 @@ _HOST = Failure.HOST_MEMORY
 _VAGUE, _RETRIED, _KILLED = Note.VAGUE_ERROR(), Note.ALLOCATOR_RETRIES(), Note.KILLED_BY_ANYONE()
 
 ERROR_PATTERNS = (
-    # Not `except OutOfMemoryError:` in a traceback's source line, and not Java's.
-    ErrorPattern("outofmemory", r"outofmemoryerror(?<!lang\.outofmemoryerror)(?=:[^\S\n]*\S|\s\(at\s|[^\S\n]*$)"),
+    # Not `except OutOfMemoryError:` in a traceback's source line, and not Java's, Ray's or Triton's.
+    ErrorPattern(
+        "outofmemory",
+        r"outofmemoryerror(?<!lang\.outofmemoryerror)(?<!ray\.exceptions\.outofmemoryerror)(?<!rayoutofmemoryerror)"
+        r"(?!: (?:out of resource|task was killed|\d+ worker))(?=:[^\S\n]*\S|\s\(at\s|[^\S\n]*$)",
+    ),
+    ErrorPattern(
+        "internalassert",
+        r"nvml_success == \S{1,60} internal assert failed at .{0,200}?cudacachingallocator",
+        special=Special.NVML_ASSERT,
+    ),
+    ErrorPattern(
+        "freememoryondevice",
+        r"free memory on device (?:\w+:\d+)? \([\d.]+/[\d.]+ gib\) on startup is less",
+        special=Special.SERVER_FOUND_CARD_IN_USE,
+    ),
+    ErrorPattern("memoryprofiling", r"error in memory profiling\. initial free", special=Special.SERVER_SHARES_CARD),
+    *(
+        ErrorPattern(cue, pattern, special=Special.SERVER_CACHE_TOO_SMALL)
+        for cue, pattern in (
+            ("cacheblocks", r"no available memory for the cache blocks"),
+            ("maxseqlen", r"max seq len \(\d+\) is larger than the maximum number of tokens"),
+            ("toserveatleast", r"to serve at least one request with the model"),
+            ("notenoughmemory", r"not enough memory\. please try to increase --mem-fraction-static"),
+        )
+    ),
+    ErrorPattern(
+        "outofresource",
+        r"out of resource: (?!\s*(?:threads|registers))[\w\s]{1,200}?,? required",
+        Failure.KERNEL_SHARED_MEMORY,
+    ),
+    *(
+        ErrorPattern(cue, pattern, _HOST, special=Special.RAY_MONITOR)
+        for cue, pattern in (
+            ("killeddueto", r"killed due to (?:the node running low on memory|memory pressure)"),
+            ("outofmemory", r"ray(?:\.exceptions\.)?outofmemoryerror(?=:[^\S\n]*\S|[^\S\n]*$)"),
+            ("objectstorefull", r"objectstorefullerror(?=:[^\S\n]*\S)"),
+        )
+    ),
     ErrorPattern(
         "outofmemory", r"(?:cuda|hip|xpu|npu|mps backend)(?: driver| runtime)?(?: error)?\W{0,3} out of memory(?!error)"
     ),
@@ -77,7 +126,19 @@ ERROR_PATTERNS = (
         _HOST,
         _KILLED,
     ),
-    ErrorPattern("killed", r"^killed$|line\s\d+:\s+\d+\skilled", _HOST, _KILLED),
+    ErrorPattern("killed", r"^killed$|line\s\d+:\s+\d+\skilled|tasks?\s[\d,-]+:\skilled", _HOST, _KILLED),
+    ErrorPattern("sigkill", r"killed by sigkill by oom killer", _HOST, _KILLED),
+    ErrorPattern("signal", r"\b(?:by|on|with)\ssignal:?\s(?:9\b|sigkill)|signal:\skilled$", _HOST, _KILLED),
+    # Python gives the signal as a negative code, and a shell adds 128 to it.
+    *(
+        ErrorPattern(cue, rf"{words}[\s\"':=(]{{1,12}}(?:-9|137)(?!\w|\.\d)", _HOST, _KILLED)
+        for cue, words in (
+            ("returncode", "return_? code"),
+            ("exitcode", "exit_? code"),
+            ("exitstatus", "exit status"),
+            ("exitedwith", "exited with (?:code|status)"),
+        )
+    ),
     ErrorPattern("outofmemory", r"runtimeerror: out of memory[^\S\n]*$", ambiguity=Note.WHOSE_MEMORY()),
     ErrorPattern("withoom", r"memory (?:allocation|mapping) failed with oom on device", ambiguity=_RETRIED),
     ErrorPattern("unabletofind", r"unable to find (?:an engine|a valid cudnn algorithm)", ambiguity=_VAGUE),
@@ -101,7 +162,7 @@ def classify(message: str, *, free_bytes: int | None = None, refused_allocations
     """A vague library error counts as out of memory only if the card was full or the allocator had just refused."""
     text = message.lower()
     found = [error for error in ERROR_PATTERNS if error.regex.search(text)]
-    certain = {error.failure for error in found if not error.ambiguity}
+    certain = {error.failure for error in found if not error.ambiguity} - {Failure.KERNEL_SHARED_MEMORY}
     if certain:
         return Failure.OUT_OF_MEMORY if Failure.OUT_OF_MEMORY in certain else Failure.HOST_MEMORY
     if _SIZE_LIMIT.search(text):

@@ -4,7 +4,7 @@ from gpu_catalog import GIB, Card, load_catalog
 from memplan.diagnosis.figures import Figures
 
 # The catalog has the lowest capacity seen for each card. Other drivers report a little more.
-_LEAST_EXCESS, _MOST_EXCESS, _MOST_ON_WINDOWS = -0.01, 0.016, 0.035
+_LEAST_EXCESS, _MOST_EXCESS, _MOST_ON_WINDOWS = -0.01, 0.016, 0.055
 _AS_NEAR = 0.002
 
 
@@ -15,11 +15,13 @@ def likely_cards(figures: Figures) -> list[Card]:
         return []
 
     def excess(card: Card) -> float:
-        return capacity / (card.capacity_bytes or 1) - 1
+        nearest_seen = max(card.capacity_bytes, min(capacity, card.highest_capacity_bytes or 0))
+        return capacity / (nearest_seen or 1) - 1
 
     def shows_size_as_sold(card: Card) -> bool:
         """As every card does on Windows."""
-        return abs(capacity - (card.sold_as_gb or 0) * GIB) < _AS_NEAR * capacity and excess(card) < _MOST_ON_WINDOWS
+        is_as_sold = abs(capacity - (card.sold_as_gb or 0) * GIB) < _AS_NEAR * capacity
+        return is_as_sold and excess(card) < _MOST_ON_WINDOWS and not card.is_slice
 
     makers = (card for card in load_catalog() if card.architecture.is_amd == (figures.backend == "hip"))
     cards = sorted(makers, key=lambda card: abs(excess(card)))

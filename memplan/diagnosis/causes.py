@@ -3,7 +3,7 @@
 from enum import StrEnum
 
 from gpu_catalog import GIB, MIB
-from memplan.cards.failures import Failure
+from memplan.cards.failures import Failure, Special
 from memplan.diagnosis.figures import Figures
 from memplan.diagnosis.scanner import Message
 
@@ -15,6 +15,7 @@ class Cause(StrEnum):
     SINGLE_HUGE_ALLOCATION = "single_huge_allocation"
     MEMORY_CAP = "memory_cap"
     HOST_MEMORY = "host_memory"
+    KERNEL_SHARED_MEMORY = "kernel_shared_memory"
     UNKNOWN = "unknown"
 
 
@@ -24,6 +25,10 @@ _CAUSES_IN_WORDS = {
     "invalid buffer size": Cause.SINGLE_HUGE_ALLOCATION,
     "preemptively rejected": Cause.MEMORY_CAP,
 }
+_CAUSES_OF_SPECIALS = {
+    Special.SERVER_SHARES_CARD: Cause.OTHER_PROCESS,
+    Special.SERVER_CACHE_TOO_SMALL: Cause.TOO_LARGE,
+}
 _BEYOND_ANY_CARD_BYTES = 512 * GIB
 _HUGE_SHARE = 0.8
 _CONTEXT_BYTES = GIB
@@ -32,6 +37,12 @@ _CONTEXT_BYTES = GIB
 def find_cause(message: Message, figures: Figures) -> Cause:
     if message.error.failure is Failure.HOST_MEMORY:
         return Cause.HOST_MEMORY
+    if message.error.failure is Failure.KERNEL_SHARED_MEMORY:
+        return Cause.KERNEL_SHARED_MEMORY
+    if message.error.special is Special.SERVER_FOUND_CARD_IN_USE:
+        return Cause.OTHER_PROCESS if others_bytes(figures) or not figures.capacity_bytes else Cause.TOO_LARGE
+    if message.error.special in _CAUSES_OF_SPECIALS:
+        return _CAUSES_OF_SPECIALS[message.error.special]
     heading = " ".join(message.text[:160].lower().split())
     if cause := next((cause for words, cause in _CAUSES_IN_WORDS.items() if words in heading), None):
         return cause
@@ -70,10 +81,13 @@ def _cause_on_a_card(figures: Figures, requested: int, capacity: int, allocated:
 def others_bytes(figures: Figures) -> int:
     """What other processes hold, or 0 if it is no more than a driver and a desktop would."""
     capacity, free = figures.capacity_bytes, figures.free_bytes
-    if capacity is None or free is None or figures.allocated_bytes is None:
+    if capacity is None or free is None:
+        return 0
+    if figures.allocated_bytes is None:
         return 0
     if figures.process_bytes is not None:
-        others, least = capacity - free - figures.process_bytes, max(GIB, 0.1 * capacity)
+        # Before a process holds anything, whatever is gone beyond a context is another's.
+        others, least = capacity - free - figures.process_bytes, max(GIB, 0.1 * capacity * bool(figures.process_bytes))
     else:
         # The context is not in the message, and on Windows the system keeps up to a fifth of the card.
         held = figures.reserved_bytes

@@ -5,15 +5,18 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from memplan.cards.failures import Failure
+from memplan.cards.failures import Failure, Special
 from memplan.diagnosis.cards import likely_cards
 from memplan.diagnosis.causes import Cause, find_cause, others_bytes
+from memplan.diagnosis.endings import Tail, is_kill_on_purpose, is_warning, was_survived
 from memplan.diagnosis.figures import Figures, read_figures
 from memplan.diagnosis.log import DamagedLogError, read_blocks
 from memplan.diagnosis.scanner import Message, find_messages
+from memplan.diagnosis.stages import Stage, find_stage
 from memplan.errors import BadInputError
 from memplan.findings import Finding
 from memplan.records.results import SCHEMA
@@ -40,12 +43,17 @@ class Explanation(Figures):
     """All that ran out."""
     occurrences: int = 0
     warning: str = ""
+    stage: Stage | None = None
+    """What the job was doing, where its traceback tells and that has a remedy of its own."""
+    other_error: str = ""
+    """What the job ended with, if that was not memory and the log only warned of memory before."""
+    special: Special | None = field(default=None, repr=False)
     ambiguity: Finding | None = field(default=None, repr=False)
     """`doubt` is this in words."""
 
     def to_dict(self) -> dict[str, Any]:
         lists = {"likely_gpus": list(self.likely_gpus), "ranks": list(self.ranks)}
-        plain = {name: value for name, value in vars(self).items() if name != "ambiguity"}
+        plain = {name: value for name, value in vars(self).items() if name not in ("ambiguity", "special")}
         return {"schema": SCHEMA, "found": self.found, "cause": self.cause, **plain, **lists}
 
 
@@ -61,23 +69,32 @@ def explain_log(log: str | os.PathLike[str] | io.BufferedReader) -> Explanation:
         raise BadInputError(f"Cannot read {os.fspath(log)[:_LONGEST_QUOTE]}: {error.strerror}.") from None
 
 
-def _weight(candidate: tuple[Message, Figures]) -> tuple[bool, ...]:
-    """One rank's plain OOM makes the others fail in vaguer ways, so the message that says most is the root."""
-    error, figures = candidate[0].error, candidate[1]
-    stated = (figures.capacity_bytes, figures.allocated_bytes, figures.requested_bytes)
-    return not error.ambiguity, error.failure is Failure.OUT_OF_MEMORY, *(size is not None for size in stated)
+class _Candidate(NamedTuple):
+    message: Message
+    figures: Figures
+    weight: tuple[bool, ...]
+
+
+def _candidate(message: Message) -> _Candidate:
+    """What the job got over counts least. One rank's plain OOM makes the others fail in vaguer ways, so of the rest,
+    the message that says most is the root.
+    """
+    error, figures = message.error, read_figures(message)
+    stated = (size is not None for size in (figures.capacity_bytes, figures.allocated_bytes, figures.requested_bytes))
+    weight = not was_survived(message), not error.ambiguity, error.failure is Failure.OUT_OF_MEMORY, *stated
+    return _Candidate(message, figures, weight)
 
 
 def _explain(blocks: Iterable[bytes]) -> Explanation:
     """A process that fails twice got over the first time, so its last message counts. Of several, the first to fail."""
-    latest: dict[tuple[int | None, int | None], tuple[Message, Figures]] = {}
-    occurrences, warning = 0, ""
+    latest: dict[tuple[int | None, int | None], _Candidate] = {}
+    occurrences, warning, tail = 0, "", Tail()
     try:
-        for message in find_messages(blocks):
+        for message in filterfalse(is_kill_on_purpose, find_messages(tail.of(blocks))):
             occurrences += 1
-            figures = read_figures(message)
-            candidate, process = (message, figures), (message.rank, figures.device)
-            if process in latest and _weight(candidate) >= _weight(latest[process]):
+            candidate = _candidate(message)
+            process = message.rank, candidate.figures.device
+            if process in latest and candidate.weight >= latest[process].weight:
                 del latest[process]
             if process not in latest and len(latest) < _MOST_RANKS:
                 latest[process] = candidate
@@ -87,11 +104,15 @@ def _explain(blocks: Iterable[bytes]) -> Explanation:
         warning = str(error)
     if not latest:
         return Explanation()
-    message, figures = max(latest.values(), key=_weight)
+    message, figures, _ = max(latest.values(), key=lambda candidate: candidate.weight)
+    if is_warning(message) and (other_error := tail.other_error_after(message)):
+        return Explanation(other_error=other_error[:_LONGEST_QUOTE], line=message.line_number, warning=warning)
     return Explanation(
         **asdict(figures),
         found=True,
         cause=find_cause(message, figures),
+        stage=find_stage(message) if message.error.failure is Failure.OUT_OF_MEMORY else None,
+        special=message.error.special,
         ambiguity=message.error.ambiguity,
         other_processes_bytes=others_bytes(figures) or None,
         likely_gpus=tuple(card.id for card in likely_cards(figures)),

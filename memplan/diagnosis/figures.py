@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from memplan.cards.failures import Failure
+from memplan.cards.failures import Failure, Special
 from memplan.diagnosis.scanner import Message
 
 # The patterns are matched with all blanks removed, so that a line may have been wrapped anywhere, even in a number.
@@ -36,6 +36,8 @@ _IDLE = _size_in("SIZE cached", "SIZE is reserved by pytorch but unalloc")
 _ALLOWED = _size_in("SIZE allowed", "max allowed: SIZE", r"memory fraction\): SIZE")
 _OWN = _size_in("this process has SIZE", "other allocations: SIZE")
 _PROCESSES = _size_in(r"process \d+ has SIZE")
+_GIB = r"(\d{1,6}(?:\.\d{1,20})?)"
+_AT_SERVER_START = re.compile(rf"\({_GIB}/{_GIB}gib\)onstartup.{{0,200}}?,{_GIB}gib\)")
 _DEVICE = re.compile(r"(?:[gn]pu|ondevice)(\d{1,3})(?:;|has|would|while)")
 _BACKENDS = {
     "mps": re.compile("mpsbackend|invalidbuffersize|commandbuffer"),
@@ -71,6 +73,15 @@ def read_figures(message: Message) -> Figures:
         request = None
     if message.error.failure is Failure.HOST_MEMORY:
         return Figures(requested_bytes=_bytes(request))
+    if message.error.failure is Failure.KERNEL_SHARED_MEMORY:
+        return Figures()
+    if message.error.special and (at_start := _AT_SERVER_START.search(text)):
+        free, capacity, wanted = (round(float(number) * 2**30) for number in at_start.groups())
+        return Figures(
+            free_bytes=free, capacity_bytes=capacity, requested_bytes=wanted, allocated_bytes=0, process_bytes=0
+        )
+    if message.error.special:
+        return Figures(backend="cuda" if message.error.special is Special.NVML_ASSERT else None)
     backend = _backend(_BLANKS.sub("", message.lead[-40:].lower()) + text[:_HEADING_REACH])
     if message.error.ambiguity and not text.startswith("memory"):  # of these, only the allocator's warning has figures
         return Figures(backend=backend)

@@ -27,6 +27,8 @@ class Refit:
 def refit(found: Explanation, workload: Workload, batch_size: int | None, gpu: str | None) -> Refit:
     if found.cause is Cause.HOST_MEMORY:
         return Refit(obstacle=Reason.HOST_RAN_OUT())
+    if found.cause is Cause.KERNEL_SHARED_MEMORY:
+        return Refit(obstacle=Reason.KERNEL_RAN_OUT())
     if not gpu and found.backend not in ("cuda", "hip", None):
         return Refit(obstacle=Reason.OTHER_BACKEND(backend=found.backend))
     cards = [load_catalog().find(gpu)] if gpu else _cards_in(found, workload)

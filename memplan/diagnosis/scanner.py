@@ -12,6 +12,7 @@ from memplan.diagnosis.log import DamagedLogError
 
 _LONGEST_MESSAGE = 8192
 _LONGEST_PREFIX = 512
+_LONGEST_TRACEBACK = 2**14
 _MOST_LINES = 80
 # `OutOfMemoryError: CUDA out of memory. Tried to allocate` is three wordings, and one message.
 _HEADING_LENGTH = 160
@@ -36,6 +37,17 @@ class Message:
     """What stands before the match on its line."""
     rest: str
     """The log from the match on."""
+    above: str
+    """The log up to the match."""
+
+    def traceback(self) -> list[str]:
+        """This rank's lines since its last traceback began, without their prefixes. Empty if none is in sight."""
+        own = [line for rank, line in map(_split_rank, self.above.splitlines()) if rank in (self.rank, None)]
+        starts = [number for number, line in enumerate(own) if "Traceback" in line]
+        is_cut = not starts and any('File "' in line for line in own[-4:])  # people often paste only its end
+        return [
+            _without_shared_prefix(line, self.lead) for line in own[starts[-1] if starts else 0 :] if starts or is_cut
+        ]
 
     @cached_property
     def text(self) -> str:
@@ -76,8 +88,8 @@ def _matches(blocks: Iterable[bytes]) -> Iterator[tuple[int, Message]]:
         letters = (own + after).translate(_LOWER_CASE, _NOT_LETTERS).replace(b"rank", b"")
         cues = {cue for cue, spelling in _CUES.items() if spelling in letters}
         if cues:
-            start, end = len(_readable(before)), len(_readable(before + own))
-            text = _readable(before + own + after)
+            start, end = len(readable(before)), len(readable(before + own))
+            text = readable(before + own + after)
             for position, error in _find_errors(text, cues, start, end):
                 number = line_number + text.count("\n", start, position)
                 yield offset + position - start, _message_at(text, position, error, number)
@@ -93,14 +105,14 @@ def _with_context(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, bytes, bytes
             if len(pending) > _LONGEST_MESSAGE:
                 own, pending = pending[:-_LONGEST_MESSAGE], pending[-_LONGEST_MESSAGE:]
                 yield before, own, pending
-                before = (before + own)[-_LONGEST_PREFIX:]
+                before = (before + own)[-_LONGEST_TRACEBACK:]
     except DamagedLogError:  # the last lines matter most
         yield before, pending, b""
         raise
     yield before, pending, b""
 
 
-def _readable(data: bytes) -> str:
+def readable(data: bytes) -> str:
     """Quoted line breaks become carriage returns, which part lines but are not counted as lines."""
     text = _COLOUR.sub("", data.decode(errors="ignore")).replace("\r\n", "\n")
     return _QUOTED_BREAK.sub("\r", text).replace("\u0130", "I")  # the one letter that is longer in lower case
@@ -120,7 +132,8 @@ def _find_errors(text: str, cues: set[str], start: int, end: int) -> list[tuple[
 
 def _message_at(text: str, position: int, error: ErrorPattern, line_number: int) -> Message:
     lead = (text[max(0, position - _LONGEST_PREFIX) : position] + ".").splitlines()[-1][:-1]
-    return Message(error, line_number, *_split_rank(lead), text[position : position + _LONGEST_MESSAGE])
+    above = text[max(0, position - _LONGEST_TRACEBACK) : position]
+    return Message(error, line_number, *_split_rank(lead), text[position : position + _LONGEST_MESSAGE], above)
 
 
 def _split_rank(line: str) -> tuple[int | None, str]:

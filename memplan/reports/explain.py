@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_catalog import GIB
+from memplan.cards.failures import Special
 from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation
 from memplan.diagnosis.refit import Refit
+from memplan.diagnosis.stages import Stage
 from memplan.reports.fit import render_fits
 from memplan.reports.text import paragraph, sections, size, table
-from memplan.reports.wording import sentences, worded
+from memplan.reports.wording import few, sentences, worded
 
 _NOTHING_FOUND = (
     "No out-of-memory error was found. A job that ends without a word may have run out of the host's memory: "
@@ -22,6 +24,7 @@ _TITLES = {
     Cause.SINGLE_HUGE_ALLOCATION: "ONE HUGE ALLOCATION",
     Cause.MEMORY_CAP: "A MEMORY CAP",
     Cause.HOST_MEMORY: "HOST MEMORY",
+    Cause.KERNEL_SHARED_MEMORY: "A KERNEL'S SHARED MEMORY",
     Cause.UNKNOWN: "CAUSE UNKNOWN",
 }
 _NEXT_STEPS = {
@@ -46,18 +49,82 @@ _NEXT_STEPS = {
         "Use fewer DataLoader workers or load less at once, or give the job more RAM (--mem in Slurm) and more shared "
         "memory (--shm-size in Docker)."
     ),
+    Cause.KERNEL_SHARED_MEMORY: (
+        "Lower the kernel's block sizes or num_stages (for flex_attention, in kernel_options), use half precision or "
+        "smaller heads, or run that part without Triton. A smaller batch will not help."
+    ),
     Cause.UNKNOWN: (
         "Watch nvidia-smi or its like while the job starts, to see whether the card fills and who fills it. "
         "If a smaller batch runs, the job was too large."
     ),
 }
+_STAGES = {
+    Stage.LOADING: (
+        "It ran out while the weights were being loaded, so a smaller batch will not help. Load them in bf16 or "
+        'quantised, give torch.load map_location="cpu", or spread them over several GPUs.'
+    ),
+    Stage.EVALUATION: (
+        "It ran out in evaluation. Lower the evaluation batch, run it under torch.no_grad(), and move what it collects "
+        "to the CPU (in a Trainer, set eval_accumulation_steps)."
+    ),
+    Stage.OPTIMIZER_STEP: (
+        "It ran out in the optimizer's step, whose first call makes its state, so a smaller batch will hardly help. "
+        "Use a fused or 8-bit optimizer or Adafactor, train only LoRA adapters, or shard the state with FSDP."
+    ),
+    Stage.LOSS: (
+        "It ran out in the loss, which holds several copies of the logits. Use a fused or chunked loss (in a Trainer, "
+        "use_liger_kernel), shorter sequences, or a smaller batch with accumulation. Checkpointing leaves the logits."
+    ),
+}
+_SPECIALS = {
+    Special.SERVER_FOUND_CARD_IN_USE: (
+        "The server wants a fixed share of the card, and less than that was free before it loaded anything.",
+        "Stop what else is on the card (nvidia-smi lists it), or lower --gpu-memory-utilization to what is free.",
+    ),
+    Special.SERVER_SHARES_CARD: (
+        "Another process took or gave back memory while the server was measuring its own.",
+        "Give the server a GPU of its own, or start the processes one after the other.",
+    ),
+    Special.SERVER_CACHE_TOO_SMALL: (
+        "The weights leave too little of the server's share of the card for its key-value cache.",
+        "Lower --max-model-len, raise --gpu-memory-utilization (in SGLang, --mem-fraction-static), or use a quantised "
+        "model or --tensor-parallel-size.",
+    ),
+    Special.NVML_ASSERT: (
+        "GPU memory ran out. On a MIG slice or a Jetson, PyTorch cannot gather the figures for its usual message, and "
+        "fails with this assertion.",
+        "Use a smaller batch, mixed precision or checkpointing, or a larger slice. On a Jetson, free some RAM.",
+    ),
+    Special.RAY_MONITOR: (
+        "Ray found the node's own memory nearly full, not the GPU's.",
+        "Run fewer tasks or actors on a node (raise their num_cpus), offload less to the CPU, or give it more RAM.",
+    ),
+}
+
+
+def _next_step(found: Explanation) -> str:
+    if found.cause is None:
+        return ""
+    if found.stage and found.cause in (Cause.TOO_LARGE, Cause.SINGLE_HUGE_ALLOCATION, Cause.UNKNOWN):
+        return _STAGES[found.stage]
+    if found.stage and found.cause is Cause.FRAGMENTATION:
+        return f"{_NEXT_STEPS[found.cause]} {_STAGES[found.stage]}"
+    return _SPECIALS[found.special][1] if found.special else _NEXT_STEPS[found.cause]
+
+
+def _nothing_found(found: Explanation) -> str:
+    if not found.other_error:
+        return _NOTHING_FOUND
+    return (
+        f"Line {found.line:,} warns of memory, but the job went on, and ended with another error: {found.other_error}"
+    )
 
 
 def explanation_to_dict(found: Explanation, after: Refit) -> dict[str, Any]:
     return {
         **worded_explanation(found).to_dict(),
-        "reason": _reason(found) if found.cause else _NOTHING_FOUND,
-        "next_step": _NEXT_STEPS[found.cause] if found.cause else "",
+        "reason": _reason(found) if found.cause else _nothing_found(found),
+        "next_step": _next_step(found),
         "fit": after.fit and worded(after.fit).to_dict(),
         "estimate": after.estimate and worded(after.estimate).to_dict(),
         "fit_obstacle": sentences([after.obstacle]),
@@ -66,17 +133,21 @@ def explanation_to_dict(found: Explanation, after: Refit) -> dict[str, Any]:
 
 def render_explanation(found: Explanation, after: Refit) -> str:
     if found.cause is None:
-        return paragraph(_NOTHING_FOUND)
+        return paragraph(_nothing_found(found))
     return sections(
         f"{paragraph(_place(found))}\n{paragraph(found.message, '  ')}",
-        paragraph(f"{_TITLES[found.cause]}. {_reason(found)} {sentences([found.ambiguity])}"),
+        paragraph(f"{_title(found)}. {_reason(found)} {sentences([found.ambiguity])}"),
         _figures(found),
         paragraph(_card(found)),
-        paragraph(f"Next: {_NEXT_STEPS[found.cause]}"),
+        paragraph(f"Next: {_next_step(found)}"),
         paragraph(sentences([after.obstacle])),
         _failed_batch(after),
         render_fits([after.fit]) if after.fit else "",
     )
+
+
+def _title(found: Explanation) -> str:
+    return "OUT OF GPU MEMORY" if found.special is Special.NVML_ASSERT else _TITLES[found.cause or Cause.UNKNOWN]
 
 
 def _place(found: Explanation) -> str:
@@ -88,7 +159,11 @@ def _place(found: Explanation) -> str:
 
 def _reason(found: Explanation) -> str:
     request = "the request" if found.requested_bytes is None else f"a request for {size(found.requested_bytes)}"
+    if found.special:
+        return _SPECIALS[found.special][0]
     match found.cause:
+        case Cause.KERNEL_SHARED_MEMORY:
+            return "A Triton kernel needs more on-chip memory than this kind of card has. GPU memory did not run out."
         case Cause.TOO_LARGE:
             return f"Its tensors took {size(found.allocated_bytes)}, which left no room for {request}.{_aside(found)}"
         case Cause.FRAGMENTATION:
@@ -132,7 +207,8 @@ def _figures(found: Explanation) -> str:
 
 
 def _card(found: Explanation) -> str:
-    return f"By its capacity, the card is likely {' or '.join(found.likely_gpus)}." if found.likely_gpus else ""
+    cards = " or ".join(found.likely_gpus) if len(found.likely_gpus) <= 4 else f"one of {few(found.likely_gpus)}"
+    return f"By its capacity, the card is likely {cards}." if found.likely_gpus else ""
 
 
 def _failed_batch(after: Refit) -> str:

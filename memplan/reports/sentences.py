@@ -322,6 +322,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Reason.NO_PROBE_IS_SAFE: "No batch leaves the safety margin.",
     Reason.NO_PROBE_RAN: "Not even batch 1 ran on the GPU.",
     Reason.HOST_RAN_OUT: "It was the host's memory that ran out, which `fit` does not size.",
+    Reason.KERNEL_RAN_OUT: "No batch size changes what a kernel needs on the chip, so `fit` has nothing to find.",
     Reason.OTHER_BACKEND: "memplan sizes jobs for NVIDIA and AMD cards, and this is {backend}.",
     Reason.CARD_NOT_IN_LOG: "The log does not tell which card this was. Name it with --gpu.",
     Reason.SKIPPED: lambda found: found["remark"] or "The config skips it.",

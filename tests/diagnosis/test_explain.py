@@ -63,8 +63,31 @@ WITHOUT_FIGURES = {
     "slurmstepd: error: Detected 1 oom_kill event in StepId=5.0": "host_memory",
     "kernel: Out of memory: Killed process 77 (python)": "host_memory",
     "traceback : Signal 9 (SIGKILL) received by PID 77": "host_memory",
+    "['python', 'a.py'] exits with return code = -9": "host_memory",
+    "failed (exitcode: -9) local_rank: 0": "host_memory",
+    "Command 'train' returned non-zero exit status 137.": "host_memory",
+    "trainer-1 exited with code 137": "host_memory",
+    "mpirun noticed that process rank 1 on node n2 exited on signal 9 (Killed).": "host_memory",
+    "srun: error: n2: task 0: Killed": "host_memory",
+    "Possible causes: (1) The process is killed by SIGKILL by OOM killer": "host_memory",
+    "ray.exceptions.OutOfMemoryError: Task was killed due to the node running low on memory.": "host_memory",
+    "(raylet) 2 Workers (tasks / actors) killed due to memory pressure (OOM)": "host_memory",
+    "ray.exceptions.ObjectStoreFullError: Failed to put object": "host_memory",
+    "OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 65536": "kernel_shared_memory",
+    "OutOfMemoryError: out of resource: triton_mm Required: 147456 Hardware limit:101376": "kernel_shared_memory",
+    'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/src/c10/cuda/CUDACachingAllocator.cpp":838': "unknown",
+    "ValueError: No available memory for the cache blocks.": "too_large",
+    "The model's max seq len (8192) is larger than the maximum number of tokens that can be stored": "too_large",
+    "To serve at least one request with the models's max seq len (9000), (4.00 GiB KV cache is needed": "too_large",
+    "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.": "too_large",
+    "AssertionError: Error in memory profiling. Initial free memory 9 GiB, current free memory 20 GiB": "other_process",
 }
+SERVER_START = (
+    "ValueError: Free memory on device cuda:0 ({}/24.0 GiB) on startup is less than desired GPU memory utilization "
+    "(0.99, 23.76 GiB)."
+)
 WITH_FIGURES = {
+    SERVER_START.format(10.5): (24330, 24576, 10752, 0, None),
     "RuntimeError: HIP out of memory. Tried to allocate 98.00 MiB (GPU 0; 15.98 GiB total capacity; 14.82 GiB already "
     "allocated; 782.00 MiB free; 14.97 GiB reserved in total by PyTorch)": (98, 16363.5, 782, 15175.7, 15329.3),
     "Tried to allocate 1.50 GiB. GPU 0 has a total capacty of 8.00 GiB of which 0 bytes is free. Of the allocated "
@@ -124,7 +147,10 @@ def test_every_wording_has_a_sample():
         "java.lang.OutOfMemoryError: Java heap space",
         "libgomp.so: cannot allocate memory in static TLS block",
         '"OOMKilled": false,',
-        "triton.OutOfResources: out of resource: shared memory, Required: 131072",
+        "triton.OutOfResources: out of resource: threads, Required: 2048",
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "/src/aten/cuda/PeerToPeerAccess.cpp":83',
+        "finished with exit code 1370, return code = -99",
+        "*** JOB 7 CANCELLED AT 03:00 DUE TO TIME LIMIT ***\nsrun: error: n2: task 0: Killed",
         "CUDA error: device-side assert triggered",
     ],
 )
@@ -136,6 +162,8 @@ def test_what_only_sounds_like_it_is_not_an_oom(text):
     ("message", "cause"),
     [
         (OOM, "too_large"),
+        (SERVER_START.format(21), "other_process"),
+        (SERVER_START.format(23.6), "too_large"),
         (torch_2_1(20 * MIB, 16 * GIB, 30 * MIB, 15.2 * GIB, 15.4 * GIB), "too_large"),
         (torch_2_1(9 * GIB, 24 * GIB, GIB, 19 * GIB, 22 * GIB), "too_large"),
         (torch_2_1(GIB, 8 * GIB, 0, 12 * GIB, 14 * GIB), "too_large"),
@@ -166,7 +194,9 @@ def test_causes(message, cause):
     [
         (15.77, "CUDA", {"v100-16gb"}),
         (14.74, "CUDA", {"t4"}),
-        (24, "CUDA", {"rtx3090", "rtx4090", "rtx-a5000"}),
+        (24, "CUDA", {"rtx3090", "rtx3090ti", "rtx4090", "rtx5090-laptop", "rtx-a5000", "a30"}),
+        (23.69, "CUDA", {"rtx3090", "rtx4090", "rtx-a5000"}),
+        (4.75, "CUDA", {"a100-40gb-1g.5gb"}),
         (23.98, "HIP", {"rx7900xtx"}),
         (11.17, "CUDA", set()),
         (15.77, "XPU", set()),
@@ -339,3 +369,59 @@ def test_a_batch_that_was_seen_to_fail_is_never_said_to_fit(cli):
 def test_with_no_card_in_the_log_it_asks_for_one(cli):
     done = cli("explain --model resnet18", "CUDA error: out of memory")
     assert done.returncode == 0 and "Name it with --gpu" in done.stdout
+
+
+RETRY = (
+    "[W101 CUDACachingAllocator.cpp:1] memory allocation failed with OOM on device 0 while trying to allocate 9 bytes"
+)
+TUNING = "E0101 No valid triton configs. OutOfMemoryError: out of resource: mm Required: 9. Ignoring this choice."
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (f"{RETRY}\nKilled", "host_memory"),
+        (f"WARNING: {OOM}\nfailed (exitcode: -9)", "host_memory"),
+        (f"{OOM}\nstep 7 loss 1.2\nstep 8 loss 1.1\nstep 9 loss 1.0\nDetected 1 oom_kill event", "host_memory"),
+        (f"{OOM}\nDetected 1 oom_kill event", "too_large"),
+        (f"{TUNING}\n{OOM}\n{TUNING}", "too_large"),
+        (f"WARNING: {OOM}\nOutOfResources: out of resource: shared memory, Required: 9", "kernel_shared_memory"),
+        (f"{RETRY}\nTraceback (most recent call last):\nKeyError: 'label'", None),
+        (f"Traceback (most recent call last):\nKeyError: 'label'\n{RETRY}", "unknown"),
+        (f"WARNING: {OOM}\nTraceback (most recent call last):\nDistBackendError: NCCL timed out", "too_large"),
+    ],
+)
+def test_the_error_that_ended_the_job_wins_over_an_earlier_warning(log, cause):
+    assert explain(log).cause == cause
+
+
+def traceback_through(*calls, prefix=""):
+    frames = [line for name, code in calls for line in (f'  File "/a/b.py", line 3, in {name}', f"    {code}")]
+    return "".join(f"{prefix}{line}\n" for line in ("Traceback (most recent call last):", *frames, OOM))
+
+
+LAYERS = [("_call_impl", "return forward_call(*args)"), ("forward", "return F.linear(x, self.weight)")] * 60
+LOSS = ("cross_entropy", "return torch._C._nn.cross_entropy_loss(")
+
+
+@pytest.mark.parametrize("prefix", ["", "[rank2]: ", "(Worker pid=4) ERROR 01-02 "])
+@pytest.mark.parametrize(
+    ("calls", "stage", "remedy"),
+    [
+        ([("compute_loss", "outputs = model(**inputs)"), *LAYERS, LOSS], "loss", "chunked loss"),
+        ([("evaluate", "output = loop("), *LAYERS, LOSS], "evaluation", "evaluation batch"),
+        ([("step", "self._init_group("), ("_init_group", "state['v'] = torch.zeros_like(")], "optimizer_step", "8-bit"),
+        ([("main", "model.to(device)"), ("_apply", "applied = fn(param)")], "loading", "quantised"),
+        ([("from_pretrained", "cls._load("), ("_load", "param.to(device)")], "loading", "quantised"),
+        ([("train_and_evaluate", "optimizer.step(closure)"), ("apply", "run()"), *LAYERS], None, "smaller batch"),
+    ],
+)
+def test_the_remedy_follows_the_traceback(cli, calls, stage, remedy, prefix):
+    found = json.loads(cli("explain --json", traceback_through(*calls, prefix=prefix)).stdout)
+    assert found["stage"] == stage and remedy in found["next_step"]
+
+
+def test_only_the_marked_lines_of_a_notebooks_traceback_count():
+    cell = "OutOfMemoryError  Traceback (most recent call last)\nCell In[3], line 5\n{} 5 {}\n{} 6 optimizer.step()\n\n"
+    assert explain(cell.format("---->", "loss.backward()", "     ") + OOM).stage is None
+    assert explain(cell.format("     ", "loss.backward()", "---->") + OOM).stage == "optimizer_step"
