@@ -77,6 +77,8 @@ class Doubt(Kind):
     VARIABLE_UNSET = auto()
     NEEDS_A_SHELL = auto()
     LAUNCHER_LEFT_OUT = auto()
+    OTHER_TRAINING = auto()
+    OTHER_YAML = auto()
 
 
 class Obstacle(Kind):
@@ -127,6 +129,11 @@ class Caution(Kind):
     NO_OPTIMIZER = auto()
     WHOLE_BATCH_ON_EACH = auto()
     IMAGE_SIZE_ASSUMED = auto()
+    NO_SEQUENCE_LENGTH = auto()
+    WEIGHTS_AS_FP32 = auto()
+    SAVINGS_IGNORED = auto()
+    LORA_ON_ALL = auto()
+    HEAD_AS_LANGUAGE_MODEL = auto()
 
 
 class Note(Kind):
@@ -213,6 +220,9 @@ class Note(Kind):
     SYNTHETIC_LOADER = auto()
     NO_SHELL_ARGUMENTS = auto()
     SHELL_DEFAULT = auto()
+    FULL_SEQUENCES = auto()
+    ONE_GPU = auto()
+    AS_IN_TRANSFORMERS = auto()
 
 
 class Reason(Kind):

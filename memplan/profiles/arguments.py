@@ -4,12 +4,13 @@ import re
 from collections import deque
 from collections.abc import Iterable
 
-from memplan.profiles.flags import PRECISIONS, SWITCHES, TRUTHS, is_unresolved, meaning_of
+from memplan.profiles.flags import PRECISIONS, SWITCHES, TRUTHS, is_unresolved, meaning_of, squeeze
 from memplan.profiles.harmless import is_harmless
 from memplan.profiles.invocation import Argument, Word
 
 _FLAG = re.compile(r"--?[A-Za-z]")
 _ASSIGNMENT = re.compile(r"(?:--?|\+{0,2})[A-Za-z_][\w.-]*=")
+_LISTS_OF_NAMES = ("loratargetmodules", "loramodulestosave", "reportto")
 _JOINED_NUMBER = re.compile(r"-[A-Za-z][0-9]+")
 
 
@@ -24,7 +25,8 @@ def pair_words(words: Iterable[Word]) -> list[Argument]:
             arguments.append(Argument(word.text[:2], word[2:]))
         elif _FLAG.match(word.text):
             has_value = waiting and _is_value(word.text, waiting[0].text)
-            arguments.append(Argument(word.text, _take_value(waiting) if has_value else None))
+            take = _take_names if squeeze(word.text) in _LISTS_OF_NAMES else _take_value
+            arguments.append(Argument(word.text, take(waiting) if has_value else None))
         elif word.text not in ("", "--"):
             arguments.append(Argument("", word))
     return arguments
@@ -52,6 +54,13 @@ def _take_value(waiting: deque[Word]) -> Word:
     while waiting and _is_number(values[-1].text) and _is_number(waiting[0].text):
         values.append(waiting.popleft())
     return values[0] if len(values) == 1 else Word(" ".join(value.text for value in values))
+
+
+def _take_names(waiting: deque[Word]) -> Word:
+    names = [waiting.popleft().text]
+    while waiting and re.fullmatch(r"\w+", waiting[0].text):
+        names.append(waiting.popleft().text)
+    return Word(" ".join(names))
 
 
 def _is_number(text: str) -> bool:

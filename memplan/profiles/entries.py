@@ -11,7 +11,9 @@ from memplan.files.text_file import Spot
 from memplan.findings import Caution, Doubt, Finding, Findings, Note, Reason, doubts_among
 from memplan.profiles.flags import Meaning, is_risky, is_unresolved
 from memplan.profiles.harmless import only_adds
-from memplan.profiles.invocation import Invocation
+from memplan.profiles.invocation import BatchSettings, Invocation
+from memplan.profiles.language.dialects import translated
+from memplan.profiles.language.job_file import with_its_settings_file
 from memplan.profiles.model_names import VISION_LIBRARIES, find_model
 from memplan.profiles.own_command import own_command
 from memplan.profiles.parsed_flags import ParsedFlags, count_in, names_of, text_of
@@ -21,7 +23,13 @@ from memplan.records.workload import Workload
 
 _ARGS = "{args}"
 _DEFAULT_CLASSES = {"classification": 1000, "segmentation": 21, "detection": 2, "video": 400}
-_ONLY_LARGER = (Doubt.ADDS_MEMORY, Doubt.VALIDATION_BATCH, Doubt.JOBS_SHARE_A_GPU, Doubt.LAUNCHER_LEFT_OUT)
+_ONLY_LARGER = (
+    Doubt.OTHER_TRAINING,
+    Doubt.ADDS_MEMORY,
+    Doubt.VALIDATION_BATCH,
+    Doubt.JOBS_SHARE_A_GPU,
+    Doubt.LAUNCHER_LEFT_OUT,
+)
 _MOST_GPUS_IN_A_NODE = 16
 
 
@@ -43,6 +51,7 @@ class Entry:
     shares: int = 1
     """Among how many GPUs that batch is split."""
     batch_spots: tuple[Spot, ...] = ()
+    batch_settings: BatchSettings | None = None
     is_declared: bool = False
     """The user named its model in the config, so a model that fails is bad input."""
     skip: Finding | None = None
@@ -77,13 +86,16 @@ def interpret(run: Invocation, description: Description, run_like: Command | Non
 
     With `run_like`, an entry that its flags do not settle becomes its own command, to be run in that way.
     """
-    parsed = ParsedFlags(run, description.ignore_flags, description.batch_flag)
-    entry = _from_flags(run, parsed, description)
-    is_settled = entry.skip or entry.is_declared or not (entry.doubts or entry.lightest)
+    is_command = isinstance(description.settings.get("model"), Command)
+    read = run if is_command or description.skip else translated(with_its_settings_file(run))
+    parsed = ParsedFlags(read, description.ignore_flags, description.batch_flag)
+    entry = replace(_from_flags(read, parsed, description), run=run, batch_settings=read.batch_settings)
+    is_settled = entry.skip or entry.is_declared or not (entry.doubts or (entry.lightest and not read.dialect))
     if run_like is None or is_settled:
         return entry
     if run.command_line is None:
         return replace(entry, findings=(*entry.findings, *[Doubt.NO_OWN_COMMAND()] * bool(entry.doubts)))
+    parsed = ParsedFlags(run, description.ignore_flags, description.batch_flag)
     flags = [argument.flag for argument in parsed.given(Meaning.BATCH_SIZE) if count_in(argument)]
     try:
         command = own_command(run, flags if len(flags) == 1 else (), run_like)
@@ -91,7 +103,9 @@ def interpret(run: Invocation, description: Description, run_like: Command | Non
         return replace(entry, findings=(*entry.findings, *error.findings * bool(entry.doubts)))
     entry_as_run = _with_batch(Entry(run=run), parsed, Description())
     findings = Note.RUNS_COMMAND(command=str(command)), *run.command_line.doubts
-    return replace(entry_as_run, workload=Workload(command), findings=findings, as_read=entry)
+    return replace(
+        entry_as_run, workload=Workload(command), findings=findings, as_read=entry, batch_settings=read.batch_settings
+    )
 
 
 def _from_flags(run: Invocation, parsed: ParsedFlags, description: Description) -> Entry:
@@ -108,7 +122,8 @@ def _from_flags(run: Invocation, parsed: ParsedFlags, description: Description) 
         except BadInputError as error:
             raise run.location.error(f"{run.name}: {error}") from None
         if declared is None:
-            return replace(entry, findings=(*run.findings, *doubts))
+            is_explained = any(finding.kind in (Doubt.OTHER_YAML, Doubt.MODEL_UNKNOWN) for finding in run.findings)
+            return replace(entry, findings=(*run.findings, *([] if is_explained else doubts)))
         findings += doubts
     findings += _batch_doubts(entry, parsed)
     lighter = {field: found for field, found in parsed.lighter.items() if field not in description.settings}
@@ -117,6 +132,7 @@ def _from_flags(run: Invocation, parsed: ParsedFlags, description: Description) 
     findings += _on_unread_flags(parsed, is_declared)
     try:
         workload = Workload(**{**parsed.settings, **description.settings, "model": declared})
+        workload.check_combination()
     except BadInputError as error:
         return replace(entry, findings=(*findings, Doubt.REFUSED(error=str(error))))
     divides = parsed.may_divide_batch and not description.settings.keys() & {"gpus", "strategy"}

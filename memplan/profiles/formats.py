@@ -34,7 +34,7 @@ class Format(NamedTuple):
 
 
 JSON = Format((".json", ".jsonc"), "mila", "mila", "lists no entries")
-YAML = Format((".yaml", ".yml"), "milabench", "milabench_override", "defines no benchmarks")
+YAML = Format((".yaml", ".yml"), "yaml_kinds", "yaml_kinds", "defines no benchmarks")
 SHELL = Format((".sh", ".bash", ".sbatch", ".slurm"), "shell", "shell", "has no training command")
 TOML = Format((".toml",), "own_workloads", "own_workloads", "has no [workloads]")
 

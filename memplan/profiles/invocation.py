@@ -46,6 +46,14 @@ class Argument(NamedTuple):
         return f"{self.flag}={self.value.text}" if self.value and self.flag[:1] not in ("", "-") else str(self)
 
 
+class BatchSettings(NamedTuple):
+    """Of a job whose global batch `trim` keeps. A value with no spot has to be added, under its flag."""
+
+    batch: Argument
+    accumulate: Argument
+    validation: Argument | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class CommandLine:
     """How to run an entry here: without the scheduler, container or remote shell that the file puts before it."""
@@ -86,6 +94,9 @@ class Invocation:
     """For each field of a workload that is taken at its largest, the least that it may be, and why."""
     dialect: str = ""
     """The library whose settings a file holds, if it describes a language-model job."""
+    opaque_arguments: tuple[Argument, ...] = ()
+    """Those of that library that were not read. Their names need not mean what they do elsewhere."""
+    batch_settings: BatchSettings | None = None
     command_line: CommandLine | None = None
     fp16_flag: str = ""
     """What switches the program to fp16, where that is known from the program alone."""

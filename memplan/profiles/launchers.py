@@ -29,6 +29,7 @@ _HOUSEKEEPING = re.compile(
 )
 _RANK_FLAGS = ("nprocpernode", "nproc", "numprocesses", "numgpus", "np", "n", "ntasks", "ntaskspernode")
 _NODE_FLAGS = ("nnodes", "numnodes")
+_TOOLS_RANK_FLAGS = ("nprocpernode", "numprocesses", *_NODE_FLAGS)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def find_launch(words: Sequence[Word]) -> Launch | None:
     program, before = words[position].text, pair_words(words[:position])
     arguments = [*filter(_passes_through, before), *pair_words(words[position + 1 :])]
     is_parallel = any(map(_PARALLEL_LAUNCHER.fullmatch, names[:position]))
+    if names[position] in TRAINING_TOOLS and (own := [a for a in arguments if squeeze(a.flag) in _TOOLS_RANK_FLAGS]):
+        is_parallel, before, arguments = True, before + own, [a for a in arguments if a not in own]
     settings = {"strategy": "ddp", "gpus": ranks} if is_parallel and (ranks := _ranks(before)) else {}
     if _PARALLEL_SCRIPT.search(names[position]) and not is_parallel:
         is_parallel = True

@@ -15,6 +15,7 @@ from memplan.profiles.flags import Meaning, meaning_of
 from memplan.profiles.harmless import is_harmless
 from memplan.profiles.invocation import MOST_RUNS, Argument, CommandLine, Edits, Invocation, Word
 from memplan.profiles.json_tree import parse_json
+from memplan.profiles.language import job_file
 from memplan.profiles.launchers import Launch, find_launch
 from memplan.profiles.tree import Node, skip_gap
 
@@ -29,22 +30,25 @@ _SUITE_FOLDERS = (
 
 
 def read(source: TextFile) -> list[Invocation]:
+    if job := job_file.job_in(source, root := parse_json(source)):
+        return [job]
     runs: list[Invocation] = []
-    for number, entry in enumerate(_entries(source)):
+    for number, entry in enumerate(_entries(root)):
         runs += _runs(source, entry, number, MOST_RUNS - len(runs))
     return runs
 
 
 def rewrite(source: TextFile, edits: Edits, output: Path) -> bytes:
-    entries, replacements = _entries(source), dict(edits.replacements)
+    if job_file.job_in(source, root := parse_json(source)):
+        return job_file.rewrite(source, root, edits)
+    entries, replacements = _entries(root), dict(edits.replacements)
     for number, entry in enumerate(entries):
         if number in edits.additions:
             replacements |= _addition(source.text, entry.get("args"), edits.additions[number])
     return source.edited(replacements | _removals(source.text, entries, edits))
 
 
-def _entries(source: TextFile) -> list[Node]:
-    root = parse_json(source)
+def _entries(root: Node) -> list[Node]:
     if not isinstance(root.value, list):
         raise root.location.error('a JSON profile is a list of entries, like [{"name": ..., "cmd": ..., "args": {}}]')
     for entry in root.value:

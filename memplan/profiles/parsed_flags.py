@@ -33,9 +33,13 @@ class ParsedFlags:
         self.unread: list[Argument] = []
         self._data: list[Argument] = []
         self._given: dict[Meaning, dict[str, Argument]] = {}
-        for argument in run.arguments:
-            if not any(fnmatchcase(squeeze(argument.flag or str(argument)), squeeze(name)) for name in ignored):
-                self._sort(argument, batch_flag)
+        for argument in (*run.arguments, *run.opaque_arguments):
+            if any(fnmatchcase(squeeze(argument.flag or str(argument)), squeeze(name)) for name in ignored):
+                continue
+            if argument not in run.opaque_arguments:
+                self._sort(argument, "" if run.dialect else batch_flag)
+            elif not has_no_bearing(argument):
+                self.unread.append(argument)
         self._read_precision()
         self._read_optimizer()
         self._read_shape()

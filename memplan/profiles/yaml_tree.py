@@ -22,10 +22,11 @@ _CONSTANTS = {
 }
 
 
-def parse_yaml(source: TextFile) -> Node:
+def parse_yaml(source: TextFile, *, is_lenient: bool = False) -> Node:
+    """To see what kind of file it is, `is_lenient` passes over its own tags and all but its first document."""
     text = re.sub("[\ud800-\udfff]", "\ufffd", source.text)  # bytes of another code page
     try:
-        return _Builder(source, YAML(typ="safe", pure=True).parse(text)).document()
+        return _Builder(source, YAML(typ="safe", pure=True).parse(text), is_lenient).document()
     except (YAMLError, AssertionError) as error:  # the parser asserts what a %YAML directive may say
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or getattr(error, "reason", error)
@@ -33,8 +34,8 @@ def parse_yaml(source: TextFile) -> Node:
 
 
 class _Builder:
-    def __init__(self, source: TextFile, stream: Iterator[Any]) -> None:
-        self._source, self._events = source, stream
+    def __init__(self, source: TextFile, stream: Iterator[Any], is_lenient: bool) -> None:
+        self._source, self._events, self._is_lenient = source, stream, is_lenient
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         """Each with how many values it stands for, and how deep they go."""
         self._count = self._deepest = 0
@@ -42,7 +43,7 @@ class _Builder:
     def document(self) -> Node:
         roots = [self._node(event, 0) for event in self._events if isinstance(event, events.NodeEvent)]
         first, *others = [root for root in roots if root.value is not None] or [Node(None, self._source.locate(0))]
-        if others:
+        if others and not self._is_lenient:
             raise others[0].location.error("a profile is one YAML document, and a second one starts here")
         return first
 
@@ -54,11 +55,13 @@ class _Builder:
             node, count, height = self._anchors[event.anchor]
             self._spend(start, count, depth + height)
             return node
-        if event.tag and event.tag not in (DELETE_TAG, *_PLAIN_TAGS):
+        if event.tag and event.tag not in (DELETE_TAG, *_PLAIN_TAGS) and not (self._is_lenient and event.tag[0] == "!"):
             raise self._source.error(start, f"memplan does not read the YAML tag {event.tag}")
         count_before, deepest_before, self._deepest = self._count, self._deepest, depth
         self._spend(start, 1, depth)
-        node = Node(self._value(event, depth), self._source.locate(start), tag=event.tag or "")
+        node = Node(
+            self._value(event, depth), self._source.locate(start), start, event.end_mark.index, tag=event.tag or ""
+        )
         if event.anchor:
             self._anchors[event.anchor] = node, self._count - count_before, self._deepest - depth
         self._deepest = max(self._deepest, deepest_before)

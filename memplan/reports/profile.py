@@ -79,7 +79,10 @@ def _change(decision: Decision) -> str:
         return "dropped"
     old = decision.entry.batch_size
     lowered = f"batch {old} -> {decision.batch_size}" if decision.batch_size != old else ""
-    return ", ".join(filter(None, [decision.switch and f"now with {decision.switch}", lowered]))
+    raised = decision.accumulate and f"with {decision.accumulate} batches in a step"
+    validation = decision.validation_batch_size and f"evaluation batch {decision.validation_batch_size}"
+    parts = decision.switch and f"now with {decision.switch}", lowered, raised, validation
+    return ", ".join(str(part) for part in parts if part)
 
 
 def _why(decision: Decision) -> str:
@@ -101,6 +104,8 @@ def _decision_to_dict(decision: Decision) -> dict[str, Any]:
         "verdict": verdict_word(decision.before),
         "batch_size": decision.entry.batch_size,
         "new_batch_size": None if decision.is_dropped else decision.batch_size,
+        "new_accumulate": decision.accumulate,
+        "new_validation_batch_size": decision.validation_batch_size,
         "new_flag": decision.switch or None,
         "changed": decision.is_changed,
         "dropped": decision.is_dropped,

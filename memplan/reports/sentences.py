@@ -168,6 +168,9 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.IMAGE_SIZE_UNREAD: "It gives no image size, and {argument} suggests another than the model's own.",
     Doubt.ASSUMPTION_DECIDES: "Whether it fits hangs on an assumption.",
     Doubt.UNREAD_DECIDES: "As far as it was read it is too large, but what is unread may save memory.",
+    Doubt.OTHER_TRAINING: "It is sized as plain fine-tuning, and {name} needs more.",
+    Doubt.OTHER_YAML: "memplan does not know this kind of YAML. It reads that of milabench, transformers' Trainer, "
+    "TRL, LLaMA-Factory, axolotl and torchtune. For any other job, use `memplan run`.",
     Doubt.NO_OWN_COMMAND: "The file has no command that would run it here.",
     Doubt.VARIABLE_UNSET: "Its command needs ${name}, which is not set.",
     Doubt.NEEDS_A_SHELL: "Its command has {word}, which only a shell could fill in.",
@@ -220,6 +223,11 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Caution.OPTIMIZER_AS_ADAMW: "{argument} is sized as AdamW, which keeps at least as much state.",
     Caution.NO_OPTIMIZER: "No optimizer is given, so it is sized for AdamW.",
     Caution.WHOLE_BATCH_ON_EACH: "It spans several GPUs, so it is sized as DDP with the whole batch on each.",
+    Caution.NO_SEQUENCE_LENGTH: "It sets no sequence length, so it is sized for the model's whole context.",
+    Caution.WEIGHTS_AS_FP32: "It names no dtype, so its weights are sized in fp32. They may be loaded in half.",
+    Caution.SAVINGS_IGNORED: "It is sized without what {flags:list} may save.",
+    Caution.LORA_ON_ALL: "It names no modules for LoRA, so it is sized with adapters on every linear layer.",
+    Caution.HEAD_AS_LANGUAGE_MODEL: "It is sized with a language model's head, which is larger than its own.",
     Caution.IMAGE_SIZE_ASSUMED: "It gives no image size, so it is sized at the model's own, though {argument} has "
     "smaller images.",
     Note.OWN_CHECKPOINTING: "Checkpointing is model.{call}.",
@@ -312,6 +320,9 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.SYNTHETIC_LOADER: "Its synthetic loader first runs the model in fp32 on 244x244 images, so it is sized "
     "for that.",
     Note.NO_SHELL_ARGUMENTS: '"$@" is taken to be empty.',
+    Note.FULL_SEQUENCES: "Every sample is taken to have the full {length:,} tokens.",
+    Note.ONE_GPU: "The file does not say how it is launched, so it is sized on one GPU.",
+    Note.AS_IN_TRANSFORMERS: "torchtune's model is sized as the same model in transformers.",
     Note.SHELL_DEFAULT: "${name} is taken to have its default.",
     Reason.ONLY_SOME_STEPS: "That is for its first {steps:,} steps alone, as --steps asks.",
     Reason.NCCL_DECIDES: "It fails only by the {size_bytes:size} that is assumed for NCCL.",

@@ -13,11 +13,13 @@ from memplan.findings import Doubt, Findings, Reason
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.formats import Profile, read_profile
 from memplan.profiles.fp16_switch import Switch, find_switch, fp16_flags_by_program
-from memplan.profiles.invocation import Edits
+from memplan.profiles.invocation import Argument, Edits, Word
+from memplan.profiles.parsed_flags import count_in
 from memplan.records.results import Verdict
 from memplan.records.workload import Workload
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size
 from memplan.suites.check import Row, judge_rows
+from memplan.suites.global_batch import accumulating, safe_split, samples_per_step
 from memplan.suites.survey import Question, Survey
 
 
@@ -30,6 +32,10 @@ class Decision:
     """The same, or after the switch to fp16."""
     batch_size: int | None
     switch: str = ""
+    accumulate: int | None = None
+    """The new number of batches in a step, where it is raised to keep the global batch."""
+    validation_batch_size: int | None = None
+    """The new one, where it is lowered along with the batch."""
     is_dropped: bool = False
     remarks: Findings = ()
     why_too_large: Findings = ()
@@ -42,7 +48,10 @@ class Decision:
     @property
     def workload_as_read(self) -> Workload | None:
         """What its flags will say afterwards."""
-        return (self.entry.as_read or self.entry).workload
+        read = self.entry.as_read or self.entry
+        return (
+            accumulating(read, read.workload, self.accumulate) if read.workload and self.accumulate else read.workload
+        )
 
     @property
     def is_needy(self) -> bool:
@@ -161,6 +170,14 @@ class Trimmer:
         ceiling = min(entry.per_gpu(d.batch_size or 1) - (d in needy) for d in group)
         judged = [d for d in group if d in needy or (d.current.verdict_as_read is Verdict.FITS and not d.entry.as_read)]
         questions = [self._search(decision) for decision in judged]
+        if all(samples_per_step(decision.entry) for decision in group):
+            if batch_size := safe_split(
+                [(d.entry, self._search(d)) for d in judged], self.survey, self.rounding, ceiling
+            ):
+                self._keep_global_batch(spot, group, batch_size, edits)
+            for decision in needy if not batch_size else ():
+                decision.why_too_large = (Reason.NO_SAFE_BATCH(),)
+            return
         batch_size = safe_batch_size(questions, self.survey, self.rounding, ceiling)
         if not batch_size:
             fits = [self.survey.fit(self._search(decision), probed=True) for decision in needy]
@@ -178,6 +195,27 @@ class Trimmer:
             decision.batch_size = batch_size * entry.shares
             if decision not in needy:
                 decision.remarks = (Reason.SHARES_BATCH(entry=needy[0].entry.label),)
+
+    def _keep_global_batch(self, spot: Spot | None, group: list[Decision], batch_size: int, edits: Edits) -> None:
+        """A number that other runs may share is changed where this run uses it. One that is not written is added."""
+
+        def write(decision: Decision, setting: Argument, count: int, place: Spot | None = None) -> None:
+            spots = setting.value.spots() if setting.value else ()
+            if place := place or (spots[0 if len(self.profile.entries) == 1 else -1] if spots else None):
+                edits.replacements[place] = str(count)
+            else:
+                edits.add(decision.entry.run.anchor, Argument(setting.flag, Word(str(count))))
+
+        for decision in group:
+            settings = decision.entry.batch_settings
+            assert settings is not None
+            decision.batch_size = batch_size
+            decision.accumulate = -(-(samples_per_step(decision.entry) or 1) // batch_size)
+            write(decision, settings.batch, batch_size, spot)
+            write(decision, settings.accumulate, decision.accumulate)
+            if settings.validation and (count_in(settings.validation) or 0) > batch_size:
+                decision.validation_batch_size = batch_size
+                write(decision, settings.validation, batch_size)
 
     def _verify(self, decisions: list[Decision], written: TextFile) -> None:
         """Read the result back, so that a file which says anything else than what is reported is never written."""

@@ -1,0 +1,105 @@
+"""A YAML or JSON file that holds the settings of one job, by itself or behind a launch line."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from memplan.errors import BadInputError
+from memplan.files.text_file import Spot, TextFile
+from memplan.profiles.flags import squeeze
+from memplan.profiles.invocation import Argument, Edits, Invocation, Word
+from memplan.profiles.language.dialects import dialect_of
+from memplan.profiles.tree import Node, skip_gap
+
+_INTERPOLATION = re.compile(r"\$\{([\w.]+)\}")
+
+
+def job_in(source: TextFile, root: Node) -> Invocation | None:
+    """None unless the file is of a known library."""
+    arguments = _arguments(source, root)
+    if not dialect_of(arguments):
+        return None
+    batches = [
+        root.get(flag) for flag, _ in arguments if re.fullmatch(r"(perdevicetrain|micro)?batchsize", squeeze(flag))
+    ]
+    location = batches[0].location if batches else source.locate(0)
+    return Invocation(name=source.path.stem, location=location, anchor=source.path, arguments=arguments)
+
+
+def with_its_settings_file(run: Invocation) -> Invocation:
+    """As in `trl sft --config job.yaml`. The line's own arguments win, and only they can be edited."""
+    for argument in run.arguments:
+        name = argument.value.text if argument.value else ""
+        if squeeze(argument.flag) in ("", "config") and name.lower().endswith((".yaml", ".yml")):
+            places = (
+                Path(run.command_line.directory if run.command_line else "", name),
+                run.location.path.parent / name,
+            )
+            if arguments := _read_arguments(next(filter(os.path.isfile, places), None)):
+                others = tuple(each for each in run.arguments if each is not argument)
+                return replace(run, arguments=(*(Argument(f, v and Word(v.text)) for f, v in arguments), *others))
+    return run
+
+
+def _read_arguments(path: Path | None) -> tuple[Argument, ...]:
+    from memplan.profiles.yaml_tree import parse_yaml  # whose parser would slow down every other format
+
+    try:
+        source = TextFile.read(path) if path else None
+        arguments = _arguments(source, parse_yaml(source)) if source else ()
+    except BadInputError:  # it is then one more thing that is unread
+        return ()
+    return arguments if dialect_of(arguments) else ()
+
+
+def rewrite(source: TextFile, root: Node, edits: Edits) -> bytes:
+    added = [argument for arguments in edits.additions.values() for argument in arguments]
+    if not added:
+        return source.edited(edits.replacements)
+    if source.text[root.start] == "{":
+        start = skip_gap(source.text, root.start + 1)
+        members = "".join(f'"{flag}": {value.text if value else ""}, ' for flag, value in added)
+        return source.edited({**edits.replacements, Spot(start, start): members})
+    # Before the line of the batch size if that is written, and else before the first.
+    edited = [
+        spot.start
+        for spot in edits.replacements
+        if _indent(source.text, spot.start) == _indent(source.text, root.start)
+    ]
+    start = source.text.rfind("\n", 0, min(edited, default=root.start)) + 1
+    lines = "".join(
+        f"{_indent(source.text, root.start)}{flag}: {value.text if value else ''}\n" for flag, value in added
+    )
+    return source.edited({**edits.replacements, Spot(start, start): lines})
+
+
+def _indent(text: str, offset: int) -> str:
+    line = text[text.rfind("\n", 0, offset) + 1 : offset + 1]
+    return line[: len(line) - len(line.lstrip())]
+
+
+def _arguments(source: TextFile, root: Node) -> tuple[Argument, ...]:
+    """With `${other.key}` filled in, as OmegaConf does."""
+    words = dict(_flattened(source, root, "")) if isinstance(root.value, dict) else {}
+
+    def filled(word: Word) -> Word:
+        match = _INTERPOLATION.fullmatch(word.text)
+        return words[match[1]] if match and match[1] in words else word
+
+    return tuple(Argument(key, filled(word)) for key, word in words.items())
+
+
+def _flattened(source: TextFile, node: Node, key: str) -> Iterator[tuple[str, Word]]:
+    """A key with no value is as good as none."""
+    if isinstance(node.value, dict):
+        for name, member in node.value.items():
+            yield from _flattened(source, member, f"{key}.{name}" if key else name)
+    elif isinstance(node.value, list):
+        yield from [(key, Word(" ".join(item.text or "..." for item in node.value)))] * bool(node.value)
+    elif isinstance(node.value, bool):
+        yield key, Word(str(node.value).lower())
+    elif node.value:
+        start = source.text.rfind(node.value, node.start, node.end)
+        yield key, Word(node.value, range(start, start + len(node.value)) if start >= 0 else ())

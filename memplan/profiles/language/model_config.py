@@ -1,0 +1,48 @@
+"""The few facts of a model's config.json that decide what a job's defaults mean. Nothing of the model is run."""
+
+import json
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from memplan.child.process import Child, ChildDiedError
+from memplan.errors import BadInputError
+from memplan.files.text_file import TextFile
+from memplan.records.model_reference import parse_model
+
+_HUB_WAIT_S = 15
+
+
+class ModelFacts(NamedTuple):
+    """Empty where the config does not say, or cannot be had. Tracing the model then tells why."""
+
+    model_type: str = ""
+    dtype: str = ""
+    context: int | None = None
+    has_position_table: bool = False
+    """It cannot run past its context, as a model with rotary positions can."""
+    takes_text: bool = True
+
+
+def facts_of(model: str) -> ModelFacts:
+    with suppress(BadInputError, OSError, ValueError, RecursionError, AttributeError):
+        path = parse_model(model).local_config or _downloaded(parse_model(model).name)
+        whole = json.loads(TextFile.read(path).text) if path else {}
+        config = {**whole, **(whole.get("text_config") or {})}
+        lengths = (config.get(name) for name in ("max_position_embeddings", "n_positions"))
+        return ModelFacts(
+            model_type=str(whole.get("model_type", "")),
+            dtype=str(config.get("dtype") or config.get("torch_dtype") or "float32" * bool(config)),
+            context=next((length for length in lengths if isinstance(length, int) and length > 0), None),
+            has_position_table="n_positions" in config and "rotary_dim" not in config,
+            takes_text=not ("image_size" in config and "vocab_size" not in config),
+        )
+    return ModelFacts()
+
+
+@cache
+def _downloaded(name: str) -> Path | None:
+    with suppress(OSError, ImportError, ValueError, RuntimeError, ChildDiedError), Child({}) as child:
+        return Path(child.call("huggingface_hub:hf_hub_download", name, "config.json", timeout_s=_HUB_WAIT_S))
+    return None

@@ -1,0 +1,105 @@
+"""The arguments of transformers' Trainer, with those that its example scripts and TRL add."""
+
+import re
+
+from memplan.findings import Caution, Doubt
+from memplan.profiles.language.job import Job
+from memplan.profiles.parsed_flags import text_of
+
+TRL_KEYS = ("use_peft", "packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss")
+_DEFAULT_BATCH, _USUAL_BLOCK = 8, 1024
+_HARMLESS = (
+    r"(model_)?revision|trust_remote_code|token|use_auth_token|(use_(fast|slow)_)?tokenizer(_name(_or_path)?)?"
+    r"|(eos|pad)_token|chat_template(_path)?|task_name|streaming|keep_linebreaks|low_cpu_mem_usage|data_?sets?(\..*)?"
+    r"|dataset_(\w+_split|text_field|kwargs|mixer|mixture|splits|configs?(_name)?)(\..*)?|max_(train_|eval_|predict_)?samples"
+    r"|lr_scheduler_kwargs(\..*)?|gradient_checkpointing_kwargs(\.use_reentrant)?|remove_unused_columns|group_by_length"
+    r"|hub_\w+|load_best_model_at_end|greater_is_better|disable_tqdm|save_on_each_node|prediction_loss_only|label_names"
+    r"|ddp_(backend|find_unused_parameters)|dataloader_(prefetch_factor|persistent_workers)|eval_accumulation_steps"
+    r"|average_tokens_across_devices|include_(num_input_tokens_seen|tokens_per_second)|neftune_noise_alpha|lora_alpha"
+    r"|use_rslora|pad_to_(max_length|multiple_of)|(eval_)?packing(_strategy)?|padding_free|(assistant|completion)_only_loss"
+    r"|(source|target)_(prefix|lang)|(text|summary|label)_column(_name)?|mlm_probability|line_by_line|eval_on_start"
+    r"|bnb_4bit_quant_type|use_bnb_nested_quant|doc_stride|do_predict"
+)
+_OTHER_TRAINERS = re.compile(r"(?<![a-z])(dpo|grpo|ppo|kto|orpo|cpo|rloo|gkd|reward|swag|distill\w*)(?![a-z])")
+_OTHER_HEADS = re.compile(r"glue|xnli|classif|(?<![a-z])(ner|qa|squad)(?![a-z])")
+
+
+def read(job: Job, is_trl: bool) -> None:
+    if (model := job.take("model", "model_name", "model_name_or_path")) and model.value:
+        job.set_model(model.value)
+    autocast = read_autocast(job, default="bf16" * is_trl)
+    job.set_precision(autocast, job.text("torch_dtype", "dtype") or "float32" * is_trl)
+    job.settings["checkpointing"] = job.switch("gradient_checkpointing", "activation_checkpointing", default=is_trl)
+    _read_length(job, is_trl)
+    _read_adapters(job)
+    if (beta := job.take("beta")) and not _OTHER_TRAINERS.search(job.program):  # only preference losses have one
+        job.findings.append(Doubt.OTHER_TRAINING(name=f"the method that takes {beta.flag}"))
+        job.drop("loss_type|max_prompt_length")
+    if other := _OTHER_TRAINERS.search(job.program):
+        job.findings.append(Doubt.OTHER_TRAINING(name=other[0]))
+        job.drop(f"beta|loss_type|max_prompt_length|{other[0]}")
+    read_shared(job, evaluates=False)
+
+
+def read_autocast(job: Job, default: str = "") -> str:
+    """A launcher's choice counts where the job makes none."""
+    is_fp16, launched = job.switch("fp16"), job.text("mixed_precision")
+    default = launched if launched in ("fp16", "bf16") and not default else default
+    return (
+        "bf16"
+        if job.switch("bf16", default=default == "bf16" and not is_fp16)
+        else "fp16" * (is_fp16 or default == "fp16")
+    )
+
+
+def read_shared(job: Job, *, evaluates: bool) -> None:
+    """What every library that is built on the Trainer spells as it does."""
+    evaluates |= job.switch("do_eval") | (job.text("evaluation_strategy", "eval_strategy") not in ("", "no", "false"))
+    validation = job.setting("per_device_eval_batch_size", _DEFAULT_BATCH, "per_gpu_eval_batch_size")
+    job.set_batches(
+        job.setting("per_device_train_batch_size", _DEFAULT_BATCH, "batch_size", "per_gpu_train_batch_size"),
+        job.setting("gradient_accumulation_steps", 1),
+        validation if evaluates else None,
+    )
+    if not job.switch("do_train", default=True):
+        job.findings.append(Doubt.UNREAD_VALUE(argument="do_train false"))
+    job.set_optimizer(job.take("optim"), "adamwtorchfused")
+    job.settings["compile"] = job.switch("torch_compile")
+    job.read_attention("attn_implementation")
+    if job.switch("use_liger", "use_liger_kernel"):
+        job.set_liger("use_liger_kernel")
+    if fsdp := job.take("fsdp"):
+        if re.fullmatch(r"(true|full_shard)?\W*(auto_wrap)?", text_of(fsdp)):
+            job.shard(fsdp.flag)
+        elif text_of(fsdp) != "false":
+            job.cannot_read(fsdp)
+    job.saves_activations(job.drop("activation_offloading|auto_find_batch_size"))
+    # Smoothed labels take another copy of the logits.
+    smoothing = [each for each in job.drop("label_smoothing_factor") if text_of(each).strip("0.")]
+    job.adds_memory([*smoothing, *job.drop("predict_with_generate|use_dora|lora_modules_to_save")])
+    job.drop(_HARMLESS)
+
+
+def _read_length(job: Job, is_trl: bool) -> None:
+    lengths = "max_length", "max_seq_length", "max_seq_len", "seq_length", "block_size", "model_max_length"
+    length = job.count(*lengths, "cutoff_len", "max_source_length", "max_target_length")
+    default = _USUAL_BLOCK if is_trl else 128 if re.search("glue|xnli", job.program) else None
+    if re.search("clm|pretrain", job.program):  # they cut the text into blocks of the context, or else of 1,024 tokens
+        job.set_length(length or default, at_least=_USUAL_BLOCK)
+    else:
+        job.set_length(length or default)
+    if _OTHER_HEADS.search(job.program):
+        job.at_least(Caution.HEAD_AS_LANGUAGE_MODEL(), seq_len=8)
+
+
+def _read_adapters(job: Job) -> None:
+    is_4bit, is_8bit = job.switch("load_in_4bit"), job.switch("load_in_8bit")
+    job.settings["quantize"] = "nf4" if is_4bit else "int8" if is_8bit else None
+    if not (asked := job.take("use_lora", "use_peft")) or text_of(asked) in ("false", "0"):
+        job.drop(r"lora_\w+" if asked else "")
+        return
+    targets = job.names("lora_target_modules")
+    job.set_lora(job.count("lora_r", "lora_rank") or 16, targets, job.share("lora_dropout", 0.05))
+    if targets is None:  # peft has a choice of its own for each family, mostly of queries and values
+        usual = ("c_attn",) if job.facts.model_type == "gpt2" else ("q_proj", "v_proj")
+        job.at_least(Caution.LORA_ON_ALL(), lora_targets=usual)

@@ -1,0 +1,39 @@
+"""YAML is the syntax of many things. Its keys tell whether a file is a milabench profile, one job, or neither."""
+
+from pathlib import Path
+
+from memplan.files.text_file import TextFile
+from memplan.findings import Doubt
+from memplan.profiles import milabench, milabench_override
+from memplan.profiles.invocation import Edits, Invocation
+from memplan.profiles.language import job_file
+from memplan.profiles.tree import Node
+from memplan.profiles.yaml_tree import DELETE_TAG, parse_yaml
+
+_MILABENCH_KEYS = {"argv", "definition", "inherits", "plan", "job"}
+
+
+def read(source: TextFile) -> list[Invocation]:
+    root = parse_yaml(source, is_lenient=True)
+    if job_file.job_in(source, root):
+        return list(filter(None, [job_file.job_in(source, parse_yaml(source))]))
+    if _is_milabench(root):
+        return milabench.read(source)
+    return [Invocation(name=source.path.stem, location=source.locate(0), anchor=None, findings=(Doubt.OTHER_YAML(),))]
+
+
+def rewrite(source: TextFile, edits: Edits, output: Path) -> bytes:
+    root = parse_yaml(source, is_lenient=True)
+    if job_file.job_in(source, root) or not _is_milabench(root):
+        return job_file.rewrite(source, root, edits)
+    return milabench_override.rewrite(source, edits, output)
+
+
+def _is_milabench(root: Node) -> bool:
+    if not isinstance(root.value, dict):
+        return root.value is None
+    entries = [entry for name, entry in root.value.items() if name != "include"]
+    are_mappings = all(isinstance(entry.value, dict) or entry.tag == DELETE_TAG for entry in entries)
+    includes_files = "include" in root.value and all(item.text for item in root.get("include").items)
+    has_its_keys = any(isinstance(entry.value, dict) and _MILABENCH_KEYS & entry.value.keys() for entry in entries)
+    return has_its_keys or (includes_files and are_mappings)
