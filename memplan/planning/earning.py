@@ -41,7 +41,8 @@ def _what_decides(grounds: Grounds, replay: Replay, target: Target, traces: Trac
             return Doubt.FAILS_AT_BOUND()
         if replay_on(target, least, traces.workload).survives(target.cap_bytes):
             return Doubt.FAILS_AT_BOUND()
-    measured = replace(target, communication_bytes=min(target.communication_bytes, NCCL_ALONE_BYTES))
+    least_bytes = NCCL_ALONE_BYTES * (target.card.architecture.name == "sm_90")  # it was measured on an H100 alone
+    measured = replace(target, communication_bytes=min(target.communication_bytes, least_bytes))
     if measured.cap_bytes > target.cap_bytes and replay.survives(measured.cap_bytes):
         return Reason.NCCL_DECIDES(size_bytes=target.communication_bytes)
     return None
