@@ -14,6 +14,7 @@ from memplan.child.blame import describe_exception
 from memplan.errors import BadInputError
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
+from memplan.virtual.guards import cap_memory_fraction
 
 # More than this beyond the expected context, and beyond the reserve, must belong to another process.
 _FOREIGN_BYTES = 512 * MIB
@@ -48,7 +49,7 @@ class Measurement:
         caps = [self._free_at_start_bytes, request.cap_bytes]
         if request.reserve_bytes:
             caps.append(total_bytes - request.context_bytes - request.reserve_bytes)
-        torch.cuda.set_per_process_memory_fraction(max(0, min(cap for cap in caps if cap is not None)) / total_bytes)
+        cap_memory_fraction(max(0, min(cap for cap in caps if cap is not None)) / total_bytes)
 
     def result(self, outcome: ProbeOutcome, detail: str = "") -> Probe:
         request = self._request

@@ -23,3 +23,10 @@ def install() -> None:
 
 def when_cuda_starts(action: Callable[[], None]) -> None:
     torch.cuda._lazy_call(action)
+
+
+def cap_memory_fraction(most: float) -> None:
+    """Caps the allocator for good: the job's own memory fraction can only lower it."""
+    set_fraction = torch._C._cuda_setMemoryFraction
+    torch._C._cuda_setMemoryFraction = lambda fraction, device: set_fraction(min(fraction, most), device)
+    torch.cuda.set_per_process_memory_fraction(most)
