@@ -1,5 +1,6 @@
 """The `memplan` command. Results go to stdout; progress and errors go to stderr."""
 
+import errno
 import io
 import sys
 import traceback
@@ -89,6 +90,10 @@ def main() -> None:
     except CouldNotTellError as error:
         typer.echo(f"Could not tell: {printable(sentences(error.findings))}", err=True)
         sys.exit(COULD_NOT_TELL)
-    except Exception:  # Python's own exit code for a crash is 1, which here would mean "does not fit"
+    except Exception as error:  # Python's own exit code for a crash is 1, which here would mean "does not fit"
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            sys.stdout = io.StringIO()  # or Python would try the same write again as it exits
+            typer.echo(f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}.", err=True)
+            sys.exit(BAD_INPUT)
         typer.echo(f"{traceback.format_exc()}This is a bug in memplan. Please report it.", err=True)
         sys.exit(COULD_NOT_TELL)
