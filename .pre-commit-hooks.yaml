@@ -2,8 +2,9 @@
   name: GPU memory of the profiles in memplan.toml
   entry: memplan check
   language: python
-  additional_dependencies: [timm]
-  files: \.(jsonc?|ya?ml|toml|sh|bash|sbatch|slurm)$
+  additional_dependencies: [timm, "transformers>=5.0", peft, bitsandbytes]
+  # A factory or a command in the config may depend on any Python file.
+  files: \.(py|jsonc?|ya?ml|toml|sh|bash|sbatch|slurm)$
   pass_filenames: false
 
 # Set `files` in your own config, to say which files are profiles.
@@ -11,6 +12,6 @@
   name: GPU memory of the changed profiles
   entry: memplan check
   language: python
-  additional_dependencies: [timm]
+  additional_dependencies: [timm, "transformers>=5.0", peft, bitsandbytes]
   files: (^|/)profiles/.*\.(jsonc?|ya?ml|sh|bash|sbatch|slurm)$
   require_serial: true

@@ -50,6 +50,11 @@ runs:
       with:
         python-version: ${{ inputs.python-version }}
         update-environment: false
+    - if: inputs.install == 'true'
+      uses: actions/cache@v4
+      with:
+        path: ${{ runner.temp }}/memplan-pip-cache
+        key: memplan-${{ runner.os }}-${{ runner.arch }}-${{ steps.python.outputs.python-version }}-${{ github.action_path }}
     - id: check
       shell: bash
       # Inputs go through the environment, so that no text in them is ever taken for shell code.

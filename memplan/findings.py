@@ -225,6 +225,7 @@ class Note(Kind):
     SHELL_DEFAULT = auto()
     FULL_SEQUENCES = auto()
     ONE_GPU = auto()
+    BETWEEN_BATCHES = auto()
     AS_IN_TRANSFORMERS = auto()
 
 

@@ -1,5 +1,6 @@
 """A probe of the user's own program: with memplan inside it, or as a black box."""
 
+import platform
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -24,6 +25,7 @@ from memplan.records.results import Probe, ProbeOutcome
 
 # Three epochs of these make the steps of a probe, with validation between them.
 _BATCHES = 10
+_FULL_SHARE = 0.97
 
 
 def probe_program(command: Command, request: ProbeRequest, timeout_s: float, selection: Mapping[str, str]) -> Probe:
@@ -108,6 +110,7 @@ class _Meter:
     def __init__(self, allowed_bytes: int) -> None:
         self._allowed_bytes, self.peak_bytes = allowed_bytes, 0
         self._earlier_pids = {pid for on_gpu in bytes_by_process() for pid in on_gpu}
+        self._used_before = _used_and_total_bytes()
 
     def look(self, processes: list[psutil.Process]) -> bool:
         own_pids = {process.pid for process in processes}
@@ -117,7 +120,27 @@ class _Meter:
                 p for p in on_gpu.keys() - self._earlier_pids if not psutil.pid_exists(p)
             }
             self.peak_bytes = max(self.peak_bytes, sum(on_gpu[pid] for pid in pids))
+        if _hides_processes():
+            for (before, _), (used, total) in zip(self._used_before, _used_and_total_bytes(), strict=False):
+                # A full card spills to the host there, with no error.
+                is_full = used > _FULL_SHARE * total
+                self.peak_bytes = max(self.peak_bytes, used - before, (self._allowed_bytes + 1) * is_full)
         return self.peak_bytes <= self._allowed_bytes
+
+
+def _hides_processes() -> bool:
+    """Windows and WSL have no figure for a process, so whatever the card gains counts as the program's."""
+    return platform.system() == "Windows" or "microsoft" in platform.release().lower()
+
+
+def _used_and_total_bytes() -> list[tuple[int, int]]:
+    import pynvml
+
+    with suppress(pynvml.NVMLError):
+        _start_nvml()
+        gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount() * _hides_processes()))
+        return [(memory.used, memory.total) for memory in map(pynvml.nvmlDeviceGetMemoryInfo, gpus)]
+    return []
 
 
 def bytes_by_process() -> list[dict[int, int]]:

@@ -142,6 +142,9 @@ def measure_on_node(request: ProbeRequest, card: Card, timeout_s: float) -> Prob
     gpu = find_local_gpu()
     if gpu is None or not gpu.is_a(card):
         return _failed(request, f"was given {gpu.name if gpu else 'no GPU'} by Slurm, in place of {card.name}")
+    if gpu.capacity_bytes > card.capacity_bytes:  # a roomier relative is held to what the card in question has
+        room_bytes = card.capacity_bytes - request.context_bytes - request.reserve_bytes
+        request = replace(request, cap_bytes=min(room_bytes, request.cap_bytes or room_bytes))
     probe = run_in_child(replace(request, capacity_bytes=gpu.capacity_bytes), timeout_s, lambda step: None)
     if probe.outcome is ProbeOutcome.NO_GPU:  # of one node, which says nothing of the others
         return _failed(request, f"could not run on its node: {probe.detail}")

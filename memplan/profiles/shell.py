@@ -107,6 +107,7 @@ class _Script:
             self._visit(child)
 
     def _forget(self, node: Node) -> None:
+        self._variables.changes_unseen += 1
         for name in re.findall(r"[A-Za-z_]\w*", self._variables.text_of(node)):
             if name in self._variables.values:
                 self._variables.values[name] = unknown(name)
@@ -237,6 +238,7 @@ class _Script:
         if re.match(r"--?\w", variables.text_of(node)):
             cause = f"{name} starts a command; the line before it should end with a backslash, and nothing after that"
             raise self._source.error(node.start_byte, cause)
+        variables.changes_unseen += name in ("shift", "source", ".", "eval", "set")
         if name in self._functions:
             self._called.add(name)
             self._call(self._functions[name], [tuple(words[1:])])

@@ -37,6 +37,8 @@ class Variables:
         """What the expansions so far took for granted."""
         self.calculates = True
         """False in a loop whose rounds are not counted, where a number may be another each time."""
+        self.changes_unseen = 0
+        """How often something may have changed a variable that has no value here."""
         self._assignments: dict[int, Choices] = {}
         """Those that an index was read from. They are kept so that no other takes their identity."""
 
@@ -106,7 +108,7 @@ class Variables:
 
     def _origin(self, index: str) -> Hashable:
         """Equal for two indexes that are sure to have one value: the same words, with no assignment between."""
-        parts: list[Hashable] = [re.sub(r'[\s${}"]', "", index)]
+        parts: list[Hashable] = [re.sub(r'[\s${}"]', "", index), self.changes_unseen]
         for match in _IN_ARITHMETIC.finditer(index):
             if (choices := self.values.get(match[1] or match[2])) is not None:
                 parts.append(id(self._assignments.setdefault(id(choices), choices)))

@@ -326,6 +326,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     "for that.",
     Note.NO_SHELL_ARGUMENTS: '"$@" is taken to be empty.',
     Note.FULL_SEQUENCES: "Every sample is taken to have the full {length:,} tokens.",
+    Note.BETWEEN_BATCHES: "Of many batch sizes, those far from the limit are interpolated between traced ones.",
     Note.ONE_GPU: "The file does not say how it is launched, so it is sized on one GPU.",
     Note.AS_IN_TRANSFORMERS: "torchtune's model is sized as the same model in transformers.",
     Note.SHELL_DEFAULT: "${name} is taken to have its default.",

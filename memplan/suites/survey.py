@@ -22,6 +22,7 @@ from memplan.planning.verdict import judged
 from memplan.records.activity import Activity
 from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
+from memplan.suites.many_batches import FEW_SIZES, ManyBatches
 from memplan.tracing.traces import Traces
 
 OnCount = Callable[[int, int, Activity], None]
@@ -58,9 +59,25 @@ def ask_in_turn(
     questions: Sequence[Question], traces: Traces, on_reply: Callable[[Reply], None] = report_progress
 ) -> Traces:
     """Passes on each reply in order, and returns the traces with those that were added."""
+    sizes: dict[Hardware, list[int]] = {}
+    for question in questions if traces.workload.command is None else ():
+        if question.batch_size:
+            sizes.setdefault(question.hardware, []).append(question.batch_size)
+    lines = {
+        hardware: ManyBatches(asked, partial(_estimate, traces, hardware))
+        for hardware, asked in sizes.items()
+        if len(asked) > FEW_SIZES
+    }
     for question in questions:
-        on_reply(question.ask(traces))
+        line = lines.get(question.hardware)
+        on_reply(line.estimate(question.batch_size) if line and question.batch_size else question.ask(traces))
     return traces
+
+
+def _estimate(traces: Traces, hardware: Hardware, batch_size: int) -> Estimate | BadInputError:
+    reply = Question(traces.workload, hardware, batch_size).ask(traces)
+    assert not isinstance(reply, Fit)
+    return reply
 
 
 class Survey:

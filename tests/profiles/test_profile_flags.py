@@ -90,6 +90,19 @@ def test_a_flag_sets_its_field(flags, field, value):
         "--config big.yaml",
         "--precision fp8",
         "--never-heard-of-it",
+        "--aug_num 4",
+        "--aug-multiplicity 16",
+        "--ref-model-name vit_h_14",
+        "--deterministic",
+        "--number-of-experts 8",
+        "--data-device cuda",
+        "--cache gpu",
+        "--output-attentions",
+        "--unroll-iters 20",
+        "--per-sample-clip",
+        "--num-train-views 4",
+        "--dataset cityscapes",
+        "xlarge",
         "--cache-on-gpu",
         "--loader dali",
         "--torchcompile aot_eager",
@@ -109,6 +122,39 @@ def test_a_flag_that_could_change_memory_is_named_as_a_doubt(flags):
     )
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--learning_rate 0.1 --weight-decay 1e-4 --momentum 0.9 --lr-warmup-epochs 5 --min-lr 0 --sched cosine",
+        "--num_workers 8 --pin-memory --data-path /d --dataset imagenet --train-dir /d/t --no-shuffle",
+        "--save-every 5 --checkpoint-dir c --resume last.pt --log_interval 10 --wandb-project p --exp_name a",
+        "--mixup-alpha 0.2 --label-smoothing 0.1 --auto-augment ra --drop-path 0.1 --clip-grad-norm 1 --seed 3",
+        "train --num-epochs 9 --max_steps 100 --eval-interval 1 --master_port 1234 --local_rank 0 --manualSeed 1",
+    ],
+)
+def test_a_flag_that_is_known_as_a_whole_is_harmless(flags):
+    assert only(f"--model resnet50 -b 8 {flags}").doubts == ()
+
+
+@pytest.mark.parametrize(
+    ("flags", "shape", "shares"),
+    [
+        ("--dataset CIFAR100", (3, 32, 32), 1),
+        ("/data/tiny-imagenet-200", (3, 64, 64), 1),
+        ("--multiprocessing-distributed", None, 16),
+        ("--gpu-ids 0,1", None, 16),
+    ],
+)
+def test_what_is_assumed_has_a_lightest_reading(flags, shape, shares):
+    lightest = only(f"--model resnet50 -b 8 {flags}").lightest
+    assert (lightest.workload.input_shape, lightest.shares, lightest.workload.strategy) == (shape, shares, None)
+
+
+def test_what_is_given_is_not_assumed():
+    assert only("--model resnet50 -b 8 --dataset cifar10 --img-size 224").lightest is None
+    assert read("p.sh", "torchrun --nproc_per_node 2 t.py --model resnet50 -b 8")[0].lightest is None
+
+
 def test_open_points_are_printed():
     notes = sentences(only("--model resnet50 -b 8 --devices 0,1").findings)
     assert all(word in notes for word in ("fp32", "AdamW", "DDP"))
@@ -126,6 +172,14 @@ def test_a_near_miss_is_bad_input(name):
 def test_another_model_is_unknown(name):
     found = only(f"--model {name} -b 8")
     assert found.workload is None and name in sentence(found.doubts[0])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["resnet20", "ResNet-110", "resnet1202", "densenet100", "wide_resnet28_10", "vit_s_16", "iresnet50", "resnest50"],
+)
+def test_another_member_of_a_known_family_is_no_typo(name):
+    assert only(f"--model {name} -b 8").doubts[0].kind.name == "MODEL_UNKNOWN"
 
 
 def test_a_name_that_only_timm_has_is_timms():

@@ -78,7 +78,9 @@ def test_with_no_suffix_the_content_tells_the_format(name):
         ("p.yaml", "a: {inherits: b}\nb: {inherits: a}", "cycle"),
         ("p.yaml", "_base: {}\na:\n  inherits: _bsae", "p.yaml:3: .*Did you mean _base"),
         ("p.yaml", "include: [nowhere.yaml]", "no file nowhere.yaml"),
-        ("p.yaml", "a: 3", "must be a mapping"),
+        ("p.yaml", "b: {argv: {}}\na: 3", "must be a mapping"),
+        ("p.yaml", "m: {matrix: {b: [1, 2]}, job: {name: same}}", "two entries are named same"),
+        ("p.yaml", "m:\n job: {name: a}\n matrix:\n" + "".join(f"  k{n}: [1, 2]\n" for n in range(40)), "over 20,000"),
         ("p.sh", "echo hello", "has no training command"),
         ("p.sh", "\npython t.py --model 'alexnet", "p.sh:2: not valid shell"),
         ("p.sh", "python t.py -a alexnet -b 8 \\ \n  --img-size 999", "p.sh:2: .*backslash"),
@@ -288,3 +290,69 @@ def test_a_command_that_may_train_is_never_passed_over():
     found = read("p.sh", "python fit.py --config c.yaml\nbash more.sh\nsbatch <<END\npython t.py -b 8\nEND\n")
     assert [each.run.name for each in found] == ["fit.py", "more.sh", "here-document"]
     assert all(each.workload is None for each in found)
+
+
+NETS = "nets=(alexnet vgg11 vgg13); sizes=(8 16 24)\n"
+PAIRS = [("alexnet", 8), ("vgg11", 16), ("vgg13", 24)]
+
+
+@pytest.mark.parametrize(
+    ("script", "runs"),
+    [
+        ("RUN ${nets[$SLURM_ARRAY_TASK_ID]} -b ${sizes[$SLURM_ARRAY_TASK_ID]}", PAIRS),
+        ("#SBATCH --array=1-2%1\nI=$((SLURM_ARRAY_TASK_ID - 1)); RUN ${nets[I]} -b ${sizes[$I]}", PAIRS[:2]),
+        ('M=${nets[$1]}; B="${sizes[${1}]}"; RUN $M -b $B', PAIRS),
+        ("for i in 0 2; do RUN ${nets[$i]} -b ${sizes[i]}; done", PAIRS[::2]),
+        ('for i in "${!nets[@]}"; do RUN ${nets[$i]} -b ${sizes[$i]}; done', PAIRS),
+        ("for ((i = 0; i < 3; i++)); do RUN ${nets[$i]} -b ${sizes[$i]}; done", PAIRS),
+        ("declare -A of=([alexnet]=8 [vgg11]=16); for m in ${!of[@]}; do RUN $m -b ${of[$m]}; done", PAIRS[:2]),
+        ("of[alexnet]=8; of[vgg11]=16; for m in alexnet vgg11; do RUN $m -b ${of[$m]}; done", PAIRS[:2]),
+        ("case $1 in a) M=alexnet; B=8;; *) M=vgg11; B=16;; esac; RUN $M -b $B", PAIRS[:2]),
+        ('for m in alexnet vgg11; do if [ "$m" = vgg11 ]; then B=16; else B=8; fi; RUN $m -b $B; done', PAIRS[:2]),
+        ("for m in alexnet vgg11; do B=8; [[ $m == vgg* ]] && B=16; RUN $m -b $B; done", PAIRS[:2]),
+        (
+            "#SBATCH -a 0-3\nT=$SLURM_ARRAY_TASK_ID; RUN ${nets[$((T / 2))]} -b ${sizes[$((T % 2))]}",
+            [("alexnet", 8), ("alexnet", 16), ("vgg11", 8), ("vgg11", 16)],
+        ),
+    ],
+)
+def test_values_that_share_an_index_or_a_branch_move_together(script, runs):
+    assert summary(read("p.sh", NETS + script.replace("RUN", "python t.py -a"))) == runs
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "RUN ${nets[$I]} -b ${sizes[$J]}",
+        "RUN ${nets[$RANDOM % 3]} -b ${sizes[$RANDOM % 3]}",
+        "i=$1; M=${nets[$i]}; ((i++)); RUN $M -b ${sizes[$i]}",
+        "M=${nets[$i]}; read i; RUN $M -b ${sizes[$i]}",
+    ],
+)
+def test_values_of_different_indexes_meet_in_every_way(script):
+    assert len(set(summary(read("p.sh", NETS + script.replace("RUN", "python t.py -a"))))) == 9
+
+
+def test_a_milabench_matrix_makes_an_entry_for_each_combination():
+    text = """
+_base: {definition: benchmarks/torchvision}
+grid:
+  matrix: {net: [alexnet, vgg11], batch-size: [8, 16], note: x}
+  job: {name: "{net}-{batch-size}", inherits: _base, argv: {-a: "{net}", -b: "{batch-size}", --out: "{net.__doc__}"}}
+"""
+    found = read("p.yaml", text)
+    assert summary(found) == [("alexnet", 8), ("alexnet", 16), ("vgg11", 8), ("vgg11", 16)]
+    assert (found[1].label, found[1].workload.optimizer, found[1].doubts) == ("alexnet-16", "sgd-plain", ())
+
+
+@pytest.mark.parametrize("program", ["lightning", "torchvision_ddp"])
+def test_a_milabench_program_that_fixes_its_precision_is_sized_so(program):
+    (found,) = read("p.yaml", f"a: {{definition: ../{program}, argv: {{-a: alexnet, -b: 8, --precision: fp32}}}}")
+    assert found.workload.precision == "bf16"
+
+
+@pytest.mark.parametrize(
+    "text", ["lr: 0.1\nmodel: {depth: 50}", "- a\n- b", "kind: Job\n---\nkind: Pod", "net: !ref <x>", "a: {b: 1}"]
+)
+def test_a_yaml_of_no_known_kind_is_unknown_and_not_blamed(text):
+    assert [doubt.kind.name for doubt in read("p.yaml", text)[0].doubts] == ["OTHER_YAML"]

@@ -55,6 +55,13 @@ def test_a_row_for_each_entry_and_card(check, sizes):
         ("--allow-unknown --allow-tight", [SMALL, entry("typo", "resnet5O")], 2),
         ("--allow-unknown", [SMALL, entry("ema", batch=2048, model_ema="")], 1),
         ("", [entry("odd", colour="red")], 3),
+        ("--allow-unknown", [SMALL, entry("odd", batch=2048, colour="red")], 3),
+        ("", [entry("cifar", dataset="stl10")], 0),
+        ("", [entry("cifar", batch=1024, dataset="stl10")], 3),
+        ("", [entry("cifar", batch=2**15, dataset="stl10")], 1),
+        ("", [entry("node", batch=2048, multiprocessing_distributed="")], 3),
+        ("", [entry("validated", val_batch_size=128)], 0),
+        ("", [entry("validated", val_batch_size=2048)], 3),
         ("--ignore-flag colour", [entry("odd", colour="red")], 0),
     ],
 )
@@ -204,3 +211,34 @@ def test_a_command_runs_only_if_the_config_declares_it(cli, tmp_path, monkeypatc
 
 def test_a_failing_check_says_what_to_run_next(check):
     assert "memplan advise alexnet" in check("", LARGE).stdout
+
+
+def test_a_typo_is_bad_input_once_the_other_entries_are_checked(check):
+    done = check("--json --allow-unknown", entry("typo", "resnet5O"), LARGE)
+    assert [row["verdict"] for row in json.loads(done.stdout)["entries"]] == ["unknown", "oom"]
+    assert done.returncode == 2 and "Did you mean resnet50" in done.stderr
+
+
+def test_too_large_is_too_large_on_a_card_that_lacks_the_precision(cli, tmp_path):
+    assert cli("check --gpu t4", write_json(tmp_path / "p.json", entry("a", batch=2**15, bf16=""))).returncode == 1
+
+
+def test_many_batch_sizes_cost_few_traces_and_get_the_same_verdicts(check, monkeypatch, sizes):
+    asked, trace_job = [], traces.trace_job
+    monkeypatch.setattr(traces, "trace_job", lambda *args: asked.append(args[1]) or trace_job(*args))
+    rows = json.loads(check("--json", *(entry(f"b{n}", batch=n) for n in range(20, 4020, 20))).stdout)["entries"]
+    assert len(asked) < 40
+    assert all(row["verdict"] == "oom" for row in rows if row["batch_size"] > 1.02 * sizes.max_batch_size)
+    assert all(row["verdict"] == "fits" for row in rows if row["batch_size"] < 0.98 * sizes.batch_size)
+    between = [row for row in rows if row["batch_size"] not in asked]
+    for row in (between[0], between[-1]):
+        exact = memplan.estimate(memplan.Workload("alexnet"), row["batch_size"], gpu_mem="3GiB")
+        assert row["needed_bytes"] == pytest.approx(exact.needed_bytes, rel=0.05)
+        assert any("interpolated" in line for line in row["assumptions"])
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_no_bug():
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([sys.executable, "-m", "memplan", "gpus"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (2, "Error: Cannot write the output: No space left on device.\n")

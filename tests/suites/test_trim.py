@@ -14,6 +14,7 @@ from memplan.config.reader import Config
 from memplan.files.text_file import TextFile
 from memplan.profiles.formats import read_profile
 from memplan.profiles.template import Template
+from memplan.reports.wording import sentences
 from memplan.suites.batch_choice import Rounding
 from memplan.suites.new_profile import ProfileMaker
 from memplan.suites.survey import Survey
@@ -213,3 +214,63 @@ def test_a_template_is_sized_as_it_will_be_read(cli, tmp_path, safe):
     assert safe / 8 <= fp32.batch_size < safe / 2
     done = cli(f"profile new alexnet --precision bf16 {CARD} --template", template)
     assert done.returncode == 2 and "{bf16:--amp}" in done.stderr
+
+
+@pytest.mark.parametrize("flags", ["--dataset stl10", "--colour red", "--multiprocessing-distributed"])
+def test_nothing_is_edited_on_what_is_unread_or_assumed(flags):
+    script = f"{TRAIN} -b 1024 {flags}"
+    found = trim("p.sh", script)
+    assert (found.content.decode(), found.decisions[0].remaining_verdict) == (script, "unknown")
+
+
+def test_nothing_is_edited_where_only_nccl_decides():
+    script = "torchrun --nproc_per_node 2 t.py -a alexnet --opt sgd -b 128"
+    found = trim("p.sh", script)
+    assert "NCCL" in sentences(found.decisions[0].why_too_large) and found.content.decode() == script
+
+
+def test_of_paired_arrays_only_the_number_that_is_too_large_changes(safe):
+    script = "nets=(alexnet GRU)\nsizes=(2048 4096)\npython t.py -a ${nets[$1]} -b ${sizes[$1]}"
+    assert trim("p.sh", script).content.decode() == script.replace("2048", str(safe))
+
+
+def test_a_matrix_with_a_job_that_is_too_large_is_written_out(tmp_path, safe):
+    profile = tmp_path / "all.yaml"
+    profile.write_text("m: {matrix: {b: [32, 2048]}, job: {name: 'n{b}', weight: 0.5, argv: {-a: alexnet, -b: '{b}'}}}")
+    found = trim(profile, profile.read_text())
+    assert [(each.label, each.batch_size) for each in read(found.output, found.content)] == [
+        ("n32", 32),
+        ("n2048", safe),
+    ]
+    assert b"m: !delete" in found.content and b"weight: 0.5" in found.content
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        (
+            "job.yaml",
+            "model_name_or_path: M\r\nblock_size: 512\r\ndo_eval: true\r\nper_device_train_batch_size: 768 # big\r\n",
+            "model_name_or_path: M\r\nblock_size: 512\r\ndo_eval: true\r\ngradient_accumulation_steps: STEPS\r\n"
+            "per_device_train_batch_size: BATCH # big\r\n",
+        ),
+        (
+            "job.sh",
+            "B=384\npython t.py --model_name_or_path M --block_size 512 --per_device_train_batch_size $B "
+            "--gradient_accumulation_steps=2",
+            "B=BATCH\npython t.py --model_name_or_path M --block_size 512 --per_device_train_batch_size $B "
+            "--gradient_accumulation_steps=STEPS",
+        ),
+    ],
+    ids=["yaml", "shell"],
+)
+def test_a_language_model_keeps_its_global_batch(tmp_path_factory, name, before, after):
+    folder = tmp_path_factory.getbasetemp() / "small-model"
+    folder.mkdir(exist_ok=True)
+    sizes = {"n_layer": 1, "n_embd": 64, "n_head": 1, "vocab_size": 8192}
+    (folder / "config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
+    found = trim(name, before.replace(" M", f" {folder}"))
+    (decision,) = found.decisions
+    assert decision.batch_size * decision.accumulate == 768 and decision.batch_size in (16, 24, 32)
+    expected = after.replace("BATCH", str(decision.batch_size)).replace("STEPS", str(decision.accumulate))
+    assert found.content.decode() == expected.replace(" M", f" {folder}")

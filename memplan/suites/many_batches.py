@@ -1,0 +1,62 @@
+"""Many batch sizes of one workload. Those far from the card's limit are read off the line between traced ones."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, replace
+from functools import cache
+
+from memplan.errors import BadInputError
+from memplan.findings import Note
+from memplan.records.results import Breakdown, Estimate, Verdict
+
+FEW_SIZES = 32
+"""Up to this many are each traced and replayed."""
+# Fitting is not monotonic: fragmentation was seen to move a limit by up to 6%.
+_CLEAR_OF_THE_LIMIT = 0.08
+_OFF_THE_LINE = 0.03
+_FIGURES = ("peak_allocated_bytes", "peak_reserved_bytes", "total_bytes", "needed_bytes", "headroom_bytes")
+
+
+class ManyBatches:
+    def __init__(self, sizes: Iterable[int], estimate: Callable[[int], Estimate | BadInputError]) -> None:
+        self._sizes, self._exact = sorted(set(sizes)), cache(estimate)
+
+    def estimate(self, batch_size: int) -> Estimate | BadInputError:
+        """Halves the range around it, until its ends and its middle lie on a line on one side of the limit."""
+        low, high = 0, len(self._sizes) - 1
+        while high - low > 2 and batch_size not in (self._sizes[low], self._sizes[high]):
+            middle = (low + high) // 2
+            first, centre, last = (self._exact(self._sizes[place]) for place in (low, middle, high))
+            if batch_size == self._sizes[middle]:
+                break
+            is_below = batch_size < self._sizes[middle]
+            if isinstance(first, Estimate) and isinstance(centre, Estimate) and isinstance(last, Estimate):  # noqa: SIM102
+                if _is_clear(first, centre, last):
+                    return _between(*((first, centre) if is_below else (centre, last)), batch_size)
+            low, high = (low, middle) if is_below else (middle, high)
+        return self._exact(batch_size)
+
+
+def _is_clear(first: Estimate, centre: Estimate, last: Estimate) -> bool:
+    if len({(each.verdict, each.gpu) for each in (first, centre, last)}) > 1 or not last.needed_bytes:
+        return False
+    room_bytes = last.available_bytes or 0
+    if last.verdict is Verdict.FITS:
+        is_far = last.needed_bytes <= room_bytes * (1 - (last.margin or 0) - _CLEAR_OF_THE_LIMIT)
+    else:
+        is_far = last.verdict is Verdict.OOM and (first.needed_bytes or 0) >= room_bytes * (1 + _CLEAR_OF_THE_LIMIT)
+    on_the_line = _between(first, last, centre.batch_size).needed_bytes if is_far else None
+    return math.isclose(on_the_line or 0, centre.needed_bytes or -1, rel_tol=_OFF_THE_LINE)
+
+
+def _between(low: Estimate, high: Estimate, batch_size: int) -> Estimate:
+    def along(start: int, end: int) -> int:
+        return start + (end - start) * (batch_size - low.batch_size) // (high.batch_size - low.batch_size)
+
+    assert low.breakdown and high.breakdown
+    parts = {name: along(size, getattr(high.breakdown, name)) for name, size in asdict(low.breakdown).items()}
+    figures = {name: along(getattr(low, name), getattr(high, name)) for name in _FIGURES}
+    parts["fragmentation_bytes"] += figures["total_bytes"] - sum(parts.values())
+    nearer = high if high.verdict is Verdict.FITS else low
+    grounds = nearer.grounds.adding(Note.BETWEEN_BATCHES())
+    return replace(nearer, batch_size=batch_size, breakdown=Breakdown(**parts), grounds=grounds, **figures)  # type: ignore[arg-type]
