@@ -1,5 +1,6 @@
 """The state of the virtual GPU during one run of a job."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ class VirtualGpu:
         self.usage = Usage()
         self.size_limits: list[SizeLimit] = []
         self.portability = Portability.ANY_CARD
+        self._named_at = math.inf
         self.alike_attention = EVERY_SET_OF_KERNELS
         self.selects_least = False
         self.unchecked_operators: set[str] = set()
@@ -56,6 +58,15 @@ class VirtualGpu:
         if matters:
             self._narrow(Portability.SAME_CARD)
         return self._card
+
+    def tell_name(self, *, may_choose: bool) -> None:
+        """A program that names no card itself, and allocates nothing afterwards, only puts the name in its report."""
+        self._named_at = min(self._named_at, len(self.recorder.sizes))
+        self.card(matters=may_choose)
+
+    def final_portability(self) -> Portability:
+        self.card(matters=self._named_at < len(self.recorder.sizes))
+        return self.portability
 
     def architecture(self) -> Architecture:
         self._narrow(Portability.SAME_ARCHITECTURE)

@@ -75,7 +75,7 @@ class Recording:
         trace = Trace(
             batch_size=batch_size,
             size_limits=list(dict.fromkeys(gpu.size_limits)) if recorder.log.was_quiet else gpu.size_limits,
-            portability=gpu.portability,
+            portability=gpu.final_portability(),
             alike_attention=gpu.alike_attention,
             usage=gpu.usage,
             findings=(*findings, *(Doubt.PATCH_MISSING(target=target) for target in missing_targets())),

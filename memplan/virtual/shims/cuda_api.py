@@ -1,6 +1,9 @@
 """`torch.cuda` and `torch.accelerator` for a machine whose GPUs are virtual."""
 
+import linecache
+import re
 import sys
+import traceback
 from collections import defaultdict
 from functools import cache, partial
 from typing import Any
@@ -13,6 +16,9 @@ from memplan.virtual.state import CUDA
 from memplan.virtual.user_code import is_user_file
 
 _HostGenerator = torch.Generator
+_CARD_IN_QUOTES = re.compile(
+    r"""(?i)['"][^'"\n]{0,80}(\b([abhlptv]|g[bh]|mi)\d{1,4}[a-z]?\b|\b[1-5]0[5-9]0\b|[rg]tx|tesla|geforce|radeon|nvidia|amd)"""
+)
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Byte", "Char", "Short", "Int", "Long", "Bool")
 
 
@@ -88,7 +94,15 @@ def _name(device: Any = None) -> str:
     caller = sys._getframe(1)
     while caller.f_back and caller.f_code.co_filename == __file__:
         caller = caller.f_back
-    return process.gpu.card(matters=is_user_file(caller.f_code.co_filename)).name
+    if is_user_file(caller.f_code.co_filename):
+        files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(caller)}
+        process.gpu.tell_name(may_choose=any(map(_names_a_card, filter(is_user_file, files))))
+    return process.gpu.card(matters=False).name
+
+
+@cache
+def _names_a_card(file: str) -> bool:
+    return bool(_CARD_IN_QUOTES.search("".join(linecache.getlines(file)) or "'nvidia'"))  # unread, it may
 
 
 def _capability(device: Any = None) -> tuple[int, int]:
