@@ -29,6 +29,8 @@ class Traces:
         self.workload = workload
         self.leaves_files = True
         """Whether the next run of a program may leave its new files."""
+        self.takes_lines = False
+        """Whether a size at which allocations are known to be linear goes untraced, as in a search."""
         self._detail = (Detail.LAYERS if with_layers else Detail.NONE) | (Detail.ORIGINS if detailed else Detail.NONE)
         self._traced: list[tuple[Hashable, Trace]] = []
         self._linear_up_to: dict[Hashable, int] = {}
@@ -44,6 +46,8 @@ class Traces:
     def traced(self, card: Card, batch_size: int) -> Trace:
         """Run the workload at this very size, unless that was done."""
         known = self._known(card)
+        if self.takes_lines and batch_size > FIRST_BATCH_SIZES[-1] and self.is_settled(card, batch_size):
+            return self.guessed(card, batch_size)
         if batch_size not in known:
             fetched = self._fetched.pop((card, batch_size), None)
             trace = known[batch_size] = fetched or self._new_trace(card, batch_size)
