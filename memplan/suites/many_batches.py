@@ -13,7 +13,8 @@ FEW_SIZES = 32
 """Up to this many are each traced and replayed."""
 # Fitting is not monotonic: fragmentation was seen to move a limit by up to 6%.
 _CLEAR_OF_THE_LIMIT = 0.08
-_OFF_THE_LINE = 0.03
+# How far the middle may be off the line. The need of a batch that is far too large is only a guide.
+_OFF_THE_LINE = {Verdict.FITS: 0.03, Verdict.OOM: 0.1}
 _FIGURES = ("peak_allocated_bytes", "peak_reserved_bytes", "total_bytes", "needed_bytes", "headroom_bytes")
 
 
@@ -45,8 +46,10 @@ def _is_clear(first: Estimate, centre: Estimate, last: Estimate) -> bool:
         is_far = last.needed_bytes <= room_bytes * (1 - (last.margin or 0) - _CLEAR_OF_THE_LIMIT)
     else:
         is_far = last.verdict is Verdict.OOM and (first.needed_bytes or 0) >= room_bytes * (1 + _CLEAR_OF_THE_LIMIT)
-    on_the_line = _between(first, last, centre.batch_size).needed_bytes if is_far else None
-    return math.isclose(on_the_line or 0, centre.needed_bytes or -1, rel_tol=_OFF_THE_LINE)
+    if not (is_far and last.verdict):
+        return False
+    on_the_line = _between(first, last, centre.batch_size).needed_bytes
+    return math.isclose(on_the_line or 0, centre.needed_bytes or 0, rel_tol=_OFF_THE_LINE[last.verdict])
 
 
 def _between(low: Estimate, high: Estimate, batch_size: int) -> Estimate:

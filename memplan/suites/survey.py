@@ -68,6 +68,7 @@ def ask_in_turn(
         for hardware, asked in sizes.items()
         if len(asked) > FEW_SIZES
     }
+    traces.takes_lines = bool(lines)
     for question in questions:
         line = lines.get(question.hardware)
         on_reply(line.estimate(question.batch_size) if line and question.batch_size else question.ask(traces))

@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
+from memplan import Workload, fit
 from memplan.config.reader import Config
 from memplan.files.text_file import TextFile
 from memplan.profiles.formats import read_profile
 from memplan.records.command import Command
+from memplan.records.trace import Detail
 from memplan.tracing import traces
 from tests.support.profile_samples import CARD, write_json
 
@@ -45,9 +47,12 @@ def test_an_entry_that_fits_costs_one_guarded_run_and_only_when_asked(cli, profi
     assert (tmp_path / "kept.txt").read_text() == "real" and not (tmp_path / "new.txt").exists()
 
 
-def test_trim_lowers_the_batch_of_an_entry_that_it_ran(cli, profile, tmp_path):
-    assert cli(f"profile trim {CARD} --run", profile(512)).returncode == 0
-    assert json.loads((tmp_path / "profiles" / "3gib.json").read_text())[0]["args"]["--batch-size"] == 128
+def test_trim_lowers_the_batch_of_an_entry_that_it_ran(cli, profile, tmp_path, monkeypatch):
+    """A search takes several runs, so a named model stands in for the program."""
+    safe, trace_job = fit(Workload("alexnet"), gpu_mem="3GiB", multiple_of=8).batch_size, traces.trace_job
+    monkeypatch.setattr(traces, "trace_job", lambda _, *args: trace_job(Workload("alexnet"), *args[:2], Detail.ORIGINS))
+    assert cli(f"profile trim {CARD} --run", profile(2048)).returncode == 0
+    assert json.loads((tmp_path / "profiles" / "3gib.json").read_text())[0]["args"]["--batch-size"] == safe
 
 
 @pytest.mark.parametrize(("config", "flags"), [("run = true", ""), ("", "--fake-data")])
@@ -98,3 +103,17 @@ def test_a_script_gives_its_folder_and_its_variables_but_no_gpu(tmp_path):
     script = "export WIDTH=8 CUDA_VISIBLE_DEVICES=0 MEMPLAN_CACHE_DIR=x\nOWN=1\ncd src\nDEPTH=2 python t.py"
     command = entry_of(tmp_path, script).workload.command
     assert (command.directory, dict(command.environment)) == (str(tmp_path / "src"), {"WIDTH": "8", "DEPTH": "2"})
+
+
+@pytest.mark.parametrize(("ending", "exit_code", "count"), [("print(name)", 0, 1), ("if 'T4' in name: big()", 1, 2)])
+def test_a_card_that_is_only_named_in_a_report_costs_no_second_run(
+    cli, tmp_path, monkeypatch, ending, exit_code, count
+):
+    runs, trace_job = [], traces.trace_job
+    monkeypatch.setattr(traces, "trace_job", lambda *args: runs.append(args[1]) or trace_job(*args))
+    (tmp_path / "job.py").write_text(
+        "import torch\nbig = lambda: torch.empty(2**33, device='cuda')\ntorch.ones(8, device='cuda')\n"
+        f"name = torch.cuda.get_device_name()\n{ending}"
+    )
+    (tmp_path / "p.sh").write_text("python job.py")
+    assert (cli("check --run -j 1 --gpu l4,t4", tmp_path / "p.sh").returncode, len(runs)) == (exit_code, count)
