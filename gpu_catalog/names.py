@@ -9,6 +9,7 @@ _BRANDS = re.compile(r"(?<![a-z])(nvidia(\.com)?|amd|geforce|tesla|quadro|radeon
 # A compute instance, as in `1c.3g.20gb`, shares all the memory of its slice.
 _SLICE = re.compile(r"(?:mig[\W_]*|(?<![a-z0-9]))(?:[0-9]c\.)?([1-7])g[\W_]?([0-9]{1,3})gb?(?:[+.-]me\b)?")
 _SIZE = re.compile(r"(?<![a-z0-9])([0-9]{1,3}) ?(?:gib|gb|go|g)(?![a-z0-9])")
+_BARE_SIZE = re.compile(r"(?<=[0-9]{2}|ti) ([0-9]{1,3}) *$")
 _BOARD = re.compile(r"sxm|pcie|oam")
 _FILLER = re.compile(
     r"(?:sxm|hbm)[0-9]?e?|pcie|oam|gddr[0-9]x?|\b(?:rtx|gtx|rx|gpu|tensor core|generation|blackwell|server|workstation"
@@ -35,6 +36,7 @@ def parse_name(name: str) -> Name:
     text = _BRANDS.sub(" ", name[:LONGEST_NAME].lower())
     profile = _SLICE.search(text)
     text = re.sub(r"[\W_]+", " ", _SLICE.sub(" ", text))
+    text = _BARE_SIZE.sub(r" \1gb", text)
     size, board = _SIZE.search(text), _BOARD.search(text)
     text = re.sub(r"mobile|notebook", "laptop", _FILLER.sub("", _SIZE.sub(" ", text)))
     model = re.sub(r"laptop| ", "", text) + "laptop" * ("laptop" in text)

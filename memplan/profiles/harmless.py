@@ -24,18 +24,18 @@ _TOPICS = (
     ),
     ("momentum nesterov wd decay beta1 beta2 betas eps epsilon dampening", "weight adam opt optim sgd norm bias bn"),
     ("clip clipping", "grad gradient norm val value mode max"),
-    ("epoch epochs nepochs niter iterations iters steps repeat duration timeout", f"{_BOUNDS} {_PHASES} ddp time"),
+    ("epoch epochs nepochs niter iterations iters steps duration timeout", f"{_BOUNDS} {_PHASES} ddp"),
     ("patience stopping stop", "early threshold delta min"),
     ("seed seeds", "random manual data rng global"),
     ("resume pretrained pretrain weights", f"auto from checkpoint ckpt epoch ignore skip data {_PLACES}"),
     (
-        "workers worker threads cpus proc",
+        "workers worker threads cpus",
         f"{_BOUNDS} {_PHASES} data loader dataloader persistent preprocessing dataset cpu",
     ),
     ("pin shuffle sampler loader dataloader", f"mem memory data ra drop last {_PHASES}"),
     (
         "data dataset datasets dataroot datadir split download synthetic dummy imagenet",
-        f"name set config list percentage url fake cache {_PLACES} {_PHASES}",
+        f"name set list percentage url fake cache {_PLACES} {_PHASES}",
     ),
     (
         "dir directory path root folder file out outdir output outputs result results tmpdir scratch workdir savedir",
@@ -45,7 +45,7 @@ _TOPICS = (
     ("cache", f"overwrite hf {_PLACES}"),
     (
         "save checkpoint checkpoints ckpt snapshot recovery",
-        f"best last only model total limit keep hist safetensors {_PLACES} {_EVERY}",
+        f"best last init initial only model total limit keep hist safetensors {_PLACES} {_EVERY}",
     ),
     (
         "log logs logdir logfile logging logger print report verbose verbosity quiet silent stdout progress tqdm",
@@ -71,11 +71,13 @@ _TOPICS = (
 _VOCABULARY = [(set(names.split()), {*names.split(), *beside.split(), *_GLUE.split()}) for names, beside in _TOPICS]
 # Known as a whole, however their words are run together.
 _WHOLE = re.compile(
-    r"j|p|name|id|number|threshold|(do)?(train|eval|evaluate|validate)|(no)?checks|maxgradnorm|(lr)?stepsize|croppct"
+    r"j|p|name|id|number|repeat|modeldir|threshold|(do)?(train|eval|evaluate|validate)|(no)?checks|maxgradnorm|(lr)?stepsize|croppct"
     r"|valresizesize|(use)?(cuda|gpu)|gpuid|noprefetcher|(static|dynamic)?lossscale|(num|n|max)(workers|epochs|iters?)"
     r"|(learningrate|weightdecay|manualseed|printfreq|logfreq|loginterval|startepoch|outputdir|outf|datapath)"
     r"|ra(reps|magnitude)|(auto|trivial)augment(wide)?"
 )
+_LOOK_ALIKES = ("usecheckpoint", "useckpt", "enablecheckpoint", "usecache")
+"""These are about activations."""
 _ADDING = re.compile(r"(use )?((model )?ema|swa)( (decay|steps|warmup|start|lr|rate))*|(teacher|distill\w*|kd)( \w+)*")
 _ON_THE_GPU = re.compile(r"(?:\w+-)*(?:dali|cuda|gpu)(?:[-:]\w+)*")
 _SUBCOMMANDS = ("fit", "run", "main", "pretrain", "finetune")
@@ -85,6 +87,7 @@ _SUBCOMMANDS = ("fit", "run", "main", "pretrain", "finetune")
 def is_harmless(flag: str) -> bool:
     words = set(words_of(flag))
     is_one_topic = any(words & names and words <= allowed for names, allowed in _VOCABULARY)
+    is_one_topic &= squeeze(flag) not in _LOOK_ALIKES
     return is_one_topic or bool(_WHOLE.fullmatch(squeeze(flag)))
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -15,7 +16,6 @@ from memplan.records.workload import Workload
 VISION_LIBRARIES = ("torchvision", "timm")
 # Shorter names, such as GRU and Bert, are near to something by chance.
 _SHORTEST_NEAR_MISS, _LONGEST_NAME = 5, 100
-_NEAR_RATIO = 0.8
 _LOOK_ALIKES = re.compile(r"(?<=[0-9])[oli]|[ol](?=[0-9])")
 
 
@@ -55,13 +55,10 @@ def _refuse_near_miss(spelling: str, library: str) -> None:
         for name, model in _models(searched).items()
     }
     meant = _LOOK_ALIKES.sub(lambda match: "0" if match[0] == "o" else "1", key)
-    digits = sorted(re.findall("[0-9]", meant))
-    candidates = [
-        name for name in known if abs(len(name) - len(key)) <= 1 and sorted(re.findall("[0-9]", name)) == digits
-    ]
-    if meant not in known and any(_is_variant(spelling, known[name].name.removeprefix("timm:")) for name in candidates):
+    candidates = [name for name in known if _is_one_slip(meant, name)]
+    if meant not in known and _is_variant(spelling, [known[name].name for name in candidates], known.values()):
         return
-    if near := difflib.get_close_matches(key, candidates, n=len(known), cutoff=_NEAR_RATIO):
+    if near := difflib.get_close_matches(meant, candidates, n=len(known), cutoff=0):
         nearest = sorted(near[:5], key=lambda name: parse_model(known[name].name).kind is ModelKind.TIMM)[:3]
         hint = "" if _models("timm") else " timm's models need the `timm` extra."
         raise BadInputError(
@@ -70,19 +67,26 @@ def _refuse_near_miss(spelling: str, library: str) -> None:
         )
 
 
-def _is_variant(spelling: str, known: str) -> bool:
-    """Whether it differs from a known name of the same digits as members of a family do, and not by a slip."""
-    if depth := re.fullmatch(r"resnet([0-9]+)", squeeze(spelling)):
-        return int(depth[1]) % 6 == 2 or squeeze(known)[:-1] == depth[0]  # the depths of the CIFAR ResNets are 6n + 2
-    own, other = (re.findall("[a-z]+|[0-9]+", name.lower()) for name in (spelling, known))
-    # A letter that stands alone names a size or a version, as in vit_s_16 and resnest50d.
-    if [part for part in own if not _is_letter(part)] == [part for part in other if not _is_letter(part)]:
+def _is_one_slip(typed: str, name: str) -> bool:
+    """One letter wrong, missing or extra, or two neighbours swapped. Other digits make another model."""
+    start = next(
+        (place for place, pair in enumerate(zip(typed + " ", name + " ", strict=False)) if pair[0] != pair[1]), 0
+    )
+    own, other = typed[start:], name[start:]
+    is_slip = own[1:] in (other, other[1:]) or own == other[1:] or (own[1::-1] + own[2:] == other)
+    return is_slip and sorted(re.findall("[0-9]", typed)) == sorted(re.findall("[0-9]", name))
+
+
+def _is_variant(spelling: str, near: list[str], models: Iterable[KnownModel]) -> bool:
+    """Whether it is put together as the members of a family are, like resnext18, vit_s_16 and iresnet50."""
+    key = squeeze(spelling)
+    if (depth := re.fullmatch(r"resnet([0-9]+)", key)) and int(depth[1]) % 6 == 2:  # the CIFAR ResNets
         return True
-    return squeeze(spelling)[1:] == squeeze(known) and spelling[0] != spelling[1]  # as in iresnet50
-
-
-def _is_letter(part: str) -> bool:
-    return len(part) == 1 and part.isalpha()
+    if all(re.findall("[0-9]", key) != re.findall("[0-9]", name) for name in near):
+        return False
+    words = {word for model in models for word in re.findall("[a-z]+", model.name.lower())}
+    has_prefix = key[0] != key[1] and any(key[1:] == squeeze(name.removeprefix("timm:")) for name in near)
+    return has_prefix or set(re.findall("[a-z]{2,}", spelling.lower())) <= words
 
 
 @cache

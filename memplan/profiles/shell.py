@@ -17,8 +17,9 @@ from memplan.profiles.flags import Meaning, is_unresolved, meaning_of
 from memplan.profiles.harmless import has_no_bearing
 from memplan.profiles.invocation import MOST_RUNS, Argument, Edits, Invocation, Word
 from memplan.profiles.launchers import Launch, find_launch
-from memplan.profiles.shell_arithmetic import compare
-from memplan.profiles.shell_variables import Choices, Variables, either, unknown
+from memplan.profiles.shell_conditions import outcome_of
+from memplan.profiles.shell_values import Choices, either, unknown
+from memplan.profiles.shell_variables import Variables
 from memplan.profiles.slurm_directives import TASK_VARIABLE, Directives
 from memplan.profiles.tree import DEEPEST_NESTING
 
@@ -107,6 +108,8 @@ class _Script:
             self._visit(child)
 
     def _forget(self, node: Node) -> None:
+        if self._variables.count_up(self._variables.text_of(node).removeprefix("let ")):
+            return
         self._variables.changes_unseen += 1
         for name in re.findall(r"[A-Za-z_]\w*", self._variables.text_of(node)):
             if name in self._variables.values:
@@ -143,26 +146,11 @@ class _Script:
             *(c.named_children for c in others),
         ):
             is_else = bool(path) and path[0].parent is not None and path[0].parent.type == "else_clause"
-            outcome = True if is_else or not path else self._outcome(path[0])
+            outcome = True if is_else or not path else outcome_of(path[0], self._variables)
             paths += [path] * (outcome is not False)
             if outcome:
                 return self._one_of(paths)
         return self._one_of([*paths, []])
-
-    def _outcome(self, test: Node) -> bool | None:
-        """Of one comparison between values that the script has settled. None for any other condition."""
-        parts = test.named_children[0].children if test.type == "test_command" and test.named_child_count == 1 else []
-        if len(parts) != 3 or not self._variables.calculates:
-            return None
-        sides = [self._variables.fields([part]) for part in parts[::2]]
-        if parts[2].type in ("extglob_pattern", "regex"):
-            sides[1] = [(Word(self._variables.text_of(parts[2])),)]
-        if any(len(side) != 1 or len(side[0]) != 1 or re.search("[$`{(]", side[0][0].text) for side in sides):
-            return None
-        is_pattern = test.children[0].type == "[[" and parts[2].type not in ("string", "raw_string")
-        return compare(
-            sides[0][0][0].text, self._variables.text_of(parts[1]), sides[1][0][0].text, is_pattern=is_pattern
-        )
 
     def _visit_case_statement(self, node: Node) -> None:
         subject, *items = (child for child in node.named_children if child.type != "comment")
@@ -184,7 +172,7 @@ class _Script:
             optional += reversed(rest)
         self._visit(node)
         sign = node.next_sibling.type if node.next_sibling else ""
-        outcome = self._outcome(node) if len(optional) == 1 else None
+        outcome = outcome_of(node, self._variables) if len(optional) == 1 else None
         for statement in reversed(optional):
             self._one_of([[statement], []] if outcome is None else [[statement] * (outcome == (sign == "&&"))])
 
@@ -242,6 +230,8 @@ class _Script:
         if name in self._functions:
             self._called.add(name)
             self._call(self._functions[name], [tuple(words[1:])])
+        elif name == "read" and (text := _here_string(node)) and "IFS" not in self._source.text:
+            variables.read_into([word.text for word in words[1:] if word.text != "-r"], text)
         elif name in ("read", "let", "getopts", "mapfile"):
             self._forget(node)
         elif name == "cd" and len(words) == 2:
@@ -315,6 +305,10 @@ def _argument_nodes(command: Node) -> Iterator[Node]:
     if outer is not None and outer.type == "redirected_statement":
         for redirect in outer.children_by_field_name("redirect"):
             yield from redirect.children_by_field_name("destination")[1:]
+
+
+def _here_string(command: Node) -> Node | None:
+    return next((child.named_children[-1] for child in command.children if child.type == "herestring_redirect"), None)
 
 
 def _telling(arguments: Sequence[Argument]) -> tuple[Argument, ...]:

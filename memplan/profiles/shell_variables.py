@@ -1,9 +1,9 @@
 """Expands the words of a shell script as far as the script itself decides them. Nothing is run."""
 
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from itertools import chain, product
+from itertools import chain
 
 from tree_sitter import Node
 
@@ -13,18 +13,21 @@ from memplan.profiles.arguments import split_word
 from memplan.profiles.flags import is_unresolved
 from memplan.profiles.invocation import Word
 from memplan.profiles.shell_arithmetic import calculate
+from memplan.profiles.shell_values import (
+    BY_DEFAULT,
+    Choices,
+    combinations,
+    conditioned,
+    is_default,
+    joined_words,
+    run_together,
+    unknown,
+)
 
-Value = tuple[Word, ...]
-"""The elements of an array, or the one word of a plain variable."""
-Choices = list[Value]
-"""Every value that something can have, since a loop or a branch leaves several possible."""
-
-_MOST_CHOICES = 256
 _LONGEST_VALUE = 20_000
 _NAME = r"(?P<name>\w+|[@*])"
 _REFERENCE = re.compile(rf"\$\{{?{_NAME}(?:\[(?P<index>[^]]*)\])?(?:(?P<operator>:?[-=?]).*)?\}}?", re.DOTALL)
 _IN_ARITHMETIC = re.compile(r"\$\{#(\w+)\[[@*]\]\}|\$?\{?([A-Za-z_]\w*|(?<=[${])[0-9])\}?")
-_NOT_IN_FILE = -1
 
 
 class Variables:
@@ -54,13 +57,13 @@ class Variables:
             return
         if value is not None:
             choices = self.fields(value.named_children) if is_array else self._joined([value], is_quoted=True)
-            choices = choices if is_array else [(_join(words, " "),) for words in choices]
+            choices = choices if is_array else [(joined_words(words, " "),) for words in choices]
         if target.type == "subscript":
             self._assign_element(name, self.text_of(target)[len(name) + 1 : -1], choices)
             return
         if node.children[1].type == "+=":
-            pairs = _combinations([self.values.get(name, [()]), choices])
-            choices = [(*old, *new) if is_array else (_join([*old, *new]),) for old, new in pairs]
+            pairs = combinations([self.values.get(name, [()]), choices])
+            choices = [(*old, *new) if is_array else (joined_words([*old, *new]),) for old, new in pairs]
         if any(sum(len(word.text) + 1 for word in words) > _LONGEST_VALUE for words in choices):
             raise self._source.error(node.start_byte, f"{name} grows past {_LONGEST_VALUE:,} characters")
         self.values[name] = choices
@@ -84,7 +87,9 @@ class Variables:
             self.values[name] = unknown(name)
             self.values.pop(f"!{name}", None)
             return
-        elements = {known.text: word for known, word in zip(keys[0], old[0], strict=False)} | {key: _join(choices[0])}
+        elements = {known.text: word for known, word in zip(keys[0], old[0], strict=False)} | {
+            key: joined_words(choices[0])
+        }
         self.values |= {name: [tuple(elements.values())], f"!{name}": [tuple(map(Word, elements))]}
 
     def _key(self, index: str) -> str | None:
@@ -106,9 +111,35 @@ class Variables:
         )
         return calculate(text) if self.calculates else None
 
+    def _is_by_default(self, expression: str) -> bool:
+        """An index with a default is there to be given other values, so every element counts."""
+        named = (self.values.get(match[2], []) for match in _IN_ARITHMETIC.finditer(expression))
+        return any(is_default(word) for choices in named for value in choices for word in value)
+
+    def count_up(self, expression: str) -> bool:
+        """Follows `((i++))` and `let i+=2`. False for any other arithmetic."""
+        match = re.fullmatch(r"(\+\+)?([A-Za-z_]\w*)(?(1)|(?:\+\+|\+=([0-9]+)))", re.sub(r'[\s()"]', "", expression))
+        number = self._number(f"{match[2]} + {match[3] or 1}") if match and not self._is_by_default(match[2]) else None
+        if match and number is not None:
+            self.values[match[2]] = [(Word(str(number)),)]
+        return number is not None
+
+    def read_into(self, names: Sequence[str], text: Node) -> None:
+        """As `read a b <<< "$pair"` does."""
+        rows = [[part for word in words for part in split_word(word)] for words in self.fields([text])]
+        line = object()
+        for place, name in enumerate(names):
+            is_whole = all(len(row) == len(names) for row in rows)
+            self.values[name] = (
+                [(conditioned(row[place], line, n),) for n, row in enumerate(rows)] if is_whole else unknown(name)
+            )
+
     def _origin(self, index: str) -> Hashable:
         """Equal for two indexes that are sure to have one value: the same words, with no assignment between."""
-        parts: list[Hashable] = [re.sub(r'[\s${}"]', "", index), self.changes_unseen]
+        parts: list[Hashable] = [
+            re.sub(r'[\s${}"]', "", index).removeprefix("((").removesuffix("))"),
+            self.changes_unseen,
+        ]
         for match in _IN_ARITHMETIC.finditer(index):
             if (choices := self.values.get(match[1] or match[2])) is not None:
                 parts.append(id(self._assignments.setdefault(id(choices), choices)))
@@ -120,22 +151,22 @@ class Variables:
             return arrays
         if len(keys) == len(arrays) == 1 and len(keys[0]) == len(arrays[0]):
             by_key = {key.text: word for key, word in zip(keys[0], arrays[0], strict=True)}
-            if (key := self._key(index)) in by_key:
+            if (key := self._key(index)) in by_key and not self._is_by_default(index):
                 return [(by_key[key],)]
-            return [(_given(word, self._origin(index), key),) for key, word in by_key.items()]
+            return [(conditioned(word, self._origin(index), key),) for key, word in by_key.items()]
         number = calculate(index) if calculate(index) is not None else self._number(index)
-        if number is not None and not keys:
+        if number is not None and not keys and not self._is_by_default(index):
             return [value[number:][:1] for value in arrays]
         origin = object() if keys else self._origin(index)
-        return [(_given(word, origin, str(place)),) for value in arrays for place, word in enumerate(value)]
+        return [(conditioned(word, origin, str(place)),) for value in arrays for place, word in enumerate(value)]
 
     def fields(self, nodes: Sequence[Node]) -> Choices:
         """The words that these nodes become."""
         parts = [self._joined([node], is_quoted=False) for node in nodes if node.type != "comment"]
-        return [tuple(chain(*values)) for values in _combinations(parts)] if parts else [()]
+        return [tuple(chain(*values)) for values in combinations(parts)] if parts else [()]
 
     def _joined(self, nodes: Sequence[Node], *, is_quoted: bool) -> Choices:
-        return [_run_together(pieces) for pieces in _combinations([self._piece(n, is_quoted) for n in nodes])]
+        return [run_together(pieces) for pieces in combinations([self._piece(n, is_quoted) for n in nodes])]
 
     def _piece(self, node: Node, is_quoted: bool) -> Choices:
         start, end = node.start_byte, node.end_byte
@@ -148,7 +179,8 @@ class Variables:
         if node.type in ("simple_expansion", "expansion"):
             return [value if is_quoted else tuple(chain(*map(split_word, value))) for value in self._reference(node)]
         if node.type == "arithmetic_expansion" and (number := self._number(self.text_of(node).strip())) is not None:
-            return [(Word(str(number), reference=(Spot(end - len(self.text_of(node).lstrip()), end), str(number))),)]
+            result = Word(str(number), reference=(Spot(end - len(self.text_of(node).lstrip()), end), str(number)))
+            return [(conditioned(result, *BY_DEFAULT) if self._is_by_default(self.text_of(node)) else result,)]
         if node.type in ("word", "number"):
             return [(self._literal(start, end),)]
         return [(Word(re.sub(r"\s", "", self.text_of(node))),)]  # such as $(nproc), which stays unresolved
@@ -163,7 +195,7 @@ class Variables:
                 parts += [[(self._literal(done, start),)], self._piece(child, is_quoted=True)]
                 done = child.end_byte
         parts.append([(self._literal(done, node.end_byte - 1),)])
-        return [_run_together(pieces) for pieces in _combinations(parts)]
+        return [run_together(pieces) for pieces in combinations(parts)]
 
     def _literal(self, start: int, end: int, *, has_escapes: bool = True) -> Word:
         text = self._source.text[start:end]
@@ -211,75 +243,7 @@ class Variables:
         given = [value for value in choices or () if value and value[0].text not in ("", f"${name}")]
         if choices is None or len(given) < len(choices):
             self.notes.append(Note.SHELL_DEFAULT(name=name))
-            given += default
+            given += [tuple(conditioned(word, *BY_DEFAULT) for word in value) for value in default]
         if assigns:
             self.values[name] = given
         return given
-
-
-def unknown(name: str) -> Choices:
-    return [(Word(f"${name}"),)]
-
-
-def either(states: Sequence[dict[str, Choices]]) -> dict[str, Choices]:
-    """The variables after any one of several paths was taken. Those that one path sets stay together."""
-    merged, branch = {}, object()
-    for name in dict.fromkeys(chain(*states)):
-        paths = [state.get(name) or unknown(name) for state in states]
-        if all(choices is paths[0] for choices in paths):
-            merged[name] = paths[0]
-            continue
-        ways: dict[Value, list[Value]] = {}
-        for number, choices in enumerate(paths):
-            for value in choices:
-                ways.setdefault(value, []).append(tuple(_given(word, branch, number) for word in value))
-        merged[name] = [_whichever(values) for values in ways.values()]
-    return merged
-
-
-def _given(word: Word, question: Hashable, answer: Hashable) -> Word:
-    return replace(word, conditions=word.conditions | {(question, answer)})
-
-
-def _whichever(values: Sequence[Value]) -> Value:
-    """A value that comes about in several ways hangs only on what they have in common."""
-    return tuple(
-        replace(words[0], conditions=frozenset.intersection(*(word.conditions for word in words)))
-        for words in zip(*values, strict=True)
-    )
-
-
-def _combinations(parts: Sequence[Choices]) -> list[tuple[Value, ...]]:
-    """Those that can occur together. When they are too many to follow, the parts that vary count as unknown."""
-    found: list[tuple[tuple[Value, ...], dict[Hashable, Hashable]]] = [((), {})]
-    for choices in parts:
-        needs = [dict(chain(*(word.conditions for word in value))) for value in choices]
-        found = [
-            ((*values, value), settled | need)
-            for values, settled in found
-            for value, need in zip(choices, needs, strict=True)
-            if all(settled.get(question, answer) == answer for question, answer in need.items())
-        ]
-        if not 0 < len(found) <= _MOST_CHOICES:
-            return list(product(*(each if len(each) == 1 else unknown("(too many values)") for each in parts)))
-    return [values for values, _ in found]
-
-
-def _run_together(pieces: Iterable[Value]) -> Value:
-    """Pieces with no space between them: the last word of each runs into the first of the next."""
-    words: list[Word] = []
-    for piece in filter(None, pieces):
-        words[-1:] = [_join([*words[-1:], piece[0]]), *piece[1:]]
-    return tuple(words)
-
-
-def _join(words: Iterable[Word], separator: str = "") -> Word:
-    text, offsets, references = "", [], []
-    conditions: frozenset[tuple[Hashable, Hashable]] = frozenset()
-    for word in words:
-        gap = separator if text else ""
-        text += gap + word.text
-        offsets += [_NOT_IN_FILE] * len(gap) + list(word.offsets or [_NOT_IN_FILE] * len(word.text))
-        references += [word.reference] if word.reference else []
-        conditions |= word.conditions
-    return Word(text, tuple(offsets), None, references[0] if len(references) == 1 else None, conditions)

@@ -68,6 +68,7 @@ def test_every_card_is_plausible_and_is_found_by_each_of_its_names():
         ("pro 6000", "rtx-pro6000"),
         ("NVIDIA GH200 480GB", "gh200"),
         ("NVIDIA H200 NVL", "h200-nvl"),
+        ("a100 80", "a100-80gb"),
         ("A100-80G", "a100-80gb"),
         ("nvidia_a100_sxm4_80gb", "a100-80gb"),
         ("H100 SXM5 80GB", "h100-80gb"),

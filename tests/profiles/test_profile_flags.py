@@ -103,6 +103,9 @@ def test_a_flag_sets_its_field(flags, field, value):
         "--num-train-views 4",
         "--dataset cityscapes",
         "xlarge",
+        "--time-steps 8",
+        "--use-checkpoint",
+        "--data-config data.cfg",
         "--cache-on-gpu",
         "--loader dali",
         "--torchcompile aot_eager",
@@ -176,7 +179,18 @@ def test_another_model_is_unknown(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["resnet20", "ResNet-110", "resnet1202", "densenet100", "wide_resnet28_10", "vit_s_16", "iresnet50", "resnest50"],
+    [
+        "resnet20",
+        "ResNet-110",
+        "resnet1202",
+        "densenet100",
+        "wide_resnet28_10",
+        "vit_s_16",
+        "iresnet50",
+        "resnest50",
+        "resnext50",
+        "mobilenetv1",
+    ],
 )
 def test_another_member_of_a_known_family_is_no_typo(name):
     assert only(f"--model {name} -b 8").doubts[0].kind.name == "MODEL_UNKNOWN"

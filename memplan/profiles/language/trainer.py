@@ -11,7 +11,7 @@ _DEFAULT_BATCH, _USUAL_BLOCK = 8, 1024
 _HARMLESS = (
     r"(model_)?revision|trust_remote_code|token|use_auth_token|(use_(fast|slow)_)?tokenizer(_name(_or_path)?)?"
     r"|(eos|pad)_token|chat_template(_path)?|task_name|streaming|keep_linebreaks|low_cpu_mem_usage|data_?sets?(\..*)?"
-    r"|dataset_(\w+_split|text_field|kwargs|mixer|mixture|splits|configs?(_name)?)(\..*)?|max_(train_|eval_|predict_)?samples"
+    r"|dataset_(\w+_split|num_proc|text_field|kwargs|mixer|mixture|splits|configs?(_name)?)(\..*)?|max_(train_|eval_|predict_)?samples"
     r"|lr_scheduler_kwargs(\..*)?|gradient_checkpointing_kwargs(\.use_reentrant)?|remove_unused_columns|group_by_length"
     r"|hub_\w+|load_best_model_at_end|greater_is_better|disable_tqdm|save_on_each_node|prediction_loss_only|label_names"
     r"|ddp_(backend|find_unused_parameters)|dataloader_(prefetch_factor|persistent_workers)|eval_accumulation_steps"
