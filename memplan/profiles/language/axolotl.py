@@ -4,6 +4,7 @@ from memplan.findings import Doubt
 from memplan.profiles.flags import TRUTHS
 from memplan.profiles.invocation import Argument, Word
 from memplan.profiles.language.job import Job
+from memplan.profiles.language.trainer import WRAPPING_KEYS
 from memplan.profiles.parsed_flags import text_of
 
 _HARMLESS = (
@@ -14,8 +15,9 @@ _HARMLESS = (
     r"|gradient_checkpointing_kwargs\.use_reentrant|remove_unused_columns|skip_prepare_dataset|shuffle_merged_datasets"
     r"|(flash|sdp|xformers)_attention|cosine_\w+|ddp_find_unused_parameters|fsdp_version|auto_resume_from_checkpoints"
     r"|resize_token_embeddings_to_32x|neftune_noise_alpha|eval_max_new_tokens|is_\w+_derived_model|swanlab_\w+"
-    r"|fsdp_config\.(fsdp_)?(version|state_dict_type|auto_wrap_policy|transformer_layer_cls_to_wrap|sync_module_states"
-    r"|cpu_ram_efficient_loading|limit_all_gathers|use_orig_params)"
+    r"|base_model_(config|ignore_patterns)|eval_table_\w+|lora_out_dir|lr_quadratic_warmup|train_on_eos|roles_to_train"
+    r"|default_system_message|sample_packing_eff_est|hf_use_auth_token|dataloader_prefetch_factor|gc_steps"
+    r"|curriculum_sampling|load_best_model_at_end"
 )
 _LIGER = ("liger_fused_linear_cross_entropy", "liger_rms_norm", "liger_glu_activation")
 
@@ -43,7 +45,7 @@ def read(job: Job) -> None:
     _read_sharding(job)
     job.adds_memory(job.drop("lora_modules_to_save|peft_use_dora"))
     job.drop_if_off("gptq|(eager|flex|s2)_attention|fp8")
-    job.drop(_HARMLESS)
+    job.drop(f"{_HARMLESS}|{WRAPPING_KEYS}")
 
 
 def _read_adapter(job: Job) -> None:

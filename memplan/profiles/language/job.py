@@ -46,7 +46,7 @@ class Job:
         self.findings: list[Finding] = list(run.findings)
         self.facts = ModelFacts()
         self._lighter: dict[str, tuple[Any, Finding]] = {}
-        self._known = self.take_all(lambda flag: meaning_of(flag) is Meaning.ALLOC_CONF)
+        self._known = self.take_all(lambda flag: meaning_of(flag) in (Meaning.ALLOC_CONF, Meaning.NO_GPU))
         self._has_flags = any(argument.flag == "--model_name_or_path" for argument in run.arguments)
         self._batches: BatchSettings | None = None
 

@@ -10,6 +10,8 @@ _HARMLESS = (
     r"template|plot_loss|max_samples|(eval_)?dataset(_dir)?|media_dir|tokenized_path|neat_packing|train_on_prompt"
     r"|mask_history|enable_thinking|default_system|buffer_size|mix_strategy|interleave_probs|preprocessing_batch_size"
     r"|pref_\w+|use_swanlab|swanlab_\w+|loraplus_\w+|quantization_type|gradient_checkpointing|lora_\w+"
+    r"|hf_hub_token|tool_format|infer_dtype|create_new_adapter|print_param_status|data_shared_file_system"
+    r"|use_reentrant_gc|include_effective_tokens_per_second"
 )
 
 

@@ -7,6 +7,7 @@ from memplan.profiles.language.job import Job
 from memplan.profiles.parsed_flags import text_of
 
 TRL_KEYS = ("use_peft", "packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss")
+_DTYPE_KEYS = ("torch_dtype", "dtype", "model_init_kwargs.torch_dtype", "model_init_kwargs.dtype")
 _DEFAULT_BATCH, _USUAL_BLOCK = 8, 1024
 _HARMLESS = (
     r"(model_)?revision|trust_remote_code|token|use_auth_token|(use_(fast|slow)_)?tokenizer(_name(_or_path)?)?"
@@ -18,7 +19,15 @@ _HARMLESS = (
     r"|average_tokens_across_devices|include_(num_input_tokens_seen|tokens_per_second)|neftune_noise_alpha|lora_alpha"
     r"|use_rslora|pad_to_(max_length|multiple_of)|(eval_)?packing(_strategy)?|padding_free|(assistant|completion)_only_loss"
     r"|(source|target)_(prefix|lang)|(text|summary|label)_column(_name)?|mlm_probability|line_by_line|eval_on_start"
-    r"|bnb_4bit_quant_type|use_bnb_nested_quant|doc_stride|do_predict"
+    r"|bnb_4bit_quant_type|use_bnb_nested_quant|doc_stride|do_predict|lora_task_type|(bf|fp)16_full_eval|debug"
+    r"|torch_empty_cache_steps|log_(on_each_node|level_replica)|logging_nan_inf_filter|trackio_\w+|batch_eval_metrics"
+    r"|restore_callback_states_from_checkpoint|dataloader_(in_order|multiprocessing_context)|train_sampling_strategy"
+    r"|length_column_name|ddp_(broadcast_buffers|static_graph)|skip_memory_metrics|truncation_mode|dataset_streaming"
+    r"|shuffle_dataset|ignore_(bias_buffers|pad_token_for_loss)|model_init_kwargs\.(trust_remote_code|revision)"
+)
+WRAPPING_KEYS = (
+    r"fsdp_config\.(fsdp_)?(version|state_dict_type|auto_wrap_policy|transformer_layer_cls_to_wrap|sync_module_states"
+    r"|cpu_ram_efficient_loading|limit_all_gathers|use_orig_params)"
 )
 _OTHER_TRAINERS = re.compile(r"(?<![a-z])(dpo|grpo|ppo|kto|orpo|cpo|rloo|gkd|reward|swag|distill\w*)(?![a-z])")
 _OTHER_HEADS = re.compile(r"glue|xnli|classif|(?<![a-z])(ner|qa|squad)(?![a-z])")
@@ -28,7 +37,7 @@ def read(job: Job, is_trl: bool) -> None:
     if (model := job.take("model", "model_name", "model_name_or_path")) and model.value:
         job.set_model(model.value)
     autocast = read_autocast(job, default="bf16" * is_trl)
-    job.set_precision(autocast, job.text("torch_dtype", "dtype") or "float32" * is_trl)
+    job.set_precision(autocast, job.text(*_DTYPE_KEYS) or "float32" * is_trl)
     job.settings["checkpointing"] = job.switch("gradient_checkpointing", "activation_checkpointing", default=is_trl)
     _read_length(job, is_trl)
     _read_adapters(job)
@@ -65,7 +74,7 @@ def read_shared(job: Job, *, evaluates: bool) -> None:
         job.findings.append(Doubt.UNREAD_VALUE(argument="do_train false"))
     job.set_optimizer(job.take("optim"), "adamwtorchfused")
     job.settings["compile"] = job.switch("torch_compile")
-    job.read_attention("attn_implementation")
+    job.read_attention("attn_implementation", "model_init_kwargs.attn_implementation")
     if job.switch("use_liger", "use_liger_kernel"):
         job.set_liger("use_liger_kernel")
     if fsdp := job.take("fsdp"):
@@ -77,7 +86,13 @@ def read_shared(job: Job, *, evaluates: bool) -> None:
     # Smoothed labels take another copy of the logits.
     smoothing = [each for each in job.drop("label_smoothing_factor") if text_of(each).strip("0.")]
     job.adds_memory([*smoothing, *job.drop("predict_with_generate|use_dora|lora_modules_to_save")])
-    job.drop(_HARMLESS)
+    if (loss := job.take("loss_type")) and text_of(loss) != "nll":
+        if "chunked" in text_of(loss):
+            job.saves_in_the_loss(loss.flag)
+        else:
+            job.cannot_read(loss)
+    job.drop_if_off("use_cache|full_determinism|torch_compile_(backend|mode)")
+    job.drop(f"{_HARMLESS}|{WRAPPING_KEYS}")
 
 
 def _read_length(job: Job, is_trl: bool) -> None:
