@@ -236,7 +236,7 @@ def _settings(table: Table) -> dict[str, Any]:
 
 
 def _command(table: Table, settings: dict[str, Any]) -> Command | None:
-    """The only commands that memplan ever runs are these, which the user has written into the config."""
+    """Without `--run`, the only commands that memplan runs are these, which the user has written into the config."""
     words, steps, timeout = table.texts("command"), table.count("steps"), table.count("timeout")
     follow = table.count("follow")
     fake_data, guard, discard_files = table.switch("fake_data"), table.text("guard"), table.switch("discard_files")

@@ -43,7 +43,7 @@ def read(job: Job) -> None:
         _read_adapters(job, builder)
     loss = job.text("loss._component_")
     if re.search("linearcrossentropy|chunked", loss):
-        job.saves_in_the_loss("loss")
+        job.saves_in_the_loss("its chunked loss")
     elif loss and not loss.endswith("crossentropyloss"):
         job.findings.append(Doubt.OTHER_TRAINING(name=loss.rpartition(".")[2]))
     job.saves_activations(job.drop("enable_activation_offloading|compile"))
