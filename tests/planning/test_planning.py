@@ -94,7 +94,7 @@ def test_a_size_as_sold_holds_on_every_card_of_that_size():
 
 
 def test_cards_that_lack_the_precision_do_not_count():
-    assert memplan.estimate(Workload("resnet18", precision="bf16"), 8, gpu_mem="16GB").gpu == "rtx4080"
+    assert memplan.estimate(Workload("resnet18", precision="bf16"), 8, gpu_mem="16GB").gpu == "rtx5080"
 
 
 @pytest.mark.parametrize(("size", "capacity_gib"), [("15GiB", 15), ("7168MiB", 7), ("20GB", 18.2)])
