@@ -70,6 +70,16 @@ class Doubt(Kind):
     HERE_DOCUMENT = auto()
     DEEPSPEED = auto()
     JOBS_SHARE_A_GPU = auto()
+    ADDS_MEMORY = auto()
+    IMAGE_SIZE_UNREAD = auto()
+    ASSUMPTION_DECIDES = auto()
+    UNREAD_DECIDES = auto()
+    NO_OWN_COMMAND = auto()
+    VARIABLE_UNSET = auto()
+    NEEDS_A_SHELL = auto()
+    LAUNCHER_LEFT_OUT = auto()
+    OTHER_TRAINING = auto()
+    OTHER_YAML = auto()
 
 
 class Obstacle(Kind):
@@ -120,6 +130,12 @@ class Caution(Kind):
     OPTIMIZER_AS_ADAMW = auto()
     NO_OPTIMIZER = auto()
     WHOLE_BATCH_ON_EACH = auto()
+    IMAGE_SIZE_ASSUMED = auto()
+    NO_SEQUENCE_LENGTH = auto()
+    WEIGHTS_AS_FP32 = auto()
+    SAVINGS_IGNORED = auto()
+    LORA_ON_ALL = auto()
+    HEAD_AS_LANGUAGE_MODEL = auto()
 
 
 class Note(Kind):
@@ -207,6 +223,10 @@ class Note(Kind):
     SYNTHETIC_LOADER = auto()
     NO_SHELL_ARGUMENTS = auto()
     SHELL_DEFAULT = auto()
+    FULL_SEQUENCES = auto()
+    ONE_GPU = auto()
+    BETWEEN_BATCHES = auto()
+    AS_IN_TRANSFORMERS = auto()
 
 
 class Reason(Kind):
@@ -229,6 +249,7 @@ class Reason(Kind):
     NO_PROBE_RAN = auto()
     # A log
     HOST_RAN_OUT = auto()
+    KERNEL_RAN_OUT = auto()
     OTHER_BACKEND = auto()
     CARD_NOT_IN_LOG = auto()
     # An entry of a profile
@@ -237,6 +258,7 @@ class Reason(Kind):
     USES_NO_GPU = auto()
     NO_FP16_FLAG = auto()
     KEPT_UNREAD = auto()
+    KEPT_UNSURE = auto()
     KEPT_IN_LIST = auto()
     NO_SAFE_BATCH = auto()
     BATCH_NOT_EDITABLE = auto()

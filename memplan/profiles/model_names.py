@@ -1,6 +1,8 @@
 """Tells what a profile means by a model's name: one that memplan knows, a slip of the keyboard, or its own."""
 
 import difflib
+import re
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +16,7 @@ from memplan.records.workload import Workload
 VISION_LIBRARIES = ("torchvision", "timm")
 # Shorter names, such as GRU and Bert, are near to something by chance.
 _SHORTEST_NEAR_MISS, _LONGEST_NAME = 5, 100
-_NEAR_RATIO = 0.8
+_LOOK_ALIKES = re.compile(r"(?<=[0-9])[oli]|[ol](?=[0-9])")
 
 
 class KnownModel(NamedTuple):
@@ -52,14 +54,39 @@ def _refuse_near_miss(spelling: str, library: str) -> None:
         for searched in reversed([library] if library else VISION_LIBRARIES)
         for name, model in _models(searched).items()
     }
-    candidates = [name for name in known if abs(len(name) - len(key)) <= 1]
-    if near := difflib.get_close_matches(key, candidates, n=len(known), cutoff=_NEAR_RATIO):
+    meant = _LOOK_ALIKES.sub(lambda match: "0" if match[0] == "o" else "1", key)
+    candidates = [name for name in known if _is_one_slip(meant, name)]
+    if meant not in known and _is_variant(spelling, [known[name].name for name in candidates], known.values()):
+        return
+    if near := difflib.get_close_matches(meant, candidates, n=len(known), cutoff=0):
         nearest = sorted(near[:5], key=lambda name: parse_model(known[name].name).kind is ModelKind.TIMM)[:3]
         hint = "" if _models("timm") else " timm's models need the `timm` extra."
         raise BadInputError(
             f"Unknown model {spelling!r}. Did you mean {', '.join(known[name].name for name in nearest)}?{hint} "
             "If it is a model of your own, describe or skip the entry in memplan.toml."
         )
+
+
+def _is_one_slip(typed: str, name: str) -> bool:
+    """One letter wrong, missing or extra, or two neighbours swapped. Other digits make another model."""
+    start = next(
+        (place for place, pair in enumerate(zip(typed + " ", name + " ", strict=False)) if pair[0] != pair[1]), 0
+    )
+    own, other = typed[start:], name[start:]
+    is_slip = own[1:] in (other, other[1:]) or own == other[1:] or (own[1::-1] + own[2:] == other)
+    return is_slip and sorted(re.findall("[0-9]", typed)) == sorted(re.findall("[0-9]", name))
+
+
+def _is_variant(spelling: str, near: list[str], models: Iterable[KnownModel]) -> bool:
+    """Whether it is put together as the members of a family are, like resnext18, vit_s_16 and iresnet50."""
+    key = squeeze(spelling)
+    if (depth := re.fullmatch(r"resnet([0-9]+)", key)) and int(depth[1]) % 6 == 2:  # the CIFAR ResNets
+        return True
+    if all(re.findall("[0-9]", key) != re.findall("[0-9]", name) for name in near):
+        return False
+    words = {word for model in models for word in re.findall("[a-z]+", model.name.lower())}
+    has_prefix = key[0] != key[1] and any(key[1:] == squeeze(name.removeprefix("timm:")) for name in near)
+    return has_prefix or set(re.findall("[a-z]{2,}", spelling.lower())) <= words
 
 
 @cache

@@ -68,6 +68,7 @@ def test_every_card_is_plausible_and_is_found_by_each_of_its_names():
         ("pro 6000", "rtx-pro6000"),
         ("NVIDIA GH200 480GB", "gh200"),
         ("NVIDIA H200 NVL", "h200-nvl"),
+        ("a100 80", "a100-80gb"),
         ("A100-80G", "a100-80gb"),
         ("nvidia_a100_sxm4_80gb", "a100-80gb"),
         ("H100 SXM5 80GB", "h100-80gb"),
@@ -164,7 +165,7 @@ def test_a_file_that_was_asked_for_must_exist(own_file):
     [
         ("RTX 3060 8GB", r"rtx3060-12gb \(12 GB, larger\)"),
         ("RTX 5080 Laptop GPU", r"rtx5090-laptop \(24 GB\).*may be larger"),
-        ("A100 MIG 2g.5gb", r"\(10 GB, larger\)"),
+        ("A100 MIG 1g.6gb", r"1g.10gb \(10 GB, larger\)"),
         ("g5.3xlarge", r"g5.xlarge \(24 GB\)"),
     ],
 )
