@@ -18,24 +18,30 @@ from sklearn.tree import DecisionTreeClassifier
 from memplan.kernels import ConvolutionWorkspace, plans
 
 MEASURED = Path(__file__).with_name("plans.json.gz")
-_LEAVES, _FEWEST_IN_A_LEAF, _FOLDS = 800, 8, 4
+_FOLDS, _FEWEST_IN_A_LEAF = 4, 2
+# A small leaf knows its own shapes, but the odds of other plans must come from more than those.
+_FEWEST_FOR_ODDS = 20
 # With smaller operands the plans cannot be told apart, and do not matter.
 _SMALLEST_FITTED_BYTES, _SMALLEST_SCORED_BYTES = 2e6, 16e6
 _TOLERANCE = 0.15
 
 
 def _fitted(traits: Any, labels: Any) -> Any:
-    options = {"max_leaf_nodes": _LEAVES, "min_samples_leaf": _FEWEST_IN_A_LEAF, "criterion": "entropy"}
-    return DecisionTreeClassifier(random_state=0, **options).fit(traits, labels)
+    return DecisionTreeClassifier(criterion="entropy", min_samples_leaf=_FEWEST_IN_A_LEAF, random_state=0).fit(
+        traits, labels
+    )
 
 
-def _as_json(model: Any, names: list[str], node: int = 0) -> Any:
+def _as_json(model: Any, names: list[str], node: int = 0, odds_from: int = 0) -> Any:
     tree = model.tree_
+    odds_from = node if tree.n_node_samples[node] >= _FEWEST_FOR_ODDS else odds_from
     if tree.children_left[node] >= 0:
-        children = (_as_json(model, names, side[node]) for side in (tree.children_left, tree.children_right))
-        return [names[tree.feature[node]], int(tree.threshold[node]), *children]
-    counts = zip(model.classes_, (tree.value[node][0] * tree.n_node_samples[node]).round(), strict=True)
-    return {str(plan): int(count) for plan, count in sorted(counts, key=lambda pair: -pair[1]) if count}
+        sides = [_as_json(model, names, side[node], odds_from) for side in (tree.children_left, tree.children_right)]
+        is_needless = isinstance(sides[0], dict) and json.dumps(sides[0]) == json.dumps(sides[1])
+        return sides[0] if is_needless else [names[tree.feature[node]], int(tree.threshold[node]), *sides]
+    counts = (tree.value[odds_from][0] * tree.n_node_samples[odds_from]).round()
+    order = sorted(np.flatnonzero(counts), key=lambda index: index != tree.value[node][0].argmax())
+    return {str(model.classes_[index]): int(counts[index]) for index in order}
 
 
 def main() -> None:

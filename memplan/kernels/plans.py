@@ -1,7 +1,7 @@
 """Which copies cuDNN makes for a forward convolution, by a decision tree that was fitted to measurements.
 
 `benchmarks/kernels/fit_plans.py` writes the tree. A node is `[trait, threshold, at most, above]`, and a leaf says how
-often each plan was measured there.
+often each plan was measured there or nearby.
 """
 
 import json
