@@ -152,7 +152,7 @@ def read_config(source: TextFile) -> Config:
 
 def _prices(table: Table) -> dict[str, float]:
     """An instance's name has a dot, which outside quotes makes a table of what comes before it."""
-    prices = {}
+    prices: dict[str, float] = {}
     for name, value in table.values.items():
         if isinstance(value, dict):
             prices |= {f"{name}.{rest}": price for rest, price in _prices(table.table(name)).items()}

@@ -63,7 +63,7 @@ def _run_steps(request: ProbeRequest, run: Measurement) -> None:
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     elif workload.ranks:
         join_fake_world(workload.ranks)
-    loop = Loop(_built.pop(workload, None) or job_for(workload), workload, request.batch_size)
+    loop = Loop(_built.pop(workload) if workload in _built else job_for(workload), workload, request.batch_size)
     for number in range(request.steps):
         report_progress(number)
         with run.timing_a_step():

@@ -33,6 +33,7 @@ from memplan.replay.replay import Replay
 from memplan.tracing.traces import FIRST_BATCH_SIZES, Traces
 
 _SHARES_JUST_BELOW = (0.99, 0.975, 0.96, 0.94)
+_NEAR_A_RECOMMENDATION, _NEAR_A_LIMIT = 0.98, 0.85
 
 Test = Callable[[Replay, Target], bool]
 
@@ -76,6 +77,8 @@ class _BatchSearch:
         self._hardware = adapted(self._hardware, self._traces, traced_size)
         if self._workload.command is None:  # a program is stopped on Ctrl-C only by the thread that waits for it
             self._work_ahead(self._hardware.targets[0], multiple_of)
+        else:  # whose run at the recommended size will do for the limit too
+            self._largest_on_all(is_safe, LARGEST_COUNT, multiple_of)
         limit, target = self._largest_on_all(is_within_limit, LARGEST_COUNT, 1)
         if limit == LARGEST_COUNT and self._workload.command:
             raise CouldNotTellError(Obstacle.BATCH_HAS_NO_EFFECT())
@@ -153,8 +156,17 @@ class _BatchSearch:
             batch_size = self._largest_guessed(test, target, ceiling, multiple_of)
             if batch_size and (failing := self._failing_just_below(target, batch_size)):
                 ceiling = failing - 1
+            elif self._workload.command and (near := self._spares_a_run(test, target, batch_size, multiple_of)):
+                return near
             elif not batch_size or self._is_true_trace(target, batch_size):
                 return batch_size
+
+    def _spares_a_run(self, test: Test, target: Target, guess: int, multiple_of: int) -> int:
+        """A size a little lower that was run stands in for a recommendation, and vouches for the guess of a limit."""
+        lowest = guess * (_NEAR_A_RECOMMENDATION if test is is_safe else _NEAR_A_LIMIT)
+        ran = [size for size in self._traces.sizes_traced(target.card) if lowest <= size <= guess]
+        passed = [size for size in ran if not size % multiple_of and self._passes(test, target, size)]
+        return 0 if not passed else max(passed) if test is is_safe else guess
 
     def _failing_just_below(self, target: Target, batch_size: int) -> int:
         """In inference a lucky size can survive among many that do not, and a last, smaller batch would then fail."""

@@ -115,13 +115,9 @@ class _SizeSearch:
             value // grain + (value == top and top % grain > 0) for value in (found.limit, found.recommendation)
         )
         in_units = replace(found, max_batch_size=limit, predicted_max_batch_size=limit, batch_size=recommended)
-        stand_in = _SizeProber(
-            **{field.name: getattr(prober, field.name) for field in fields(prober)} | {"largest": -(-top // grain)},
-            plain=prober,
-            traces=self._traces,
-            value_of=value_of,
-        )
-        probed = confirm_fit(in_units, target, 1, stand_in)
+        options = {field.name: getattr(prober, field.name) for field in fields(prober)}
+        stand_in = _SizeProber(**options, plain=prober, traces=self._traces, value_of=value_of)
+        probed = confirm_fit(in_units, target, 1, replace(stand_in, largest=-(-top // grain)))
         measured = probed.measured_max_batch_size
         return replace(
             probed,

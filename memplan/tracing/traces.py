@@ -57,6 +57,9 @@ class Traces:
     def has_traced(self, card: Card, batch_size: int) -> bool:
         return batch_size in self._known(card)
 
+    def sizes_traced(self, card: Card) -> list[int]:
+        return list(self._known(card))
+
     def least(self, card: Card, batch_size: int) -> Trace:
         """With whatever is bounded taken at its smallest."""
         return self._new_trace(card, batch_size, Run.LEAST)

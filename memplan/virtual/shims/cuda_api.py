@@ -181,7 +181,7 @@ def install() -> None:
     vars(torch.backends.mps).update(is_available=_no, is_built=_no)
     torch.get_device_module.cache_clear()
     # DTensor works out shapes on fake CUDA tensors, for which torch would first start the driver.
-    torch._subclasses.FakeTensorMode.avoid_device_init = True  # type: ignore[method-assign]
+    torch._subclasses.FakeTensorMode.avoid_device_init = True  # type: ignore[assignment, method-assign]
     vars(torch._subclasses.fake_tensor).update(init_gpu_context=_nothing)
     streams.install()
     memory_statistics.install()
