@@ -75,7 +75,8 @@ class ConvolutionWorkspace(NamedTuple):
         if plan.input != "none":
             multiple = self._alignment if plan.input == "aligned" else int(plan.input)
             copies += self._input_bytes(self.in_channels + -self.in_channels % multiple)
-        return copies + self._weight_bytes() * (bool(copies) and not self.channels_last)
+        # A weight with one tap is the same in either layout.
+        return copies + self._weight_bytes() * (bool(copies) and self.taps > 1 and not self.channels_last)
 
     def rival_bytes(self, architecture: Architecture, rival: int) -> int:
         """The size in one of many worlds in which cuDNN chooses otherwise. The same for every batch size and run.

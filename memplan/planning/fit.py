@@ -33,6 +33,7 @@ from memplan.replay.replay import Replay
 from memplan.tracing.traces import FIRST_BATCH_SIZES, Traces
 
 _SHARES_JUST_BELOW = (0.99, 0.975, 0.96, 0.94)
+_FEW_SAMPLES = 16
 _NEAR_A_RECOMMENDATION, _NEAR_A_LIMIT = 0.98, 0.85
 
 Test = Callable[[Replay, Target], bool]
@@ -158,8 +159,20 @@ class _BatchSearch:
                 ceiling = failing - 1
             elif self._workload.command and (near := self._spares_a_run(test, target, batch_size, multiple_of)):
                 return near
-            elif not batch_size or self._is_true_trace(target, batch_size):
+            elif (not batch_size or self._is_true_trace(target, batch_size)) and self._truly_fails(
+                test, target, batch_size + 1
+            ):
                 return batch_size
+
+    def _truly_fails(self, test: Test, target: Target, batch_size: int) -> bool:
+        """Where one sample more is much, and only fragmentation is in its way, a guess is not enough."""
+        is_close = 1 < batch_size <= _FEW_SAMPLES and self._replay(target, batch_size).least_bytes <= target.cap_bytes
+        return (
+            test is is_safe
+            or self._workload.command is not None
+            or not is_close
+            or self._is_true_trace(target, batch_size)
+        )
 
     def _spares_a_run(self, test: Test, target: Target, guess: int, multiple_of: int) -> int:
         """A size a little lower that was run stands in for a recommendation, and vouches for the guess of a limit."""

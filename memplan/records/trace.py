@@ -117,6 +117,8 @@ class Usage(NamedTuple):
     cudnn_benchmark: bool = False
     invented: bool = False
     """Whether an invented value decided something."""
+    forward_only: bool = False
+    """It is one eager pass of a named model, with no backward."""
 
 
 class Growth(NamedTuple):

@@ -57,7 +57,8 @@ def _record(recording: Recording, job: Job, workload: Workload, batch_size: int,
                 break
     if match.growth_bytes > _HARMLESS_GROWTH_BYTES:
         found(Doubt.STEP_GROWS(step_bytes=match.growth_bytes))
-    recording.gpu.uses(ranks=workload.ranks)
+    is_plain = not (workload.compile or workload.quantize or workload.liger or workload.ranks or workload.cuda_graph)
+    recording.gpu.uses(ranks=workload.ranks, forward_only=workload.mode == "infer" and is_plain)
     return recording.succeeded(
         batch_size,
         SteadyStep(start, len(recorder.events), match.handovers),
