@@ -80,7 +80,7 @@ def test_a_child_started_ahead_has_done_its_imports_and_serves_only_its_own_envi
     monkeypatch.setattr(os, "cpu_count", lambda: 3)
     monkeypatch.setattr(pool, "KEPT_FOR_S", 2)
     has_imported = "'colorsys' in __import__('sys').modules"
-    pool.start_ahead({"SETTING": "1"}, "importlib:import_module", "colorsys")
+    pool.start_ahead({"SETTING": "1"}, "builtins:exec", "import colorsys")
     with pool.borrowed({"SETTING": "1"}, once=True) as first, pool.borrowed({"SETTING": "2"}, once=True) as other:
         assert first.call("builtins:eval", has_imported, timeout_s=60)
         assert not other.call("builtins:eval", has_imported, timeout_s=60)
