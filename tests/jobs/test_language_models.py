@@ -33,8 +33,8 @@ def test_a_long_generation_shows_its_whole_cache(cli, tmp_path):
 
 
 def test_the_report_and_the_page_name_the_cache_only_where_there_is_one(cli, tmp_path):
-    flags = f"estimate {LLAMA} -b 256 --seq-len 4 --gpu t4 --html {tmp_path}/page.html"
-    assert "Key-value cache" in cli(f"{flags} --new-tokens 600").stdout
+    flags = f"estimate {LLAMA} -b 8 --seq-len 200 --gpu t4"
+    assert "Key-value cache" in cli(f"{flags} --new-tokens 40 --html {tmp_path}/page.html").stdout
     assert "Key-value cache" in (tmp_path / "page.html").read_text(encoding="utf-8")
     one_pass = cli(f"{flags} --mode infer").stdout
     assert "Key-value cache" not in one_pass and "--mode generate" in " ".join(one_pass.split())

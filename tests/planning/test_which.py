@@ -26,8 +26,12 @@ def test_cards_come_smallest_first_and_agree_with_estimate(cli):
     assert "g5.xlarge" in cli(f"which {RESNET}").stdout
 
 
+class Block(torch.nn.Sequential):
+    pass
+
+
 def wide():
-    return torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(32768, 32768)) for _ in range(24)))
+    return torch.nn.Sequential(*(Block(torch.nn.Linear(32768, 32768)) for _ in range(24)))
 
 
 def test_a_job_too_large_for_any_card_gets_the_fewest_gpus_in_powers_of_two():

@@ -33,7 +33,7 @@ class Playback:
         cap_bytes = (
             estimate.needed_bytes - target.overhead_bytes if estimate.verdict is Verdict.OOM else target.cap_bytes
         )
-        return cls(target, trace, replay.history(cap_bytes if replay.survives(cap_bytes) else UNLIMITED))
+        return cls(target, replay.trace, replay.history(cap_bytes if replay.survives(cap_bytes) else UNLIMITED))
 
     def alive_at_peak(self) -> list[Moment]:
         """The allocations, largest first."""
