@@ -100,7 +100,7 @@ class ConvolutionWorkspace(NamedTuple):
 
     def _transposing(self) -> int:
         """Tensor cores want channels last, so every operand is copied into that layout."""
-        return self.bytes_under(Plan("aligned", copies_output=True)) + self._partial_sums_bytes()
+        return self.operand_bytes + self._weight_bytes() + self._partial_sums_bytes()
 
     def _pointwise(self) -> int:
         """A plain matrix product, unless the image is small and the layer wide."""
