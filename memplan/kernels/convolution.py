@@ -13,6 +13,7 @@ from memplan.kernels.plans import Plan, odds_of_plans
 
 _TENSOR_CORE_ALIGNMENT_BYTES = 16
 _FEWEST_ORDINARY_CHANNELS = 8
+_FEWEST_ROWS_TO_SLICE = 1024
 # In models that the tree had not seen, about this share of convolutions took a plan that their leaf hardly had.
 _ODDS_OF_A_SURPRISE = 0.03
 
@@ -146,8 +147,8 @@ class ConvolutionWorkspace(NamedTuple):
         return self.operand_bytes + self._partial_sums_bytes() if self.taps >= 49 else 0
 
     def _partial_sums_bytes(self) -> int:
-        """A weight's gradient is summed in slices that run side by side."""
-        if self.direction != "weight":
+        """A weight's gradient is summed in slices that run side by side, unless there is too little to slice."""
+        if self.direction != "weight" or self.batch * self.out_pixels < _FEWEST_ROWS_TO_SLICE:
             return 0
         if self.channels_last and self.taps == 1:
             return min(16 * MIB, 32 * self._weight_bytes())
