@@ -10,29 +10,39 @@ from memplan.jobs.job import Job, token_job
 from memplan.records.workload import Workload
 
 _USUAL_TOKENS = 1024
+_POSITIONS_SET_ASIDE = 2
 
 
 def text_generation_job(model: Any, workload: Workload, context: int | None) -> Job:
     """A decoder's prompt and new tokens share its context. With an encoder, each has one of its own."""
     if not model.can_generate():
         raise BadInputError(f"{workload.name} is a {type(model).__name__}, which cannot generate. Use --mode infer.")
+    tables = [part for part in model.modules() if isinstance(part, torch.nn.Embedding)]
+    is_bound = bool(context) and any(
+        0 <= table.num_embeddings - (context or 0) <= _POSITIONS_SET_ASIDE for table in tables
+    )
     if model.config.is_encoder_decoder:
         prompt = workload.seq_len or context or _USUAL_TOKENS
         most_prompt, most_new = context or 0, getattr(model.config, "max_position_embeddings", 1) - 1
     else:
         prompt = workload.seq_len or min(_USUAL_TOKENS, (context or 2 * _USUAL_TOKENS) // 2)
-        if context and prompt >= context:
+        if context and prompt >= context and (is_bound or not workload.new_tokens):
             raise BadInputError(f"A prompt of {prompt:,} tokens leaves no room in the model's context of {context:,}.")
-        most_prompt, most_new = (context - (workload.new_tokens or 1), context - prompt) if context else (0, 0)
+        most_prompt, most_new = (
+            (max(0, context - (workload.new_tokens or 1)), max(0, context - prompt)) if context else (0, 0)
+        )
     job = token_job(model, prompt)
     job.sample = job.sample._replace(most_tokens=most_prompt)
-    return generating(job, workload, most_new)
+    return generating(job, workload, most_new, is_bound=is_bound)
 
 
-def generating(job: Job, workload: Workload, most_new_tokens: int) -> Job:
-    """Its batches must be what the model's encoder, or else its decoder, takes. 0 stands for no limit."""
+def generating(job: Job, workload: Workload, most_new_tokens: int, *, is_bound: bool = True) -> Job:
+    """Its batches must be what the model's encoder, or else its decoder, takes. 0 stands for no limit.
+
+    Only a table of positions binds a model to its context. With rotary ones it runs on, if not well.
+    """
     count = workload.new_tokens or most_new_tokens or _USUAL_TOKENS
-    if most_new_tokens and count > most_new_tokens:
+    if is_bound and most_new_tokens and count > most_new_tokens:
         raise BadInputError(f"--new-tokens {count:,} is out of range: the context has room for {most_new_tokens:,}.")
 
     def generate(model: Any, inputs: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The body of a probe. It imports torch, and runs only in the child."""
 
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
 
 import torch
@@ -12,6 +12,7 @@ from memplan.jobs.job import Job
 from memplan.jobs.measurement import Measurement, unusable_because
 from memplan.jobs.step import Loop, job_for
 from memplan.measuring.program_probes import bytes_by_process
+from memplan.measuring.quick_weights import QuickWeights
 from memplan.records.probe_request import ContextProbe, ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.records.workload import Workload
@@ -27,7 +28,13 @@ def prepare(workload: Workload | None) -> None:
         if workload and "transformers" in workload.libraries:
             import_module("transformers.modeling_utils")
         elif workload and set(workload.libraries) <= {"torchvision", "timm"}:
-            _built[workload] = job_for(workload)
+            _built[workload] = _build(workload)
+
+
+def _build(workload: Workload) -> Job:
+    """A factory may do anything with its random numbers, so it gets them as they are."""
+    with QuickWeights() if workload.reference.libraries else nullcontext():
+        return job_for(workload)
 
 
 def measure(request: ProbeRequest) -> Probe:
@@ -63,7 +70,7 @@ def _run_steps(request: ProbeRequest, run: Measurement) -> None:
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     elif workload.ranks:
         join_fake_world(workload.ranks)
-    loop = Loop(_built.pop(workload) if workload in _built else job_for(workload), workload, request.batch_size)
+    loop = Loop(_built.pop(workload) if workload in _built else _build(workload), workload, request.batch_size)
     for number in range(request.steps):
         report_progress(number)
         with run.timing_a_step():

@@ -54,6 +54,13 @@ def test_by_default_a_generation_fills_the_context():
     )
 
 
+def test_only_a_table_of_positions_binds_a_generation_to_its_context(tmp_path):
+    options = {"mode": "generate", "seq_len": 1000, "new_tokens": 25}
+    assert memplan.estimate(Workload(LLAMA, **options), 1, "t4").fits
+    with pytest.raises(BadInputError, match="room for 24"):
+        memplan.estimate(Workload(llama_with(tmp_path, model_type="gpt2", architectures=None), **options), 1, "t4")
+
+
 def test_adapters_stay_in_fp32_on_half_weights_and_go_only_on_their_targets():
     base = memplan.estimate(Workload(LLAMA, precision="bf16-true", mode="infer", seq_len=8), 1, "l4").breakdown
     options = {"precision": "bf16-true", "seq_len": 8, "lora_rank": 64, "lora_targets": "q_proj, v_proj"}
@@ -101,7 +108,7 @@ def test_grouped_queries_need_no_whole_matrix_where_torch_has_a_kernel_for_them(
         (LLAMA, {"quantize": "nf4"}, "--lora-rank"),
         (LLAMA, {"quantize": "int4"}, "nf4, int8"),
         (LLAMA, {"new_tokens": 4}, "--mode generate"),
-        (LLAMA, {"mode": "generate", "seq_len": 1000, "new_tokens": 25}, "room for 24"),
+        (WHISPER, {"mode": "generate", "new_tokens": 5000}, "has room for"),
         (LLAMA, {"mode": "generate", "seq_len": 1024}, "no room"),
         (LLAMA, {"mode": "generate", "compile": True}, "static cache"),
         (LLAMA, {"lora_dropout": 0.1}, "need --lora-rank"),
