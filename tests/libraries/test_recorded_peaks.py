@@ -14,6 +14,8 @@ NOT_CLOSE = {
     "flex_compiled": (0.3, 1),
     "flex_eager": (1, 1.1),
     "fsdp1_offloaded": (1, 1.4),
+    # On a real GPU the compiled job before it drops cuBLAS's 33 MiB, so this one's recording has them again.
+    "generate_offloaded": (0.79, 0.81),
     "generate_static_compiled": (0.9, 1),
     "optimizer_torchao_8bit": (1, 1.25),
     **dict.fromkeys(("pipeline_gpipe", "pipeline_one_each_way"), (0.92, 1)),

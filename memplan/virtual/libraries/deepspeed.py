@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from memplan.findings import Obstacle
 from memplan.virtual.gpu import process
 from memplan.virtual.patching import patch
@@ -18,12 +20,20 @@ def install() -> None:
     # While it is imported, it asks a compiler which of its operators could be built.
     patch("deepspeed.ops.op_builder.builder", "installed_cuda_version", lambda *args, **kwargs: (13, 0))
     patch("deepspeed.runtime.engine:DeepSpeedEngine", "__init__ step", _without_host_memory)
+    checks = "assert_lst_len_same_as_other_ranks assert_ints_same_as_other_ranks"
+    patch("deepspeed.runtime.zero.utils", checks, _agree_with_the_first_rank)
     skip_saves("deepspeed.runtime.engine:DeepSpeedEngine", "save_checkpoint save_16bit_model")
 
 
 class _IdleOperators:
     def __getattr__(self, name: str) -> Callable[..., int]:
         return lambda *args, **kwargs: 0
+
+
+def _agree_with_the_first_rank(check: Callable[..., None], *args: Any) -> None:
+    """Any other rank would wait for that one's numbers, which never come."""
+    if not torch.distributed.get_rank():
+        check(*args)
 
 
 def _load(original: Callable[..., Any], builder: Any, *args: Any, **kwargs: Any) -> Any:
