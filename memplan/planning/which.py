@@ -116,6 +116,8 @@ class _Survey:
         target = target.running(replay.trace.usage)
         if any(doubt.kind is Doubt.LACKS_BF16 for doubt in doubts_about(replay.trace, workload, target)):
             return None
+        if workload.gpus > self._workload.gpus and replay.least_bytes > target.safe_cap_bytes:
+            return None  # more GPUs will be tried, so it does not matter whether these would be tight
         grounds = grounds_of(replay, target, workload, standing_of(replay, target))
         if (verdict := judge(grounds)) is Verdict.OOM:
             self.findings |= dict.fromkeys(f for f in replay.trace.findings if not f.is_doubt)
