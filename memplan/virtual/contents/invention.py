@@ -36,6 +36,8 @@ _MOST_READS_COMPARED, _MOST_SIZES_COMPARED = 200, 50
 _MOST_FLIPS = 5000
 _COMPARES_TWO = re.compile(r"aten\.[lg][te]\.Tensor")
 _CLAIMS_AGREEMENT = re.compile(r"\.all\.")
+# These have a `forward` too.
+_HAS_NO_MODELS = re.compile(r"metric|transformers.pipelines.base")
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 Place = tuple[str, int, int]
@@ -199,7 +201,7 @@ def _is_torchs_own_branch() -> bool:
 def _is_in_model() -> bool:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code.co_name == "forward" and "metric" not in frame.f_code.co_filename:
+        if frame.f_code.co_name == "forward" and not _HAS_NO_MODELS.search(frame.f_code.co_filename):
             return True
         frame = frame.f_back
     return False
