@@ -17,8 +17,11 @@ from gpu_catalog import MIB
 def _fitcheck_bytes(row: Row) -> float:
     """It reads configs from the Hub alone, so it is handed the file. Its flash attention is closest to what ran."""
     workload = row.workload
-    config = {"hf_hub_download": lambda **_: workload.reference.name, "_reported_param_count": lambda *_: None}
-    with patch.multiple("fitcheck.config_parser", **config):
+    with patch.multiple(
+        "fitcheck.config_parser",
+        hf_hub_download=lambda **_: workload.reference.name,
+        _reported_param_count=lambda *_: None,
+    ):
         model = fitcheck.fetch_model_config(row["model"])
     training = fitcheck.TrainingConfig(
         precision=workload.number_format,

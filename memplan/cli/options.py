@@ -53,6 +53,7 @@ def workload_options(
     ] = "fp32",
     fp16: Annotated[bool, Option("--fp16", help="Short for --precision fp16.")] = False,
     bf16: Annotated[bool, Option("--bf16", help="Short for --precision bf16.")] = False,
+    autocast: Annotated[bool, Option("--autocast", help="Autocast on `-true` weights too, as Trainer does.")] = False,
     optimizer: Annotated[str, Option(metavar="NAME", help=f"{', '.join(OPTIMIZERS)}. sgd has momentum.")] = "adamw",
     mode: Annotated[str, Option(metavar="NAME", help=f"{', '.join(MODES)}.")] = "train",
     input_shape: Annotated[
@@ -107,6 +108,7 @@ def workload_options(
         cuda_graph=cuda_graph,
         quantize=quantize and quantize.lower(),
         liger=liger,
+        autocast=autocast,
         new_tokens=new_tokens,
         lora_targets=None if lora_targets is None else (lora_targets,),
         lora_dropout=lora_dropout,

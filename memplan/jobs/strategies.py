@@ -22,7 +22,7 @@ class OneGpu:
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
-        self.autocast_dtype = AUTOCAST_DTYPES.get(workload.precision)
+        self.autocast_dtype = AUTOCAST_DTYPES.get(workload.number_format if workload.autocast else workload.precision)
 
     def building(self) -> AbstractContextManager[object]:
         return nullcontext()
@@ -74,10 +74,11 @@ class Sharded(OneGpu):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         policy = MixedPrecisionPolicy()
+        is_mixed = self._workload.precision in AUTOCAST_DTYPES
         # Batch norm refuses half-precision weights beside its fp32 statistics.
-        if self.autocast_dtype and any(hasattr(part, "running_mean") for part in model.modules()):
+        if is_mixed and any(hasattr(part, "running_mean") for part in model.modules()):
             found(Note.FSDP_AUTOCASTS())
-        elif self.autocast_dtype:
+        elif is_mixed:
             policy, self.autocast_dtype = MixedPrecisionPolicy(self.autocast_dtype, reduce_dtype=torch.float32), None
             found(Note.FSDP_CASTS())
         mesh = init_device_mesh("cuda", (torch.distributed.get_world_size(),))

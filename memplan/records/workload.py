@@ -70,6 +70,8 @@ class Workload:
     lora_targets: tuple[str, ...] | None = None
     """The last names of the modules that get adapters. The default is every linear layer but the output head."""
     lora_dropout: float = 0.0
+    autocast: bool = False
+    """Also on weights that were cast, as transformers' Trainer has it. Norms then run in fp32, and adapters do not."""
 
     def __post_init__(self) -> None:
         self._check_model()
@@ -104,6 +106,8 @@ class Workload:
     def check_combination(self) -> None:
         """Apart from the other checks, since a config's settings are checked before they meet an entry's own."""
         optimizer = self.optimizer if self.is_training else None
+        if self.autocast and self.precision == "fp32":
+            raise BadInputError("--autocast is for --precision bf16-true or fp16-true. On fp32 weights, use --bf16.")
         if self.new_tokens and not self.generates:
             raise BadInputError("--new-tokens is for --mode generate.")
         if (self.lora_targets or self.lora_dropout) and not self.lora_rank:

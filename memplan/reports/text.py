@@ -59,6 +59,7 @@ def describe_workload(workload: Workload, sample: str, *extras: str) -> str:
     details = [
         workload.mode,
         workload.precision,
+        workload.autocast and "autocast",
         workload.is_training and workload.optimizer,
         sample,
         workload.channels_last and "channels-last",

@@ -75,6 +75,15 @@ def test_dropout_before_the_adapters_keeps_masks():
     assert memplan.estimate(dropping, 8, "t4").needed_bytes > memplan.estimate(plain, 8, "t4").needed_bytes
 
 
+def test_autocast_on_half_weights_keeps_layer_norms_in_fp32(tmp_path):
+    model = llama_with(tmp_path, model_type="gpt2", architectures=None, vocab_size=1000)
+    plain, mixed = (
+        memplan.estimate(Workload(model, precision="bf16-true", autocast=on), 8, "l4") for on in (False, True)
+    )
+    assert mixed.breakdown.activations_bytes > 1.1 * plain.breakdown.activations_bytes
+    assert mixed.breakdown.parameters_bytes == plain.breakdown.parameters_bytes
+
+
 def test_adafactor_keeps_rows_and_columns_alone():
     parts = memplan.estimate(Workload(LLAMA, seq_len=8, optimizer="adafactor"), 1, "t4").breakdown
     assert 0 < parts.optimizer_state_bytes < parts.parameters_bytes / 50

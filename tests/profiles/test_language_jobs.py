@@ -22,13 +22,13 @@ JOBS = {
     "llama-factory": (
         "model_name_or_path: MODEL\nstage: sft\ntemplate: default\nlora_target: all\ncutoff_len: 256\nbf16: true\n"
         "per_device_train_batch_size: 4\ngradient_accumulation_steps: 2\nresume_from_checkpoint: null\n",
-        {"precision": "bf16-true", "checkpointing": True, "lora_rank": 8},
+        {"precision": "bf16-true", "autocast": True, "checkpointing": True, "lora_rank": 8},
     ),
     "axolotl": (
         "base_model: MODEL\nadapter: qlora\nload_in_4bit: true\nlora_r: 32\nlora_target_linear: true\nbf16: auto\n"
         "sequence_len: 256\nmicro_batch_size: 4\ngradient_accumulation_steps: 2\noptimizer: adamw_bnb_8bit\n"
         "datasets:\n  - path: a.jsonl\n    type: alpaca\nwandb_project:\n",
-        {"precision": "bf16-true", "quantize": "nf4", "lora_rank": 32, "optimizer": "adamw-8bit"},
+        {"precision": "bf16-true", "autocast": True, "quantize": "nf4", "lora_rank": 32, "optimizer": "adamw-8bit"},
     ),
     "torchtune": (
         "model:\n  _component_: torchtune.models.llama3_2.lora_llama3_2_1b\n  lora_rank: 4\n"
