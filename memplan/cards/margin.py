@@ -1,6 +1,6 @@
 """How much memory to hold back: a share for each thing about the job or the card that memplan cannot be sure of.
 
-With half a percent less, no measured limit was overshot either. Fragmentation has none of its own, because
+No measured limit is overshot with these. Fragmentation has none of its own, because
 `planning.replays.is_safe` tries it out.
 """
 
