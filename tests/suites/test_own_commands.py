@@ -115,5 +115,5 @@ def test_a_card_that_is_only_named_in_a_report_costs_no_second_run(
         "import torch\nbig = lambda: torch.empty(2**33, device='cuda')\ntorch.ones(8, device='cuda')\n"
         f"name = torch.cuda.get_device_name()\n{ending}"
     )
-    (tmp_path / "p.sh").write_text("python job.py")
+    (tmp_path / "p.sh").write_text(f"{sys.executable} job.py")
     assert (cli("check --run -j 1 --gpu l4,t4", tmp_path / "p.sh").returncode, len(runs)) == (exit_code, count)
