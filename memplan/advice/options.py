@@ -21,6 +21,9 @@ class Change:
     code: tuple[str, ...] = ()
     warning: str = ""
 
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "code": list(self.code)}
+
 
 @dataclass(frozen=True)
 class Option:
@@ -45,7 +48,7 @@ class Option:
             "title": self.title,
             "flags": list(self.flags),
             **{key: getattr(self.estimate, key) for key in _MEMORY_KEYS},
-            "changes": [{**asdict(change), "code": list(change.code)} for change in self.changes],
+            "changes": [change.to_dict() for change in self.changes],
             "estimate": self.estimate.to_dict(),
         }
 
@@ -78,6 +81,6 @@ class Advice:
 
     def to_dict(self) -> dict[str, Any]:
         options = [option.to_dict() for option in self.options]
-        unproven = [{**asdict(change), "code": list(change.code)} for change in self.unproven]
+        unproven = [change.to_dict() for change in self.unproven]
         more = {"unproven": unproven, "peak_tensors": list(map(asdict, self.peak_tensors))}
         return {**self.estimate.to_dict(), "options": options, "obstacle": self.obstacle, **more}

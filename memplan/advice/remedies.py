@@ -8,11 +8,9 @@ from importlib.util import find_spec
 from memplan.advice.bounds import Shares
 from memplan.advice.scenarios import Scenario, Traits
 from memplan.allocator import AllocatorSettings
-from memplan.planning.fewest_gpus import GPUS_IN_A_NODE, MOST_GPUS, WORLD_SIZES
+from memplan.planning.fewest_gpus import GPUS_IN_A_NODE, LEAST_SHARE_TO_SHARD, MOST_GPUS, WORLD_SIZES
 
 LORA_RANK = 16
-# Below this share of the card, all that more GPUs do is split the batch, which accumulation does on one.
-_LEAST_SHARE_TO_SHARD = 0.2
 _MOST_SPLITS = 64
 _FINE_BATCH = 4
 _SHORTEST_SEQUENCE = 128
@@ -127,7 +125,7 @@ def _half_weights(scenario: Scenario, traits: Traits) -> list[Scenario]:
 def _sharding(scenario: Scenario, traits: Traits, over_machines: bool = False) -> list[Scenario]:
     """Each GPU takes its part of the global batch, rounded up."""
     workload = scenario.workload
-    if workload.cuda_graph or not workload.is_training or traits.state_share < _LEAST_SHARE_TO_SHARD:
+    if workload.cuda_graph or not workload.is_training or traits.state_share < LEAST_SHARE_TO_SHARD:
         return []
     doublings = {workload.gpus << power: 1 << power for power in range(workload.spread.shards, MOST_GPUS.bit_length())}
     return [

@@ -1,7 +1,6 @@
 """`memplan fit`"""
 
 from dataclasses import asdict
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -82,10 +81,10 @@ def command(
     traces = sizes or Traces(workload, detailed=pictures.are_wanted)
     with progress(f"Tracing {workload.name}") as on_activity:
         prober = Prober.if_wanted(probe, workload, probe_timeout, on_activity)
-        search = (
-            partial(fit_size_on, traces=traces) if isinstance(traces, SizeTraces) else partial(fit_on, traces=traces)
-        )
-        fits = [search(hardware, multiple_of=multiple_of, prober=prober) for hardware in rows]
+        if isinstance(traces, SizeTraces):
+            fits = [fit_size_on(hardware, traces, multiple_of, prober) for hardware in rows]
+        else:
+            fits = [fit_on(hardware, traces, multiple_of, prober) for hardware in rows]
     show(fits_to_dict(fits) if as_json else render_fits(fits))
     pictures.write_for_fits(fits, rows, traces)
     raise typer.Exit(exit_code(found.verdict for found in fits))

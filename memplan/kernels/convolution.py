@@ -85,12 +85,13 @@ class ConvolutionWorkspace(NamedTuple):
         The size matters even though the workspace is optional: its segment is cached, and a smaller tensor that
         later lands in it pins all of it. The odds are those of a miss in the sweep, rounded up.
         """
-        usual, chance = self.size_bytes(architecture), random.Random(f"{rival} {self._replace(batch=0)}")
+        chance = random.Random(f"{rival} {self._replace(batch=0)}")
         if self.direction == "forward":
             odds = odds_of_plans(self.traits())
             if chance.random() < _ODDS_OF_A_SURPRISE:
                 return chance.choice([0, self._input_bytes(), self.operand_bytes + self._weight_bytes()])
             return self.bytes_under(chance.choices(list(odds), list(odds.values()))[0])
+        usual = self.size_bytes(architecture)
         if self.groups == 1 and self.in_channels < _FEWEST_ORDINARY_CHANNELS and (usual or self.taps >= 16):
             padded = chance.choice([0, *(self._input_bytes(channels) for channels in (self.in_channels, 4, 8))])
             return padded + chance.choice([0, 0, 1, 1, 2]) * self._output_bytes() if chance.random() < 0.8 else usual

@@ -13,6 +13,8 @@ from memplan.records.workload import Workload
 
 GPUS_IN_A_NODE = 8
 MOST_GPUS = 1024
+# Below this share of the card, all that more GPUs do is split the batch, which accumulation does on one.
+LEAST_SHARE_TO_SHARD = 0.2
 WORLD_SIZES = (*range(1, GPUS_IN_A_NODE), *range(GPUS_IN_A_NODE, MOST_GPUS + 1, GPUS_IN_A_NODE))
 """Past one node, worlds are whole nodes."""
 

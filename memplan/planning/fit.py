@@ -1,6 +1,5 @@
 """What is the largest batch that fits, and which is safe?"""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
 
@@ -12,6 +11,7 @@ from memplan.measuring.prober import Prober
 from memplan.planning.confirmation import confirm_fit
 from memplan.planning.earning import without_unearned_failure
 from memplan.planning.replays import (
+    Test,
     adapted,
     card_fields,
     doubts_about,
@@ -23,7 +23,7 @@ from memplan.planning.replays import (
     size_limit,
     standing_of,
 )
-from memplan.planning.search import largest_passing
+from memplan.planning.search import largest_on_all, largest_passing
 from memplan.planning.verdict import judged
 from memplan.records.command import PLACEHOLDER
 from memplan.records.counts import LARGEST_COUNT, checked_count
@@ -35,8 +35,6 @@ from memplan.tracing.traces import FIRST_BATCH_SIZES, Traces
 _SHARES_JUST_BELOW = (0.99, 0.975, 0.96, 0.94)
 _FEW_SAMPLES = 16
 _NEAR_A_RECOMMENDATION, _NEAR_A_LIMIT = 0.98, 0.85
-
-Test = Callable[[Replay, Target], bool]
 
 
 def fit_on(hardware: Hardware | None, traces: Traces, multiple_of: int, prober: Prober | None = None) -> Fit:
@@ -135,15 +133,8 @@ class _BatchSearch:
 
     def _largest_on_all(self, test: Test, ceiling: int, multiple_of: int) -> tuple[int, Target]:
         """The largest multiple that passes on every card, and the card that decides."""
-        targets = self._hardware.targets
-        batch_size, deciding = self._largest(test, targets[0], ceiling, multiple_of), targets[0]
-        # Fitting is not monotonic, so every card has its say again whenever one of them lowers the answer.
-        while batch_size:
-            failing = next((t for t in targets if t is not deciding and not self._holds(test, t, batch_size)), None)
-            if failing is None:
-                break
-            batch_size, deciding = self._largest(test, failing, batch_size - 1, multiple_of), failing
-        return batch_size, deciding
+        largest = partial(self._largest, test, multiple_of=multiple_of)
+        return largest_on_all(self._hardware.targets, largest, partial(self._holds, test), ceiling)
 
     def _work_ahead(self, target: Target, multiple_of: int) -> None:
         """While the limit is traced to check the guesses, try the safe batches on them. They nearly always hold."""
@@ -166,13 +157,10 @@ class _BatchSearch:
 
     def _truly_fails(self, test: Test, target: Target, batch_size: int) -> bool:
         """Where one sample more is much, and only fragmentation is in its way, a guess is not enough."""
-        is_close = 1 < batch_size <= _FEW_SAMPLES and self._replay(target, batch_size).least_bytes <= target.cap_bytes
-        return (
-            test is is_safe
-            or self._workload.command is not None
-            or not is_close
-            or self._is_true_trace(target, batch_size)
-        )
+        if test is is_safe or self._workload.command or not 1 < batch_size <= _FEW_SAMPLES:
+            return True
+        is_clearly_too_large = self._replay(target, batch_size).least_bytes > target.cap_bytes
+        return is_clearly_too_large or self._is_true_trace(target, batch_size)
 
     def _spares_a_run(self, test: Test, target: Target, guess: int, multiple_of: int) -> int:
         """A size a little lower that was run stands in for a recommendation, and vouches for the guess of a limit."""

@@ -1,5 +1,6 @@
 """What a replay means for one card: the job's standing there, and its need."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +18,8 @@ from memplan.replay.replay import Replay
 from memplan.tracing.traces import Traces
 
 _NEED_PRECISION = 0.004
+
+Test = Callable[[Replay, Target], bool]
 
 
 def adapted(hardware: Hardware, traces: Traces, batch_size: int | None = None) -> Hardware:

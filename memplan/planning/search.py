@@ -26,6 +26,22 @@ def largest_passing(passes: Callable[[int], bool], guess: int, ceiling: int, fir
     return passed
 
 
+def largest_on_all(
+    cards: Sequence[Choice], largest: Callable[[Choice, int], int], holds: Callable[[Choice, int], bool], ceiling: int
+) -> tuple[int, Choice]:
+    """The largest number that holds on every card, and the card that decides. `largest` searches one, up to a ceiling.
+
+    Fitting is not monotonic, so every card has its say again whenever one of them lowers the answer.
+    """
+    number, deciding = largest(cards[0], ceiling), cards[0]
+    while number:
+        failing = next((card for card in cards if card is not deciding and not holds(card, number)), None)
+        if failing is None:
+            break
+        number, deciding = largest(failing, number - 1), failing
+    return number, deciding
+
+
 def first_passing(choices: Sequence[Choice], passes: Callable[[Choice], object], guess: int = 0) -> Choice:
     """Of choices that go from weak to strong, starting at the index `guess`. The last, untested, if no other passes."""
     return choices[largest_passing(lambda count: not passes(choices[count - 1]), guess, len(choices) - 1)]

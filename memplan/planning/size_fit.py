@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from functools import cache
+from functools import cache, partial
 
 from memplan.cards.targets import NO_CARD_NAMED, Hardware, Target
 from memplan.errors import BadInputError, CouldNotTellError
@@ -11,8 +11,8 @@ from memplan.findings import Reason
 from memplan.measuring.prober import Prober
 from memplan.planning.confirmation import confirm_fit
 from memplan.planning.earning import without_unearned_failure
-from memplan.planning.fit import Test
 from memplan.planning.replays import (
+    Test,
     adapted,
     card_fields,
     doubts_about,
@@ -25,7 +25,7 @@ from memplan.planning.replays import (
     standing_of,
 )
 from memplan.planning.run import batch_size_for
-from memplan.planning.search import largest_passing
+from memplan.planning.search import largest_on_all, largest_passing
 from memplan.planning.size_range import SizeRange
 from memplan.planning.verdict import judged
 from memplan.records.counts import checked_count
@@ -47,8 +47,9 @@ def sizes_to_search(
         if batch_size is not None:
             raise BadInputError("`fit` searches the batch size. To fix that and search another size, add --find.")
         return None
-    batch_size = batch_size_for(workload, batch_size) if workload.command else 1 if batch_size is None else batch_size
-    return SizeTraces(workload, str(find), checked_count("--batch-size", batch_size), detailed=detailed)
+    if batch_size is None and not workload.command:
+        batch_size = 1
+    return SizeTraces(workload, str(find), batch_size_for(workload, batch_size), detailed=detailed)
 
 
 def fit_size_on(hardware: Hardware | None, traces: SizeTraces, multiple_of: int, prober: Prober | None = None) -> Fit:
@@ -129,8 +130,8 @@ class _SizeSearch:
 
     def described(self, found: Fit, target: Target) -> Fit:
         """The fields on the batch say whether that fits at all, and the others are for the recommended value."""
-        runs, is_safe = (self._traces.batch_size * bool(value) for value in (found.max_value, found.value))
-        found = replace(found, max_batch_size=runs, predicted_max_batch_size=runs, batch_size=is_safe)
+        runs, safe = (self._traces.batch_size * bool(value) for value in (found.max_value, found.value))
+        found = replace(found, max_batch_size=runs, predicted_max_batch_size=runs, batch_size=safe)
         if not found.value:
             return found
         replay = self._true_replay(target, found.value)
@@ -144,17 +145,10 @@ class _SizeSearch:
         )
 
     def _largest_on_all(self, test: Test) -> tuple[int, Target]:
-        """Every card has its say again whenever one of them lowers the answer."""
-        deciding = self._hardware.targets[0]
-        value = self._largest(test, deciding, self._range.top)
-        while value and (
-            failing := next(
-                (t for t in self._hardware.targets if t is not deciding and not test(self._true_replay(t, value), t)),
-                None,
-            )
-        ):
-            value, deciding = self._largest(test, failing, value - 1), failing
-        return value, deciding
+        def holds(target: Target, value: int) -> bool:
+            return test(self._true_replay(target, value), target)
+
+        return largest_on_all(self._hardware.targets, partial(self._largest, test), holds, self._range.top)
 
     def _largest(self, test: Test, target: Target, ceiling: int) -> int:
         """A recommendation is always traced. Each trace makes the next guess better."""

@@ -11,7 +11,7 @@ from memplan.cards.targets import CardChoice, Target
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Doubt, Finding, Note, doubts_among
 from memplan.kernels import BlasWorkspace
-from memplan.planning.fewest_gpus import GPUS_IN_A_NODE, MOST_GPUS
+from memplan.planning.fewest_gpus import GPUS_IN_A_NODE, LEAST_SHARE_TO_SHARD, MOST_GPUS
 from memplan.planning.prices import Prices
 from memplan.planning.replays import doubts_about, grounds_of, replay_on, standing_of
 from memplan.planning.run import batch_size_for
@@ -28,8 +28,6 @@ _BEST_FIRST = (Verdict.FITS, Verdict.TIGHT, Verdict.UNKNOWN, Verdict.OOM)
 _WORLDS = tuple(1 << power for power in range(1, MOST_GPUS.bit_length()))
 # A job that asks its card's name or size needs a run for each card.
 _MOST_RUNS_OF_A_PROGRAM = 6
-# Below this share of a card, sharding saves less than NCCL takes.
-_LEAST_SHARE_TO_SHARD = 0.2
 
 
 def which_cards(workload: Workload, batch_size: int | None, limits: CardChoice, prices: Mapping[str, float]) -> Offers:
@@ -76,7 +74,7 @@ class _Survey:
         target = self._target(card, self._workload)
         if target is None or self._state_bytes > target.cap_bytes:
             return None
-        is_new = not self._traces.has_traced(card, self._batch_size)
+        is_new = self._batch_size not in self._traces.sizes_traced(card)
         if is_new and self._workload.command and self._runs >= _MOST_RUNS_OF_A_PROGRAM:
             self.findings[Doubt.CARDS_UNTRIED(runs=self._runs)] = None
             return _offer(target, self._workload, Verdict.UNKNOWN)
@@ -88,7 +86,7 @@ class _Survey:
         return self._judged(target, self._workload, trace, partial(self._traces.traced, card, self._batch_size))
 
     def _sharded(self, card: Card, most_gpus: int) -> Offer | None:
-        workload, is_worth_it = self._workload, self._state_bytes > _LEAST_SHARE_TO_SHARD * card.capacity_bytes
+        workload, is_worth_it = self._workload, self._state_bytes > LEAST_SHARE_TO_SHARD * card.capacity_bytes
         if workload.command or workload.strategy or not workload.is_training or card.is_laptop or not is_worth_it:
             return None
         try:

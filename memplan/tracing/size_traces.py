@@ -37,11 +37,14 @@ class SizeTraces:
 
     def begin(self, card: Card, multiple_of: int) -> int:
         """Trace a value that the job takes, and return it."""
+        if self.axis is Axis.SIZE:
+            value = -(-_FIRST_OWN_SIZE // multiple_of) * multiple_of
+            self.traced(card, value)
+            return value
         if self.axis is not Axis.IMAGE_SIZE:
-            value = _FIRST_LENGTH if self.axis is not Axis.SIZE else -(-_FIRST_OWN_SIZE // multiple_of) * multiple_of
-            with suppress(*[BadInputError] * (self.axis is not Axis.SIZE)):  # a model still has its own size to try
-                self.sample = self.traced(card, value).sample or Sample()
-                return value
+            with suppress(BadInputError):  # the model still has its own length to try
+                self.sample = self.traced(card, _FIRST_LENGTH).sample or Sample()
+                return _FIRST_LENGTH
         traces = Traces(self.workload, detailed=self._detailed)
         self.sample = traces.traced(card, self.batch_size).sample or Sample()
         is_image = len(self.sample.shape) > 2
@@ -75,7 +78,7 @@ class SizeTraces:
         return self.at(value).traced(card, self.batch_size)
 
     def known(self, card: Card) -> list[int]:
-        return sorted(value for value, traces in self._by_value.items() if traces.has_traced(card, self.batch_size))
+        return sorted(value for value, traces in self._by_value.items() if self.batch_size in traces.sizes_traced(card))
 
     def guessed(self, card: Card, value: int) -> Trace:
         """From the nearest traces, of which there must be one."""

@@ -54,9 +54,6 @@ class Traces:
             self._traced.append((_reach(trace, card), trace))
         return known[batch_size]
 
-    def has_traced(self, card: Card, batch_size: int) -> bool:
-        return batch_size in self._known(card)
-
     def sizes_traced(self, card: Card) -> list[int]:
         return list(self._known(card))
 

@@ -47,7 +47,9 @@ class WorldTraces:
         return replace(few, sizes=[self._among_many.get(key, key[0]) for key in _keys(few)])  # type: ignore[misc]
 
     def _traced(self, card: Card, gpus: int) -> Trace:
-        return self._by_world.setdefault(gpus, Traces(self.workload_on(gpus))).traced(card, self._batch_size)
+        if gpus not in self._by_world:
+            self._by_world[gpus] = Traces(self.workload_on(gpus))
+        return self._by_world[gpus].traced(card, self._batch_size)
 
 
 def _bytes(size: object) -> int:
