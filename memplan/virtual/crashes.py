@@ -84,7 +84,7 @@ def _is_our_shortcoming(error: BaseException) -> bool:
         return True
     # The virtual GPU raises RuntimeError and IndexError on purpose, for what CUDA would refuse.
     is_deliberate = isinstance(error, RuntimeError | IndexError) and not isinstance(error, NotImplementedError)
-    return "/memplan/virtual/" in files[-1] and not is_deliberate and not files[-1].endswith("patching.py")
+    return "/memplan/virtual/" in files[-1] and not is_deliberate
 
 
 def _is_about_a_stand_in(error: BaseException) -> bool:

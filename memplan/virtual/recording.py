@@ -13,6 +13,7 @@ from gpu_catalog import Card
 from memplan.child.blame import describe_exception
 from memplan.findings import Doubt, Note, Obstacle, doubts_among
 from memplan.kernels.convolution import ConvolutionWorkspace
+from memplan.patching import lost_aids, missing_targets, wrap
 from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Trace
 from memplan.virtual import guards, rules  # noqa: F401 (rules register on import)
@@ -38,7 +39,6 @@ from memplan.virtual.libraries import (
     triton,
 )
 from memplan.virtual.origins import OriginTracker
-from memplan.virtual.patching import lost_aids, missing_targets, wrap
 from memplan.virtual.shims import autocast, cuda_api, disguise, foreign_kernels, modules, serialization, torchscript
 from memplan.virtual.state import findings, found
 from memplan.virtual.steady_state import SteadyStep

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from memplan.findings import Finding, Note
-from memplan.virtual.patching import patch
+from memplan.patching import patch
 
 before_torch: list[Finding] = []
 

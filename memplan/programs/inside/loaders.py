@@ -13,12 +13,12 @@ from weakref import ref
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from memplan.patching import wrap
 from memplan.programs.inside.feeds import Feed
 from memplan.programs.inside.following import Follower
 from memplan.programs.inside.loops import Loop
 from memplan.programs.inside.pacing import Pacer
 from memplan.virtual.gpu import process
-from memplan.virtual.patching import wrap
 from memplan.virtual.shims import data_loading
 from memplan.virtual.user_code import here, is_user_file
 

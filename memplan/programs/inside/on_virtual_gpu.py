@@ -9,6 +9,7 @@ from typing import Any
 
 from memplan.child.blame import describe_exception
 from memplan.findings import Doubt, Obstacle
+from memplan.patching import wrap
 from memplan.programs.inside import coverage
 from memplan.programs.inside.following import Follower
 from memplan.programs.inside.loaders import follow_loaders
@@ -20,7 +21,6 @@ from memplan.programs.protocol import STEADY_STEPS, Request
 from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Role
 from memplan.virtual.contents.host import is_in_a_constructor
-from memplan.virtual.patching import wrap
 from memplan.virtual.recording import Recording
 from memplan.virtual.repeats.memory import Repeats
 from memplan.virtual.state import findings

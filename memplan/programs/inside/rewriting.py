@@ -15,7 +15,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
 
-from memplan.virtual.patching import wrap
+from memplan.patching import wrap
 from memplan.virtual.user_code import is_user_file
 
 Site = tuple[str, int, int]

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from memplan.patching import wrap
 from memplan.programs.guard import layout
 from memplan.programs.guard.in_python import path_for
 from memplan.virtual.libraries import safetensors
-from memplan.virtual.patching import wrap
 
 _FOLDER = os.environ.get(layout.FOLDER_VARIABLE, "")
 

@@ -68,7 +68,7 @@ def _follow_cells(library: ModuleType) -> None:
 
 if os.path.isdir(_FOLDER):
     try:
-        _when_imported = _load("memplan.virtual.patching").when_imported
+        _when_imported = _load("memplan.patching").when_imported
         _load("memplan.programs.guard.layout")
         _load("memplan.programs.guard.in_python").install(_FOLDER, _when_imported)
     except Exception as error:  # Python would only warn, and run the script unguarded

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memplan.patching import patch
 from memplan.virtual.kernel import Kernel, rule
-from memplan.virtual.patching import patch
 from memplan.virtual.recorder import is_virtual
 from memplan.virtual.state import thread
 

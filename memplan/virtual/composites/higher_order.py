@@ -8,7 +8,7 @@ import torch
 from torch._ops import HigherOrderOperator
 
 from memplan.findings import Obstacle
-from memplan.virtual.patching import wrap
+from memplan.patching import wrap
 from memplan.virtual.state import give_up, thread
 
 _PLAIN_KERNELS = torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CompositeExplicitAutograd

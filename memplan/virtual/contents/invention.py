@@ -18,10 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memplan.patching import wrap
 from memplan.virtual.branches import Stakes, stakes_at
 from memplan.virtual.contents import values
 from memplan.virtual.gpu import process
-from memplan.virtual.patching import wrap
 from memplan.virtual.recorder import allocation_of
 from memplan.virtual.user_code import here, is_user_file
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from memplan.findings import Note
+from memplan.patching import patch, when_imported
 from memplan.virtual.contents import host, values
-from memplan.virtual.patching import patch, when_imported
 from memplan.virtual.python_kernels import REPLACED
 from memplan.virtual.state import found
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from memplan.findings import Obstacle
+from memplan.patching import patch
 from memplan.virtual.gpu import process
-from memplan.virtual.patching import patch
 from memplan.virtual.skipping import skip_saves
 from memplan.virtual.state import give_up
 from memplan.virtual.user_code import here

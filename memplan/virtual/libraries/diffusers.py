@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from memplan.findings import Note
+from memplan.patching import aid, wrap
 from memplan.virtual.gpu import process
-from memplan.virtual.patching import aid, wrap
 from memplan.virtual.skipping import skip_saves
 from memplan.virtual.state import found
 from memplan.virtual.weights import checkpoint, hub

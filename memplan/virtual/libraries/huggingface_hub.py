@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
 
-from memplan.virtual.patching import patch, when_imported
+from memplan.patching import patch, when_imported
 from memplan.virtual.skipping import skip
 
 # These send their bytes from native code, or need more of an answer than `_send` makes up.

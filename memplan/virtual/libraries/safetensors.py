@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from memplan.virtual.patching import patch
+from memplan.patching import patch
 from memplan.virtual.weights.checkpoint import Checkpoint
 
 

@@ -1,6 +1,6 @@
 """timm builds a model whole before it copies pretrained weights into it, so it needs none."""
 
-from memplan.virtual.patching import patch
+from memplan.patching import patch
 
 
 def skip_weights() -> None:

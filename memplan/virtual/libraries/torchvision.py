@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from memplan.findings import Doubt, Note
-from memplan.virtual.patching import patch, when_imported, wrap
+from memplan.patching import patch, when_imported, wrap
 from memplan.virtual.recorder import is_virtual
 from memplan.virtual.state import found
 

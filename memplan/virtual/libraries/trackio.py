@@ -5,7 +5,7 @@ import os
 from functools import cache, partial
 from typing import Any
 
-from memplan.virtual.patching import patch, when_imported, wrap
+from memplan.patching import patch, when_imported, wrap
 from memplan.virtual.skipping import skip
 
 _DESTINATIONS = ("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memplan.patching import aid
 from memplan.virtual.contents import values
-from memplan.virtual.patching import aid
 from memplan.virtual.python_kernels import REPLACED
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from memplan.findings import Caution, Note
+from memplan.patching import aid, wrap, wrap_static
 from memplan.records.trace import Leap, Role
 from memplan.virtual.contents import values
 from memplan.virtual.gpu import process
-from memplan.virtual.patching import aid, wrap, wrap_static
 from memplan.virtual.recorder import is_virtual
 from memplan.virtual.state import flag, found, tensors_in
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from memplan.findings import Caution, Note
+from memplan.patching import aid, patch, wrap, wrap_static
 from memplan.virtual.gpu import process
-from memplan.virtual.patching import aid, patch, wrap, wrap_static
 from memplan.virtual.state import META, found
 from memplan.virtual.weights import checkpoint, hub
 from memplan.virtual.weights.checkpoint import Checkpoint

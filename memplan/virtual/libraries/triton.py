@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from memplan.patching import patch, wrap
 from memplan.virtual.contents import selections, values
-from memplan.virtual.patching import patch, wrap
 from memplan.virtual.state import tensors_in, thread
 
 _CACHE_FLUSH_BYTES = 256 * 2**20

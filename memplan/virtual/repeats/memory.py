@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from memplan.findings import Doubt
+from memplan.patching import wrap
 from memplan.records.trace import Role
 from memplan.virtual.contents import values
 from memplan.virtual.gpu import process
 from memplan.virtual.operators import is_in_backward, settings
-from memplan.virtual.patching import wrap
 from memplan.virtual.recorder import allocation_of, is_virtual
 from memplan.virtual.repeats import module_state
 from memplan.virtual.repeats.calls import TracedCall, shape_of

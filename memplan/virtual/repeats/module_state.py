@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from memplan.virtual.patching import wrap
+from memplan.patching import wrap
 from memplan.virtual.state import is_really_meta
 from memplan.virtual.user_code import is_user_file
 

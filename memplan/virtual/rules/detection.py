@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memplan.patching import when_imported
 from memplan.virtual.kernel import Kernel, rule
-from memplan.virtual.patching import when_imported
 
 
 def _pool_regions(kernel: Kernel, input: Tensor, regions: Tensor, *_: Any) -> None:

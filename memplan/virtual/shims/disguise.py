@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from memplan.patching import wrap
 from memplan.virtual.gpu import index_of, process
-from memplan.virtual.patching import wrap
 from memplan.virtual.recorder import allocation_of, is_virtual
 from memplan.virtual.state import CUDA, META, flag, honest, is_really_meta, thread
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from memplan.findings import Doubt, Obstacle
+from memplan.patching import patch, wrap
 from memplan.virtual.contents import values
-from memplan.virtual.patching import patch, wrap
 from memplan.virtual.recorder import is_virtual
 from memplan.virtual.state import found, give_up
 from memplan.virtual.user_code import here, is_user_file

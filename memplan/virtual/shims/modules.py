@@ -11,9 +11,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils._pytree import tree_map_only
 
 from memplan.findings import Note
+from memplan.patching import wrap
 from memplan.records.trace import Role
 from memplan.virtual.gpu import process
-from memplan.virtual.patching import wrap
 from memplan.virtual.state import found, map_leaves, tensors_in
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from memplan.patching import wrap
 from memplan.virtual.contents import values
-from memplan.virtual.patching import wrap
 from memplan.virtual.recorder import is_virtual
 from memplan.virtual.weights import hub
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from memplan.findings import Caution
-from memplan.virtual.patching import wrap
+from memplan.patching import wrap
 from memplan.virtual.skipping import skip
 from memplan.virtual.state import found
 

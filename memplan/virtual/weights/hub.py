@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from memplan.virtual.patching import patch
+from memplan.patching import patch
 from memplan.virtual.weights import headers
 from memplan.virtual.weights.headers import LENGTH_BYTES, METADATA, Header
 

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import memplan
+from memplan import patching
 from memplan.child import pool
-from memplan.virtual import patching
 
 
 @pytest.fixture
