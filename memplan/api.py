@@ -10,6 +10,7 @@ from memplan.advice.advise import DEFAULT_TOP, advise_on
 from memplan.advice.options import Advice
 from memplan.cards.targets import CardChoice, Size
 from memplan.diagnosis.explanation import Explanation, explain_log
+from memplan.guard.question import one_question
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
 from memplan.planning.estimate import estimate_on
 from memplan.planning.fewest_gpus import smallest_world
@@ -34,6 +35,7 @@ OnProgress = Callable[[str], None]
 Program = Command | str | Sequence[Any] | Callable[..., Any]
 
 
+@one_question()
 def estimate(
     workload: Workload,
     batch_size: int,
@@ -60,6 +62,7 @@ def estimate(
     return worded(estimate_on(hardware, Traces(workload, with_layers=layers), batch_size, prober))
 
 
+@one_question()
 def fit(
     workload: Workload,
     gpu: str | Card | None = None,
@@ -99,6 +102,7 @@ def run(program: Program, gpu: str | Card | None = None, *, batch_size: int | No
     return without_batch(estimate(workload, batch_size_for(workload, batch_size), gpu, **options))
 
 
+@one_question()
 def fewest_gpus(workload: Workload, batch_size: int, gpu: str | Card | None = None, **options: Any) -> Estimate:
     """The estimate for the smallest FSDP world in which this batch per GPU fits. Its size is `workload.gpus` there.
 
@@ -110,6 +114,7 @@ def fewest_gpus(workload: Workload, batch_size: int, gpu: str | Card | None = No
     return estimate(found.workload, batch_size, gpu, **options) if wants_probe else found
 
 
+@one_question()
 def which(
     workload: Workload,
     batch_size: int | None = None,
@@ -125,6 +130,7 @@ def which(
     return worded_offers(which_cards(workload, batch_size, CardChoice(reserve=reserve, margin=margin), prices or {}))
 
 
+@one_question()
 def advise(
     workload: Workload,
     batch_size: int | None,

@@ -45,6 +45,10 @@ class Doubt(Kind):
     IMAGE_SIZE_INVENTED = auto()
     SEVERAL_PROCESSES = auto()
     LEAK = auto()
+    # The guard
+    GUARD_REFUSED = auto()
+    UNANSWERED = auto()
+    FAILED_BEHIND_GUARD = auto()
     # The card
     SIZE_LIMIT = auto()
     ALLOCATOR_OPTIONS = auto()
@@ -173,6 +177,9 @@ class Note(Kind):
     FULLEST_RANK = auto()
     KERNEL_GUARD = auto()
     PYTHON_GUARD = auto()
+    NETWORK_OPEN = auto()
+    HELD_BACK = auto()
+    UNREACHABLE = auto()
     FILES_LEFT = auto()
     FILES_READ_ONLY = auto()
     FILES_THINNED = auto()
@@ -281,7 +288,6 @@ class Finding:
 
 
 Findings = tuple[Finding, ...]
-ON_FILES = Note.FILES_LEFT, Note.FILES_DISCARDED, Note.FILES_SPARED
 
 
 def doubts_among(findings: Iterable[Finding]) -> Findings:

@@ -10,13 +10,13 @@ from operator import attrgetter
 from types import ModuleType
 from typing import Any
 
-_waiting: dict[str, list[Callable[[Any], None]]] = {}
+_waiting: dict[str, list[Callable[[Any], object]]] = {}
 _required: set[str] = set()
 _missing: list[str] = []
 _lost_aids: list[str] = []
 
 
-def when_imported(name: str, patch: Callable[[Any], None], is_required: bool = True) -> None:
+def when_imported(name: str, patch: Callable[[Any], object], is_required: bool = True) -> None:
     """Unless it is not required, a module that its package turns out to lack counts as missing."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if spec and getattr(spec, "_initializing", False):

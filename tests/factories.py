@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -49,6 +50,5 @@ def dies():
 
 
 def hangs():
-    with open(os.environ["PID_FILE"], "w") as file:  # noqa: PTH123
-        file.write(str(os.getpid()))
+    Path(os.environ["TMPDIR"], "hanging").touch()
     time.sleep(600)

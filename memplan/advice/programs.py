@@ -50,7 +50,7 @@ class _Trials:
         if not command or callable(command.program) or self._traits.is_amd or not is_safe(replay, target):
             return None
         words = ["env", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True", *command.program]
-        workload = Workload(replace(command, program=words, discard_files=True, output="hidden"))
+        workload = Workload(replace(command, program=words, output="hidden"))
         return self._proven("expandable_segments", replace(self._asked, workload=workload), Traces(workload))
 
     def at_a_smaller_batch(self) -> Option | None:

@@ -7,18 +7,13 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 from memplan.errors import BadInputError
+from memplan.files.cache_folder import cache_folder, drop_least_recently_used
 from memplan.files.writing import write_atomically
 
 SWITCH = "MEMPLAN_NO_CACHE"
 MOST_BYTES = 256 * 2**20
 _SUFFIX = ".json.gz"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("MEMPLAN_CACHE_DIR") or platformdirs.user_cache_path("memplan")).expanduser()
 
 
 def is_switched_off() -> bool:
@@ -51,21 +46,8 @@ def save(key: str, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # a link in its place is not to be followed
         write_atomically(path, gzip.compress(f"{key}\n".encode() + content, compresslevel=3))
-        _drop_least_recently_used(path.parent)
+        drop_least_recently_used(path.parent, MOST_BYTES)
 
 
 def _path(key: str) -> Path:
     return cache_folder() / "predictions" / f"{key}{_SUFFIX}"
-
-
-def _drop_least_recently_used(folder: Path) -> None:
-    entries = []
-    for entry in os.scandir(folder):
-        if entry.name.endswith(_SUFFIX) or entry.name.startswith(".memplan-"):  # or the draft of a killed writer
-            with suppress(FileNotFoundError):
-                entries.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
-    total_bytes = 0
-    for _, size_bytes, name in sorted(entries, reverse=True):
-        total_bytes += size_bytes
-        if total_bytes > MOST_BYTES:
-            (folder / name).unlink(missing_ok=True)

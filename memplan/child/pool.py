@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from memplan.child.process import Child
+from memplan.records.permissions import Permissions
 
 KEPT_FOR_S = 300.0
 _MOST_STARTED_AHEAD = 2
@@ -40,20 +41,27 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextmanager
-def borrowed(environment: Mapping[str, str], *, once: bool = False) -> Iterator[Child]:
-    """An idle child with this environment, or else a new one. With `once` it ends with the block."""
-    settings, child = library_settings(), _take(environment) or Child(environment)
+def borrowed(
+    environment: Mapping[str, str], permissions: Permissions | None = None, *, once: bool = False
+) -> Iterator[Child]:
+    """Yield an idle child with this environment, or else a new one. With `once` it ends with the block.
+
+    With `permissions` it is behind the guard.
+    """
+    settings = library_settings()
+    child = _take(environment, permissions) or _new_child(environment, permissions)
     try:
         yield child
     finally:
         child.close() if once else _keep(_Idle(child, settings, ()))
 
 
-def start_ahead(environment: Mapping[str, str], *call: Any) -> None:
+def start_ahead(environment: Mapping[str, str], permissions: Permissions | None, *call: Any) -> None:
     """The call must leave the GPU alone. With few cores they would slow the real work, so none start."""
     with _lock:
-        for _ in range(min(_MOST_STARTED_AHEAD, (os.cpu_count() or 1) - 2) - len(_serving(environment))):
-            child = Child(environment)
+        wanted = min(_MOST_STARTED_AHEAD, (os.cpu_count() or 1) - 2)
+        for _ in range(wanted - len(_serving(environment, permissions))):
+            child = _new_child(environment, permissions)
             child.preload(*call)
             _keep(_Idle(child, library_settings(), call))
 
@@ -65,21 +73,29 @@ def close_idle() -> None:
         _dismiss(idle)
 
 
-def _serving(environment: Mapping[str, str]) -> list[_Idle]:
+def _new_child(environment: Mapping[str, str], permissions: Permissions | None) -> Child:
+    if permissions is None:
+        return Child(environment)
+    from memplan.child.guarded_child import GuardedChild  # whose imports would slow down a named model's answer
+
+    return GuardedChild(environment, permissions)
+
+
+def _serving(environment: Mapping[str, str], permissions: Permissions | None) -> list[_Idle]:
     for idle in list(_idle):
         if not idle.child.is_alive or idle.settings != library_settings():
             _dismiss(idle)
-    return [idle for idle in _idle if idle.child.environment == environment]
+    return [idle for idle in _idle if (idle.child.environment, idle.child.permissions) == (environment, permissions)]
 
 
-def _take(environment: Mapping[str, str]) -> Child | None:
+def _take(environment: Mapping[str, str], permissions: Permissions | None) -> Child | None:
     with _lock:
-        if not (serving := _serving(environment)):
+        if not (serving := _serving(environment, permissions)):
             return None
         _idle.remove(idle := serving[0])
         idle.expiry.cancel()
         if idle.preloaded:
-            start_ahead(environment, *idle.preloaded)
+            start_ahead(environment, permissions, *idle.preloaded)
         return idle.child
 
 

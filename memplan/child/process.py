@@ -15,6 +15,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from memplan.errors import BadInputError
+from memplan.findings import Findings
+from memplan.records.permissions import Permissions
 
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
 _OUTPUT_TAIL_BYTES = 600
@@ -44,19 +46,15 @@ class ChildDiedError(Exception):
 class Child:
     """A Python process that runs `module:function` on request. What it prints is kept only to explain a crash."""
 
+    permissions: Permissions | None = None
+    """None unless it is behind the guard."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
         # Appended, so that the package is found even where only this process's sys.path has it, and shadows nothing.
         start = "import sys; sys.path.append(sys.argv.pop()); from memplan.child.server import serve; serve()"
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", start, _PACKAGE_ROOT],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._output,
-            env={**os.environ, **environment},
-            start_new_session=True,  # Ctrl-C then reaches the parent alone, which ends the child's whole group
-        )
+        self._process = self._start([sys.executable, "-P", "-c", start, _PACKAGE_ROOT])
         self._replies: queue.Queue[tuple[str, Any]] = queue.Queue()
         self._unwanted_replies = 0
         threading.Thread(target=self._read_replies, daemon=True).start()
@@ -90,15 +88,14 @@ class Child:
             raise value
         return value
 
+    def aftermath(self) -> Findings:
+        """Return what its guard has to say about the last job, and get it ready for the next."""
+        return ()
+
     def close(self) -> None:
-        if self._output.closed:
-            return
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL) if hasattr(os, "killpg") else self._process.kill()
-        self._process.wait()
-        self._output.close()
-        with suppress(OSError):
-            self._process.stdin.close()  # type: ignore[union-attr]
+        if not self._output.closed:
+            self._stop()
+            self._output.close()
 
     def __enter__(self) -> Self:
         return self
@@ -106,9 +103,32 @@ class Child:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            words,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._output,
+            env=self._variables(),
+            start_new_session=True,  # Ctrl-C then reaches the parent alone, which ends the child's whole group
+        )
+
+    def _variables(self) -> dict[str, str]:
+        return {**os.environ, **self.environment}
+
+    def _exit_code(self) -> int:
+        return self._process.wait()
+
+    def _stop(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL) if hasattr(os, "killpg") else self._process.kill()
+        self._process.wait()
+        with suppress(OSError):
+            self._process.stdin.close()  # type: ignore[union-attr]
+
     def _send(self, function: str, payload: bytes) -> None:
         assert self._process.stdin is not None
-        request = function, payload, str(Path.cwd()), sys.path, {**os.environ, **self.environment}
+        request = function, payload, str(Path.cwd()), sys.path, self._variables()
         with suppress(OSError):  # a dead child is reported when its reply does not come
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
@@ -122,7 +142,7 @@ class Child:
                     continue
                 kind, value = "closed", None  # a process that it forked still holds the pipe
             if kind == "closed":
-                raise ChildDiedError(self._process.wait(), self._last_output())
+                raise ChildDiedError(self._exit_code(), self._last_output())
             if self._unwanted_replies:
                 self._unwanted_replies -= 1
                 continue

@@ -7,6 +7,7 @@ from memplan.child.pool import borrowed
 from memplan.child.process import Child, ChildDiedError
 from memplan.errors import CouldNotTellError
 from memplan.findings import Obstacle
+from memplan.records.permissions import Permissions
 
 VIRTUAL_GPU_VARIABLES = {
     "CUDA_VISIBLE_DEVICES": "-1",  # not empty: DeepSpeed reads it as a number
@@ -20,10 +21,13 @@ TIME_LIMIT_S = 600
 
 
 @contextmanager
-def worker(job: str, *, patched_by: str = "") -> Iterator[Child]:
-    """Patches outlast a job, so a worker serves only jobs that bring the same ones. The user's code may bring any."""
+def worker(job: str, *, patched_by: str = "", permissions: Permissions | None = None) -> Iterator[Child]:
+    """Patches outlast a job, so a worker serves only jobs that bring the same ones.
+
+    The user's code may bring any. It has workers of its own, which are those with `permissions`.
+    """
     environment = {**VIRTUAL_GPU_VARIABLES, "OMP_NUM_THREADS": "1", "MEMPLAN_PATCHED_BY": patched_by}
-    with lost_as_finding(job), borrowed(environment) as child:
+    with lost_as_finding(job), borrowed(environment, permissions) as child:
         yield child
 
 

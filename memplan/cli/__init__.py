@@ -13,6 +13,7 @@ from gpu_catalog import CatalogError
 from memplan.cli.flag_order import ModelOrProgramCommand, OrderedCommand
 from memplan.cli.outputs import BAD_INPUT, COULD_NOT_TELL
 from memplan.errors import BadInputError, CouldNotTellError
+from memplan.guard.question import one_question
 from memplan.reports.text import printable
 from memplan.reports.wording import sentences
 
@@ -81,7 +82,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an entry's name need not be in the terminal's encoding
     try:
-        app_for(*sys.argv[1:2])(prog_name="memplan")
+        with one_question():
+            app_for(*sys.argv[1:2])(prog_name="memplan")
     except (BadInputError, CatalogError) as error:
         for line in "\n".join(getattr(error, "__notes__", ())).splitlines():  # a script's traceback
             typer.echo(printable(line), err=True)

@@ -5,12 +5,14 @@ from typing import Any
 
 from typer.core import TyperCommand
 
+from memplan.records.permissions import PERMISSION_NAMES
 from memplan.records.workload import Workload
 
 _PARAMETERS_BY_HEADING = {
     "Card": ("gpu", "gpu_mem", "reserve", "allocator_cap", "margin"),
     "Workload": (*(field.name for field in fields(Workload)), "fp16", "bf16"),
-    "Script": ("steps", "fake_data", "follow", "timeout", "guard", "discard_files", "black_box"),
+    "Script": ("steps", "fake_data", "follow", "timeout", "black_box"),
+    "What your code may do": PERMISSION_NAMES,
     "Real steps": ("probe", "probe_timeout", "slurm", "fresh"),
     "Output": ("as_json", "format_name", "report", "html", "snapshot", "output", "dry_run", "force"),
     "General": ("config", "jobs", "no_cache", "help"),

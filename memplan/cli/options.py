@@ -14,6 +14,7 @@ from memplan.cli.flag_order import in_typed_order, typed_program
 from memplan.cli.option_groups import with_options
 from memplan.errors import BadInputError
 from memplan.records.command import DEFAULT_FOLLOW_S, DEFAULT_TIMEOUT_S, Command
+from memplan.records.permissions import Permissions
 from memplan.records.workload import MODES, OPTIMIZERS, PRECISIONS, QUANTIZATIONS, Workload
 
 GPU_HELP = "A card, such as t4 or a100-80gb; `memplan gpus` lists them. The default is the local GPU."
@@ -26,6 +27,13 @@ BatchOfModel = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the report.")]
 ProbeTimeout = Annotated[float, Option(metavar="SECONDS", help="The time limit of each probe.")]
+Guard = Annotated[
+    str, Option(metavar="NAME", help="python asks for a weaker guard, where the kernel's (auto) cannot be had.")
+]
+AllowNetwork = Annotated[bool, Option("--allow-network", help="Let your code write to servers, not only download.")]
+KeepFiles = Annotated[
+    bool, Option("--keep-files/--discard-files", help="Keep the new files that your code writes, but for weights.")
+]
 
 
 def _switch_cache_off(context: typer.Context, wanted: bool) -> None:
@@ -86,10 +94,14 @@ def workload_options(
     ] = None,
     strategy: Annotated[str | None, Option(metavar="NAME", help="ddp (DistributedDataParallel) or fsdp.")] = None,
     gpus: Annotated[int, Option(metavar="N", help="How many GPUs the strategy spans. Batch sizes are per GPU.")] = 1,
+    guard: Guard = "auto",
+    allow_network: AllowNetwork = False,
+    keep_files: KeepFiles = False,
     no_cache: NoCache = False,
 ) -> Workload:
     last_flag = in_typed_order(context, "--precision", "--fp16", "--bf16")[-1] if fp16 or bf16 else "--precision"
     program = typed_program(context)
+    permissions = Permissions() if program else Permissions(guard, allow_network, keep_files)
     return Workload(
         Command(program, gpus=gpus) if program else model,
         precision=precision.lower() if last_flag == "--precision" else last_flag.removeprefix("--"),
@@ -114,6 +126,7 @@ def workload_options(
         new_tokens=new_tokens,
         lora_targets=None if lora_targets is None else (lora_targets,),
         lora_dropout=lora_dropout,
+        **vars(permissions),
     )
 
 
@@ -151,13 +164,14 @@ class ProgramOptions:
     timeout: float
     follow: float
     guard: str
-    discard_files: bool
+    allow_network: bool
+    keep_files: bool
 
     def applied(self, context: typer.Context, workload: Workload, *, black_box: bool = False) -> Workload:
         """For a command that takes a model or a script."""
         if workload.command:
             return Workload(replace(workload.command, black_box=black_box, **vars(self)))
-        if flags := in_typed_order(context, "--black-box", *(f"--{name.replace('_', '-')}" for name in vars(self))):
+        if flags := in_typed_order(context, "--black-box", "--steps", "--fake-data", "--timeout", "--follow"):
             raise BadInputError(f"{flags[0]} is for a script, given after --.")
         return workload
 
@@ -174,12 +188,11 @@ def program_options(
     follow: Annotated[
         float, Option(metavar="SECONDS", help="How long to follow a script before turns are left out.")
     ] = DEFAULT_FOLLOW_S,
-    guard: Annotated[
-        str, Option(metavar="NAME", help="What protects your files: kernel, python, or auto for the best to be had.")
-    ] = "auto",
-    discard_files: Annotated[bool, Option("--discard-files", help="Leave none of a script's new files.")] = False,
+    guard: Guard = "auto",
+    allow_network: AllowNetwork = False,
+    keep_files: KeepFiles = False,
 ) -> ProgramOptions:
-    return ProgramOptions(steps, fake_data, timeout, follow, guard, discard_files)
+    return ProgramOptions(steps, fake_data, timeout, follow, guard, allow_network, keep_files)
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:

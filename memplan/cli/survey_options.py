@@ -41,11 +41,14 @@ def run_options(
     ] = DEFAULT_FOLLOW_S,
     timeout: Annotated[float, Option(metavar="SECONDS", help="With --run: the time limit of each.")] = RUN_TIMEOUT_S,
     guard: Annotated[str, Option(metavar="NAME", help="With --run: kernel, python or auto.")] = "auto",
+    allow_network: Annotated[bool, Option("--allow-network", help="With --run: let each write to servers.")] = False,
 ) -> Command | None:
     """A pattern for the commands of a profile. Only this flag lets them run: no file can."""
-    like = Command(["any"], fake_data=fake_data, follow=follow, timeout=timeout, guard=guard, discard_files=True)
-    if not run and like != Command(["any"], discard_files=True):
-        raise BadInputError("--fake-data, --follow, --timeout and --guard are for --run.")
+    like = Command(
+        ["any"], fake_data=fake_data, follow=follow, timeout=timeout, guard=guard, allow_network=allow_network
+    )
+    if not run and like != Command(["any"]):
+        raise BadInputError("--fake-data, --follow, --timeout, --guard and --allow-network are for --run.")
     return like if run else None
 
 

@@ -18,6 +18,7 @@ from memplan.files.text_file import Location, TextFile
 from memplan.findings import Finding, Reason
 from memplan.records.command import DEFAULT_FOLLOW_S, DEFAULT_TIMEOUT_S, PLACEHOLDER, Command
 from memplan.records.model_reference import ModelKind, parse_model
+from memplan.records.permissions import PERMISSION_NAMES
 from memplan.records.workload import Workload
 
 FORMAT_VERSION = 1
@@ -239,12 +240,12 @@ def _command(table: Table, settings: dict[str, Any]) -> Command | None:
     """Without `--run`, the only commands that memplan runs are these, which the user has written into the config."""
     words, steps, timeout = table.texts("command"), table.count("steps"), table.count("timeout")
     follow = table.count("follow")
-    fake_data, guard, discard_files = table.switch("fake_data"), table.text("guard"), table.switch("discard_files")
+    fake_data, discard_files = table.switch("fake_data"), table.switch("discard_files")
     if not words:
-        for key in table.values.keys() & {"steps", "timeout", "follow", "fake_data", "guard", "discard_files"}:
+        for key in table.values.keys() & {"steps", "timeout", "follow", "fake_data", "discard_files"}:
             raise table.error(key, "it is for a `command`")
         return None
-    for key in settings.keys() - {"gpus"}:
+    for key in settings.keys() - {"gpus", *PERMISSION_NAMES}:
         raise table.error(key, "a `command` decides that for itself")
     try:
         return Command(
@@ -254,7 +255,7 @@ def _command(table: Table, settings: dict[str, Any]) -> Command | None:
             gpus=settings.get("gpus", 1),
             timeout=timeout or DEFAULT_TIMEOUT_S,
             follow=follow or DEFAULT_FOLLOW_S,
-            guard=guard or "auto",
+            **{name: settings[name] for name in PERMISSION_NAMES if name in settings},
             discard_files=bool(discard_files),
             directory=str(table.source.path.parent.resolve()),
         )

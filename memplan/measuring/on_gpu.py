@@ -17,7 +17,7 @@ from memplan.measuring.quick_weights import QuickWeights
 from memplan.records.probe_request import ContextProbe, ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.records.workload import Workload
-from memplan.virtual import guards
+from memplan.virtual import guards, saves
 from memplan.virtual.distributed import join_fake_world
 
 _built: dict[Workload, Job] = {}
@@ -67,6 +67,8 @@ def _run_steps(request: ProbeRequest, run: Measurement) -> None:
     workload = request.workload
     run.cap_allocator()
     guards.install()
+    if workload.runs_users_code:
+        saves.install()
     if workload.spread.probes_with_nccl:
         torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     elif workload.ranks:

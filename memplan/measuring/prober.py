@@ -9,11 +9,14 @@ from gpu_catalog import Card, format_bytes, load_catalog
 from memplan.cards.local_gpu import LocalGpu, find_local_gpu
 from memplan.cards.targets import NCCL_ALONE_BYTES, Target
 from memplan.child.pool import borrowed, start_ahead
-from memplan.child.process import ChildDiedError
+from memplan.child.process import Child, ChildDiedError, OnMessage
 from memplan.errors import BadInputError
 from memplan.findings import Finding, Note
+from memplan.measuring.guarded_probes import behind_guard, stopped_by_guard, wake_driver
 from memplan.records.activity import Activity, OnActivity, unheard
+from memplan.records.attempt import Attempt
 from memplan.records.counts import LARGEST_COUNT
+from memplan.records.permissions import Permissions
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.records.workload import Workload
@@ -36,6 +39,8 @@ def run_in_child(
     selection: Mapping[str, str] | None = None,
 ) -> Probe:
     """`selection` is the environment that picks the GPU."""
+    if request.workload.runs_users_code:
+        wake_driver()
     if request.workload.command:
         from memplan.measuring.program_probes import probe_program
 
@@ -48,14 +53,30 @@ def run_in_child(
         on_step(step)
         return timeout_s if compiles and step == 1 else None  # the first step compiles, and is not counted
 
+    environment = {**_environment(request.workload), **(selection or {})}
     try:
-        with borrowed({**_environment(request.workload), **(selection or {})}, once=True) as child:
-            return child.call(ENTRY_POINT, request, timeout_s=timeout_s + compiles * _COMPILE_S, on_progress=count)
+        with borrowed(environment, _permissions(request.workload), once=True) as child:
+            return _measure_in(child, request, timeout_s + compiles * _COMPILE_S, count)
     except ChildDiedError as error:
         outcome, detail = ProbeOutcome.KILLED, str(error)
     except TimeoutError:
         outcome, detail = ProbeOutcome.TIMED_OUT, f"ran past its {timeout_s:g} s; --probe-timeout allows more"
     return Probe(batch_size=request.batch_size, outcome=outcome, steps=steps_done, detail=detail)
+
+
+def _measure_in(child: Child, request: ProbeRequest, timeout_s: float, on_progress: OnMessage) -> Probe:
+    if child.permissions is None:
+        return child.call(ENTRY_POINT, request, timeout_s=timeout_s, on_progress=on_progress)
+    try:
+        probe = child.call(ENTRY_POINT, request, timeout_s=timeout_s, on_progress=on_progress)
+    except BadInputError as error:
+        probe = stopped_by_guard(request.batch_size, Attempt(crash=str(error)), child.aftermath())
+        return behind_guard(probe, child.permissions, ())
+    return behind_guard(probe, child.permissions, child.aftermath())
+
+
+def _permissions(workload: Workload) -> Permissions | None:
+    return workload.permissions if workload.runs_users_code else None
 
 
 def _environment(workload: Workload) -> dict[str, str]:
@@ -92,7 +113,9 @@ class Prober:
         if gpu is None and probe:
             raise BadInputError(NO_GPU_HERE)
         if gpu and not workload.command:
-            start_ahead(_environment(workload), _PREPARATION, workload if workload.reference.libraries else None)
+            to_build = None if workload.runs_users_code else workload
+            wake_driver()
+            start_ahead(_environment(workload), _permissions(workload), _PREPARATION, to_build)
         return cls(workload, gpu, gpu.card_in(load_catalog()), bool(probe), timeout_s, on_activity) if gpu else None
 
     @property

@@ -1,20 +1,17 @@
 """A probe of the user's own program: with memplan inside it, or as a black box."""
 
 import platform
-import shutil
-import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from pathlib import Path
 
 import psutil
 
 from gpu_catalog import format_bytes
 from memplan.cards.failures import Failure, classify
 from memplan.child.process import describe_exit
-from memplan.errors import BadInputError
+from memplan.measuring.guarded_probes import behind_guard, stopped_by_guard
 from memplan.programs.guarded import Ending
 from memplan.programs.launch import failure_among, run_as_it_is, run_with_memplan
 from memplan.programs.protocol import Pace, Request
@@ -30,10 +27,7 @@ _FULL_SHARE = 0.97
 
 def probe_program(command: Command, request: ProbeRequest, timeout_s: float, selection: Mapping[str, str]) -> Probe:
     """`selection` is the environment that picks the GPU."""
-    command = replace(command, timeout=min(command.timeout, timeout_s), output="hidden", discard_files=True)
-    # CUDA runs this setuid helper for its first use after a boot, which it cannot do from a user namespace.
-    if not Path("/dev/nvidia-uvm").exists() and shutil.which("nvidia-modprobe"):
-        subprocess.run(["nvidia-modprobe", "-u", "-c=0"], capture_output=True)
+    command = replace(command, timeout=min(command.timeout, timeout_s), output="hidden")
     return (_black_box if command.black_box else _guarded)(command, request, selection)
 
 
@@ -42,7 +36,7 @@ def _guarded(command: Command, request: ProbeRequest, selection: Mapping[str, st
     sent = replace(request, workload=replace(request.workload, model=Command([str(command)])))  # a function stays here
     asked = Request(pace=pace, fake_data=command.fake_data, gpus=1, batch_size=request.batch_size, probe=sent)
     ending, attempts = run_with_memplan(command, asked, selection)
-    return replace(_outcome(command, request, ending, attempts), guard=ending.guard)
+    return behind_guard(_outcome(command, request, ending, attempts), command.permissions, ending.aftermath)
 
 
 def _outcome(command: Command, request: ProbeRequest, ending: Ending, attempts: list[Attempt]) -> Probe:
@@ -56,7 +50,7 @@ def _outcome(command: Command, request: ProbeRequest, ending: Ending, attempts: 
     if ending.exit_code and (lacked := _lacked_memory(request, ending)):
         return lacked
     if failure := failure_among(attempts, ending, command):
-        failure.raise_if_failed()
+        return _blame(request, failure, ending)
     if not probes:
         return _ended(request, ProbeOutcome.KILLED, "never used the GPU")
     largest = max(probes, key=lambda probe: probe.peak_reserved_bytes or 0)
@@ -75,12 +69,13 @@ def _black_box(command: Command, request: ProbeRequest, selection: Mapping[str, 
         detail = f"held {format_bytes(meter.peak_bytes)}, where {format_bytes(allowed_bytes)} is allowed"
         probe = _ended(request, ProbeOutcome.OOM, detail)
     elif ending.exit_code:
-        probe = _lacked_memory(request, ending) or _refuse(command, request, ending)
+        probe = _lacked_memory(request, ending) or _blame(request, _crash(command, request, ending), ending)
     elif not meter.peak_bytes:
         probe = _ended(request, ProbeOutcome.KILLED, "was never seen on the GPU")
     else:
         probe = _ended(request, ProbeOutcome.FITS, "still running at the time limit" * (ending.exit_code is None))
-    return replace(probe, peak_reserved_bytes=meter.peak_bytes or None, guard=ending.guard)
+    probe = replace(probe, peak_reserved_bytes=meter.peak_bytes or None)
+    return behind_guard(probe, command.permissions, ending.aftermath)
 
 
 def _lacked_memory(request: ProbeRequest, ending: Ending) -> Probe | None:
@@ -93,11 +88,16 @@ def _lacked_memory(request: ProbeRequest, ending: Ending) -> Probe | None:
     return _ended(request, ProbeOutcome.SIZE_LIMIT, last_line) if failure is Failure.SIZE_LIMIT else None
 
 
-def _refuse(command: Command, request: ProbeRequest, ending: Ending) -> Probe:
+def _crash(command: Command, request: ProbeRequest, ending: Ending) -> Attempt:
     how = describe_exit(ending.exit_code or 0)
-    error = BadInputError(f"{command} {how} at batch {request.batch_size}, and not for lack of memory.")
-    error.add_note("\n".join(ending.output.splitlines()[-20:]))
-    raise error
+    return Attempt(
+        crash=f"{command} {how} at batch {request.batch_size}, and not for lack of memory.",
+        traceback="\n".join(ending.output.splitlines()[-20:]),
+    )
+
+
+def _blame(request: ProbeRequest, failure: Attempt, ending: Ending) -> Probe:
+    return stopped_by_guard(request.batch_size, failure, ending.aftermath, ending.last_line)
 
 
 def _ended(request: ProbeRequest, outcome: ProbeOutcome, detail: str) -> Probe:

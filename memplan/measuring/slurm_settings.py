@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 
 from gpu_catalog import Card, CatalogError, load_catalog
-from memplan.cache.folder import cache_folder
 from memplan.config.table import Table
 from memplan.errors import BadInputError
+from memplan.files.cache_folder import cache_folder
 
 _DEFAULT_MAX_JOBS = 16
 # The keys that become the sbatch option of the same name.

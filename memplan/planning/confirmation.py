@@ -6,7 +6,7 @@ from typing import Any
 
 from memplan.cards.targets import Target
 from memplan.errors import BadInputError
-from memplan.findings import Doubt, Finding, Kind, Note, Obstacle, Reason
+from memplan.findings import Doubt, Finding, Kind, Note, Obstacle, Reason, doubts_among
 from memplan.measuring.prober import Prober
 from memplan.planning.search import largest_passing
 from memplan.planning.verdict import AnyAnswer, judge, judged, probe_overrules
@@ -48,11 +48,8 @@ class _Probes:
         peak_bytes = getattr(predicted, "peak_allocated_bytes", None) or math.inf
         if passed and max(probe.peak_allocated_bytes or 0 for probe in passed) < _NEAR_THE_PEAK * peak_bytes:
             grounds = grounds.adding(Note.PROBE_CUT_SHORT())
-        guards = {probe.guard for probe in self.by_size.values()}
-        if "python" in guards and not grounds.find(Note.PYTHON_GUARD):
-            grounds = grounds.adding(Note.PYTHON_GUARD(why="in the probes"))
-        elif "kernel" in guards and not grounds.find(Note.KERNEL_GUARD, Note.PYTHON_GUARD):  # a black box
-            grounds = grounds.adding(Note.KERNEL_GUARD())
+        for probe in self.by_size.values():
+            grounds = grounds.adding(*(found for found in probe.findings if _is_news(found, grounds)))
         if self.target.usage.ranks > 1:
             grounds = grounds.adding(Note.ONE_RANK_PROBED())
         if self.imitated:
@@ -76,7 +73,13 @@ class _Probes:
     def unconfirmed(self, answer: AnyAnswer, why: Finding) -> AnyAnswer:
         """For a caller who insists on a probe, one that came to nothing leaves the answer in doubt."""
         why = replace(why, kind=Doubt.UNCONFIRMED) if self.by_size and self.prober.insists else why
-        return judged(answer, answer.grounds.adding(why), probes=tuple(self.by_size.values()))
+        doubts = doubts_among(finding for probe in self.by_size.values() for finding in probe.findings)
+        return judged(answer, answer.grounds.adding(why, *doubts), probes=tuple(self.by_size.values()))
+
+
+def _is_news(finding: Finding, grounds: Grounds) -> bool:
+    """Every run of a program has its own list of files and requests, and one of each kind is enough."""
+    return grounds.find(finding.kind) is None
 
 
 def confirm_estimate(predicted: Estimate, target: Target, prober: Prober) -> Estimate:

@@ -1,6 +1,5 @@
 """Starts the program with memplan inside it, and watches that it stays there."""
 
-import errno
 import os
 import shlex
 import shutil
@@ -16,42 +15,35 @@ import psutil
 from memplan.child.process import describe_exit, pickled
 from memplan.errors import CouldNotTellError
 from memplan.findings import Obstacle, doubts_among
-from memplan.programs import protocol
-from memplan.programs.guard.layout import FOLDER_VARIABLE
+from memplan.guard.enclosure import STARTUP, Enclosure
+from memplan.guard.layout import HOOKS_VARIABLE
+from memplan.programs import hooks, protocol
 from memplan.programs.guarded import Ending, Look, run_guarded
 from memplan.programs.protocol import Request
-from memplan.programs.scratch import scratch_folder
 from memplan.records.attempt import Attempt
 from memplan.records.command import Command
 
-_STARTUP = str(Path(__file__).with_name("startup"))
 _LAUNCHERS = ("python", "python3", "torchrun", "accelerate")
-# What a program gets from a file that the kernel's guard could not give it a copy of.
-_GUARD_ERRORS = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.EXDEV)
 
 
 def run_with_memplan(command: Command, request: Request, variables: Mapping[str, str]) -> tuple[Ending, list[Attempt]]:
-    with scratch_folder() as (folder, lock):
+    with Enclosure(command.permissions) as enclosure:
+        folder = enclosure.folder
         protocol.write_request(folder, request)
-        environment = {**_trackers_off(folder), **_hooks(folder, command), **variables}
         words = _words(command, request.batch_size, folder)
-        ending = run_guarded(command, words, environment, _Watchdog(folder).look, folder, lock)
+        ending = run_guarded(command, words, {**_hooks(folder), **variables}, _Watchdog(folder).look, enclosure)
         return ending, protocol.read_attempts(folder)
 
 
 def run_as_it_is(command: Command, words: list[str], variables: Mapping[str, str], look: Look) -> Ending:
-    """With nothing of memplan inside it but the guards."""
-    with scratch_folder() as (folder, lock):
-        return run_guarded(
-            command, words, {**_trackers_off(folder), **_hooks(folder, command), **variables}, look, folder, lock
-        )
+    """Run it with nothing of memplan inside it but the guard."""
+    with Enclosure(command.permissions) as enclosure:
+        return run_guarded(command, words, {**_hooks(enclosure.folder), **variables}, look, enclosure)
 
 
 def failure_among(attempts: list[Attempt], ending: Ending, command: Command) -> Attempt | None:
-    """The first process that failed, or else the command itself if it did."""
+    """Return the first process that failed, or else the command itself if it did."""
     if failed := next((attempt for attempt in attempts if attempt.has_failed), None):
-        if ending.guard == "kernel" and any(f"[Errno {number}]" in failed.crash for number in _GUARD_ERRORS):
-            return Attempt(obstacles=(Obstacle.GUARD_IN_THE_WAY(error=failed.crash),))
         return replace(failed, crash=failed.crash and f"{command} failed: {failed.crash}")
     if not ending.exit_code:
         return None
@@ -74,44 +66,24 @@ def _words(command: Command, batch_size: int, folder: Path) -> list[str]:
     return [sys.executable, "-m", "memplan.programs.inside.function", str(folder / "function"), *sys.path]
 
 
-def _hooks(folder: Path, command: Command) -> dict[str, str]:
+def _hooks(folder: Path) -> dict[str, str]:
     """A wrapper that replaces PYTHONPATH still finds memplan, if it starts Python by name."""
     shims = folder / "bin"
     shims.mkdir()
-    (folder / "tmp").mkdir()
     search_path = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
     for name in _LAUNCHERS:
         if real := shutil.which(name, path=search_path):
-            restore = f'export PYTHONPATH={shlex.quote(_STARTUP)}"${{PYTHONPATH:+:$PYTHONPATH}}"'
+            restore = f'export PYTHONPATH={shlex.quote(STARTUP)}"${{PYTHONPATH:+:$PYTHONPATH}}"'
             # Version managers look for the next program of this name on PATH.
             leave = f'PATH="${{PATH#{shlex.quote(str(shims))}:}}"'
             (shims / name).write_text(
                 f'#!/bin/sh\n{restore}\n{leave}\nexec {shlex.quote(str(Path(real).absolute()))} "$@"\n'
             )
             (shims / name).chmod(0o700)
-    own_path = dict(command.environment).get("PYTHONPATH", os.environ.get("PYTHONPATH"))
     return {
-        FOLDER_VARIABLE: str(folder),
-        "PYTHONPATH": os.pathsep.join(filter(None, [_STARTUP, own_path])),
+        HOOKS_VARIABLE: hooks.__name__,
         "PATH": os.pathsep.join([str(shims), *os.get_exec_path()]),
-        "TMPDIR": str(folder / "tmp"),
         "PYTHONUNBUFFERED": "1",
-    }
-
-
-def _trackers_off(folder: Path) -> dict[str, str]:
-    return {
-        "WANDB_MODE": "disabled",
-        "COMET_START_ONLINE": "0",
-        "COMET_AUTO_LOG_DISABLE": "1",
-        "COMET_OFFLINE_DIRECTORY": str(folder / "comet"),
-        "NEPTUNE_MODE": "debug",
-        "CLEARML_OFFLINE_MODE": "1",
-        "SWANLAB_MODE": "disabled",
-        "MLFLOW_TRACKING_URI": f"sqlite:///{folder / 'mlflow.db'}",
-        "DISABLE_MLFLOW_INTEGRATION": "TRUE",
-        "TRACKIO_DIR": str(folder / "trackio"),
-        "HF_HUB_DISABLE_TELEMETRY": "1",
     }
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 _FIRST_LINES, _LAST_LINES = 60, 10
 _MOST_BYTES = 2**16
+_LONGEST_LINE = 500
 _LINE = re.compile(rb"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 
 
@@ -35,9 +36,18 @@ class Output:
             self._show(new)
 
     def tail(self) -> str:
-        """For a stream that is not shown."""
-        is_hidden = self._shown_on is None
-        return self._read_from(max(0, self._size_bytes - _MOST_BYTES)).decode(errors="replace") if is_hidden else ""
+        """Return the end of a stream that is not shown."""
+        return self._end() if self._shown_on is None else ""
+
+    def last_line(self) -> str:
+        return self._end().strip().rpartition("\n")[2][:_LONGEST_LINE]
+
+    def lines_with(self, text: str) -> list[str]:
+        with self._path.open(errors="replace") as file:
+            return [line.strip()[:_LONGEST_LINE] for line in file if text in line]
+
+    def _end(self) -> str:
+        return self._read_from(max(0, self._size_bytes - _MOST_BYTES)).decode(errors="replace")
 
     @property
     def _size_bytes(self) -> int:

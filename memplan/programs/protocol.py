@@ -11,7 +11,6 @@ from memplan.findings import Obstacle
 from memplan.records.attempt import Attempt, Run
 from memplan.records.probe_request import ProbeRequest
 
-REWRITE_VARIABLE = "MEMPLAN_REWRITE"
 STEADY_STEPS = 3
 """The first step makes an optimizer's state, and in the second DDP rebuilds its buckets."""
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
+from memplan.records.permissions import Permissions, check_guard
 
 PLACEHOLDER, SIZE_PLACEHOLDER = "{batch}", "{size}"
 DEFAULT_TIMEOUT_S, DEFAULT_FOLLOW_S = 600.0, 60.0
@@ -36,9 +37,13 @@ class Command:
     black_box: bool = False
     """It is not PyTorch, so only probes can size it."""
     guard: str = "auto"
-    """What protects files: "kernel", "python", or "auto" for the kernel's where it can be had."""
+    """Either "python" for the weaker guard, or "auto" or "kernel", which both insist on the kernel's."""
+    allow_network: bool = False
+    """Let it send anything to any server. Otherwise it may only download."""
+    keep_files: bool = False
+    """Keep its new files, but for weights. Existing files never change."""
     discard_files: bool = False
-    """Leave no new file behind, except in download caches."""
+    """The opposite of `keep_files`, which it overrules."""
     size: int | None = None
     """What `{size}` in a command line stands for."""
     output: Literal["hidden", "shown", "stderr"] = field(default="hidden", compare=False)
@@ -49,8 +54,7 @@ class Command:
         if self.steps is not None:
             object.__setattr__(self, "steps", checked_count("--steps", self.steps))
         object.__setattr__(self, "gpus", checked_count("--gpus", self.gpus))
-        if self.guard not in ("auto", "kernel", "python"):
-            raise BadInputError(f"--guard must be auto, kernel or python, not {self.guard!r}.")
+        check_guard(self.guard)
         for name in ("timeout", "follow"):
             if not 0 < getattr(self, name) < math.inf:
                 raise BadInputError(f"--{name} must be a positive number of seconds, not {getattr(self, name)}.")
@@ -60,6 +64,10 @@ class Command:
             return getattr(self.program, "__name__", type(self.program).__name__)
         words = self.words(PLACEHOLDER)
         return " ".join(word if word in (PLACEHOLDER, SIZE_PLACEHOLDER) else shlex.quote(word) for word in words)
+
+    @property
+    def permissions(self) -> Permissions:
+        return Permissions(self.guard, self.allow_network, self.keep_files and not self.discard_files)
 
     @property
     def takes_batch(self) -> bool:

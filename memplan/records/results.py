@@ -5,6 +5,7 @@ from enum import IntEnum, StrEnum
 from typing import Any
 
 from memplan.findings import Finding, Findings, Kind, Reason
+from memplan.records.permissions import PERMISSION_NAMES
 from memplan.records.trace import CodeLine, LayerUsage, Reach
 from memplan.records.workload import Workload
 
@@ -70,7 +71,9 @@ class Probe:
     is_partial: bool = False
     """It ran only the beginning of a program."""
     guard: str | None = None
-    """For a program, what protected files: "kernel" or "python"."""
+    """For a program or a factory, what protected files: "kernel" or "python"."""
+    findings: Findings = field(default=(), repr=False)
+    """What the guard had to say. An answer takes them among its own."""
     value: int | None = None
     """Of the size that was being searched, if that was not the batch."""
 
@@ -132,7 +135,7 @@ class Answer:
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        plain = {field.name: _plain(getattr(self, field.name)) for field in fields(self) if field.name != "grounds"}
+        plain = _plain_fields(self, but=("grounds",))
         return {"schema": SCHEMA, "model": self.workload.name, "fits": self.fits, **plain}
 
 
@@ -186,13 +189,17 @@ class Fit(Answer):
         return self.batch_size if self.value is None else self.value
 
 
+def _plain_fields(record: Any, but: tuple[str, ...]) -> dict[str, Any]:
+    return {field.name: _plain(getattr(record, field.name)) for field in fields(record) if field.name not in but}
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, Workload) and value.command:
         return {"model": value.name, **{name: getattr(value.command, name) for name in ("steps", "fake_data", "gpus")}}
     if isinstance(value, Workload):
-        return {field.name: _plain(getattr(value, field.name)) for field in fields(value) if field.name != "model"} | {
-            "model": value.name
-        }
+        return _plain_fields(value, but=("model", *PERMISSION_NAMES)) | {"model": value.name}
+    if isinstance(value, Probe):
+        return _plain_fields(value, but=("findings",))
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value

@@ -10,6 +10,7 @@ from memplan.errors import BadInputError
 from memplan.records.command import Command
 from memplan.records.counts import checked_count
 from memplan.records.model_reference import ModelReference, parse_model
+from memplan.records.permissions import Permissions, check_guard
 
 PRECISIONS = ("fp32", "fp16", "bf16", "fp16-true", "bf16-true")
 OPTIMIZERS = ("adamw", "adam", "adamw-fused", "adamw-8bit", "adafactor", "sgd", "sgd-plain", "rmsprop")
@@ -74,9 +75,14 @@ class Workload:
     """Also on weights that were cast, as transformers' Trainer has it. Norms then run in fp32, and adapters do not."""
     plain_scales: bool = False
     """nf4 without double quantisation, which takes 0.37 bits more for each weight."""
+    guard: str = "auto"
+    """This and the next two are as for a `Command`, and say what a factory may do. A named model needs no guard."""
+    allow_network: bool = False
+    keep_files: bool = False
 
     def __post_init__(self) -> None:
         self._check_model()
+        check_guard(self.guard)
         _check_choice("precision", self.precision, PRECISIONS)
         _check_choice("optimizer", self.optimizer, OPTIMIZERS)
         _check_choice("mode", self.mode, MODES)
@@ -144,6 +150,16 @@ class Workload:
     @property
     def reference(self) -> ModelReference:
         return parse_model(self.model)
+
+    @property
+    def runs_users_code(self) -> bool:
+        return not self.reference.libraries
+
+    @property
+    def permissions(self) -> Permissions:
+        if self.command:
+            return self.command.permissions
+        return Permissions(self.guard, self.allow_network, self.keep_files)
 
     @property
     def spread(self) -> Strategy:

@@ -7,6 +7,13 @@ from memplan.findings import Caution, Doubt, Finding, Kind, Note, Obstacle, Reas
 
 _CANNOT_FOLLOW = "(at {where}), which memplan cannot follow."
 _FURTHER = "--follow SECONDS goes further."
+_AROUND_THE_GUARD = "It can do that in its temporary folder ($TMPDIR), or behind the weaker --guard python."
+_NETWORK = "--allow-network lets it through, for real."
+_BEHIND_GUARD = {
+    "file": ("the guard refused {}", _AROUND_THE_GUARD),
+    "network": ("the guard held back {}", _NETWORK),
+    "server": ("{} could not be reached", ""),
+}
 _SHORTFALL = "it needs {needed_bytes:size} of the {available_bytes:size} available"
 _SIZE_LIMIT = (
     "A kernel's size limit, not memory, is in the way: {operator} takes at most {bound:,} {unit}, "
@@ -54,6 +61,12 @@ _RISKS = {
 
 def counted(kinds: tuple[tuple[str, int], ...]) -> str:
     return ", ".join(f"{count} x {name}" for name, count in kinds)
+
+
+def _failed_behind_guard(found: Finding) -> str:
+    cause, remedy = _BEHIND_GUARD[found["cause"]]
+    error = found["error"].rstrip(".")
+    return f"It failed after {cause.format(found['what'][-1])}, which may be why: {error}. {remedy}".strip()
 
 
 def _growth(size_bytes: int) -> str:
@@ -144,6 +157,9 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.FAILS_AT_BOUND: "It runs out of memory only by a figure that is taken at its largest.",
     Doubt.IMAGE_SIZE_INVENTED: "The transform of {name} does not fix the size of its images, so the size was invented.",
     Doubt.SEVERAL_PROCESSES: "Several processes use the GPU at once, and memplan sizes only one.",
+    Doubt.GUARD_REFUSED: f"The guard had to refuse {{what:few}}, so a real run may do more. {_AROUND_THE_GUARD}",
+    Doubt.UNANSWERED: "It wanted an answer to {what:few}, which was held back, so a real run may do more. " + _NETWORK,
+    Doubt.FAILED_BEHIND_GUARD: _failed_behind_guard,
     Doubt.ALLOCATOR_OPTIONS: "The allocator model does not follow {options:list}.",
     Doubt.CARDS_UNTRIED: "The program asks which card it has, so each needs a run of its own, and {runs} got one. "
     "`memplan run --gpu CARD` tries another.",
@@ -197,8 +213,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Obstacle.BLACK_BOX: "A black box is not traced.",
     Obstacle.UNGUARDED_PROCESS: "{name} loaded torch without memplan, and was stopped. memplan gets in through "
     "PYTHONPATH, so add to that variable and do not replace it, and leave out -I, -E and -S.",
-    Obstacle.GUARD_IN_THE_WAY: "It failed on a file, perhaps because of the kernel's guard: {error}. Have it write "
-    "elsewhere, or use the weaker --guard python.",
+    Obstacle.GUARD_IN_THE_WAY: f"It failed on a file, perhaps because of the guard: {{error}} {_AROUND_THE_GUARD}",
     Obstacle.UNUSABLE_INTERPRETER: "memplan cannot run in {python} with torch {torch}: {error}.",
     Obstacle.PROCESS_DIED: "The process for {job} {how}.",
     Obstacle.WORKER_TIMED_OUT: "The process for {job} took more than {seconds:g} seconds.",
@@ -270,10 +285,12 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.FULLEST_RANK: "Ranks {ranks:few} were run, and the fullest, rank {rank}, is shown.",
     Note.PROBE_CUT_SHORT: "The probe ran only the first steps of the program, so it settles nothing about the rest.",
     Note.SMALL_MARGIN: "The margin is below the {usual:.1%} that memplan would hold back for this job and card.",
-    Note.KERNEL_GUARD: "The kernel's guard kept every process from changing existing files. It cannot catch what is "
-    "asked of a server or done over the network.",
-    Note.PYTHON_GUARD: "Python's guard, not the kernel's ({why}), kept Python code from changing existing files. It "
-    "cannot catch shell lines, other programs, C libraries such as h5py, or what is done over the network.",
+    Note.KERNEL_GUARD: "The kernel's guard ({how}) kept every process from changing your files.",
+    Note.PYTHON_GUARD: "Python's guard, as asked, kept Python code from changing your files and reaching servers. It "
+    "cannot catch shell lines, other programs, or C libraries such as h5py and libpq.",
+    Note.NETWORK_OPEN: "The network was open, as asked, so whatever it sent has arrived.",
+    Note.HELD_BACK: "Held back, and never sent: {what:many}.",
+    Note.UNREACHABLE: "Could not be reached: {what:few}.",
     Note.FILES_LEFT: "New files left behind: {files:many}.",
     Note.FILES_READ_ONLY: "Read-only for the program, since the kernel has no overlay for it: {files:few}.",
     Note.FILES_THINNED: "To save space, older files of a series that the program wrote were replaced by one of them.",

@@ -99,11 +99,6 @@ class Survey:
         for question in questions:
             if question not in self._predicted:
                 by_workload.setdefault(question.workload, []).append(question)
-        for workload in by_workload:
-            if workload.command and workload not in self._traces:  # entries often share a script: one may leave files
-                is_first = not any(other.command and not other.command.discard_files for other in self._traces)
-                self._traces[workload] = Traces(workload)
-                self._traces[workload].leaves_files = is_first
         unconfirmed = [q for q in questions if q not in self._confirmed] if probed and self._pool else []
         self._total += sum(map(len, by_workload.values())) + len(unconfirmed)
         # Training takes longest, so it starts first and the threads end together.
@@ -145,7 +140,8 @@ class Survey:
 
     def _ask(self, questions: list[Question], traces: Traces, on_reply: Callable[[Reply], None]) -> Traces:
         """Replays are pure Python, so one thread at a time works in this process, and any other in a child."""
-        if self._here.acquire(blocking=False):
+        # Files that are kept wait in this process for the whole survey to end.
+        if self._here.acquire(blocking=traces.workload.permissions.keep_files):
             try:
                 return ask_in_turn(questions, traces, on_reply)
             finally:

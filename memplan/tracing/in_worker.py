@@ -12,6 +12,7 @@ from memplan.jobs.step import Loop, job_for
 from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Detail, Role
 from memplan.records.workload import Workload
+from memplan.virtual import saves
 from memplan.virtual.distributed import fake_process_group
 from memplan.virtual.isolation import isolated
 from memplan.virtual.layers import layer_usage
@@ -26,8 +27,10 @@ _HARMLESS_GROWTH_BYTES = 64
 
 def attempt_model(workload: Workload, batch_size: int, card: Card, detail: Detail, run: Run) -> Attempt:
     recording, activity = Recording(card, run=run), f"Building {workload.name}"
+    if workload.runs_users_code:
+        saves.install()
     with (
-        isolated(runs_users_code=not workload.reference.libraries),
+        isolated(runs_users_code=workload.runs_users_code),
         fake_process_group(workload.ranks) if workload.ranks else nullcontext(),
         recording.running() as gpu,
     ):

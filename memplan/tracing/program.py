@@ -6,9 +6,11 @@ from itertools import pairwise
 from gpu_catalog import Card
 from memplan.child.worker import VIRTUAL_GPU_VARIABLES
 from memplan.errors import CouldNotTellError
-from memplan.findings import Doubt, Findings, Note, Obstacle
+from memplan.findings import Doubt, Note, Obstacle
+from memplan.guard.blame import with_aftermath
+from memplan.programs.hooks import REWRITE_VARIABLE
 from memplan.programs.launch import failure_among, run_with_memplan
-from memplan.programs.protocol import REWRITE_VARIABLE, Pace, Request
+from memplan.programs.protocol import Pace, Request
 from memplan.records.attempt import Attempt, Run
 from memplan.records.command import DEFAULT_TIMEOUT_S, Command
 
@@ -28,7 +30,6 @@ class ProgramAttempts:
         if command.timeout == DEFAULT_TIMEOUT_S:
             command = replace(command, timeout=max(command.timeout, 2 * command.follow))
         self._command = command
-        self._notes: Findings = ()
         self._request = Request(
             pace=pace, fake_data=command.fake_data, gpus=command.gpus, batch_size=batch_size, card=card
         )
@@ -66,15 +67,14 @@ class ProgramAttempts:
         return attempt
 
     def _run(self, request: Request) -> Attempt:
-        command, self._command = self._command, replace(self._command, output="hidden", discard_files=True)
+        command = self._command
+        self._command = replace(command, output="hidden")
         ending, attempts = run_with_memplan(command, request, _VARIABLES)
-        self._notes = self._notes or ending.notes  # only the first run leaves files
         if ending.exit_code is None:
-            return Attempt(obstacles=(Obstacle.PROGRAM_TIMED_OUT(seconds=command.timeout), *self._notes))
-        attempt = failure_among(attempts, ending, command) or _largest(attempts)
-        if attempt.obstacles:
-            return replace(attempt, obstacles=(*attempt.obstacles, *self._notes))
-        return attempt.adding(*self._notes) if attempt.trace else attempt
+            attempt = Attempt(obstacles=(Obstacle.PROGRAM_TIMED_OUT(seconds=command.timeout),))
+        else:
+            attempt = failure_among(attempts, ending, command) or _largest(attempts)
+        return with_aftermath(attempt, ending.aftermath, ending.last_line)
 
 
 def _largest(attempts: list[Attempt]) -> Attempt:

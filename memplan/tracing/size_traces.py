@@ -69,9 +69,7 @@ class SizeTraces:
 
     def at(self, value: int) -> Traces:
         if value not in self._by_value:
-            traces = Traces(self.workload_at(value), detailed=self._detailed)
-            traces.leaves_files = not self._by_value
-            self._by_value[value] = traces
+            self._by_value[value] = Traces(self.workload_at(value), detailed=self._detailed)
         return self._by_value[value]
 
     def traced(self, card: Card, value: int) -> Trace:

@@ -6,7 +6,9 @@ from functools import partial
 
 from gpu_catalog import Card
 from memplan.child.worker import TIME_LIMIT_S, worker
+from memplan.errors import BadInputError
 from memplan.findings import Doubt, Note, Obstacle
+from memplan.guard.blame import with_aftermath
 from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Detail, Trace
 from memplan.records.workload import Workload
@@ -27,10 +29,14 @@ def trace_job(workload: Workload, batch_size: int, card: Card, detail: Detail, f
 
 
 def _in_worker(workload: Workload, batch_size: int, card: Card, detail: Detail, run: Run) -> Attempt:
-    patched_by = "user" * (not workload.reference.libraries) + "liger" * workload.liger
-    with worker(workload.name, patched_by=patched_by) as child:
+    permissions = workload.permissions if workload.runs_users_code else None
+    with worker(workload.name, patched_by="liger" if workload.liger else "", permissions=permissions) as child:
         arguments = workload, batch_size, card, detail, run
-        attempt: Attempt = child.call("memplan.tracing.in_worker:attempt_model", *arguments, timeout_s=TIME_LIMIT_S)
+        try:
+            attempt = child.call("memplan.tracing.in_worker:attempt_model", *arguments, timeout_s=TIME_LIMIT_S)
+        except BadInputError as error:
+            attempt = Attempt(crash=str(error))
+        attempt = with_aftermath(attempt, child.aftermath())
         if any(doubt.kind is Doubt.OTHER_ALLOCATOR for doubt in attempt.doubts):
             child.close()  # such a library may look for a GPU only once in each process
         return attempt

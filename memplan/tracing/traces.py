@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gpu_catalog import MIB, Card
 from memplan.cache.model_cache import ModelCache, Value
-from memplan.findings import ON_FILES, Findings, doubts_among
+from memplan.findings import doubts_among
 from memplan.kernels.attention import AttentionKernels
 from memplan.records.attempt import Run
 from memplan.records.command import Command
@@ -27,8 +27,6 @@ class Traces:
         """`detailed` also records where each allocation came from."""
         workload.check_combination()
         self.workload = workload
-        self.leaves_files = True
-        """Whether the next run of a program may leave its new files."""
         self.takes_lines = False
         """Whether a size at which allocations are known to be linear goes untraced, as in a search."""
         self._detail = (Detail.LAYERS if with_layers else Detail.NONE) | (Detail.ORIGINS if detailed else Detail.NONE)
@@ -36,7 +34,7 @@ class Traces:
         self._linear_up_to: dict[Hashable, int] = {}
         self._fetched: dict[tuple[Card, int], Trace] = {}
         self._short: list[tuple[Hashable, list[Trace]]] = []
-        self._on_files: Findings | None = None
+        self._has_run = False
         self._on_disk = ModelCache(workload)
 
     def remembered(self, work_out: Callable[[], Value], *question: object) -> Value:
@@ -119,14 +117,10 @@ class Traces:
         return trace
 
     def _run_program(self, command: Command, card: Card, batch_size: int, run: Run) -> Trace:
-        """Only the first run prints and leaves files, and the report may show any trace."""
-        if self._on_files is not None:
+        if self._has_run:  # only the first run prints
             command = replace(command, output="hidden")
-        command, self.leaves_files = command if self.leaves_files else replace(command, discard_files=True), False
-        trace = trace_job(Workload(command), batch_size, card, self._detail, run)
-        if self._on_files is None:
-            self._on_files = tuple(finding for finding in trace.findings if finding.kind in ON_FILES)
-        return replace(trace, findings=(*(f for f in trace.findings if f.kind not in ON_FILES), *self._on_files))
+        self._has_run = True
+        return trace_job(Workload(command), batch_size, card, self._detail, run)
 
     def _known(self, card: Card) -> dict[int, Trace]:
         return {trace.batch_size: trace for scope, trace in self._traced if scope == _reach(trace, card)}

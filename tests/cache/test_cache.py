@@ -18,6 +18,7 @@ from memplan import Command, Workload
 from memplan.cache import codec, folder, installation
 from memplan.cache.model_cache import ModelCache
 from memplan.child.worker import worker
+from memplan.records.permissions import Permissions
 from memplan.records.trace import Detail
 from memplan.tracing import traces
 
@@ -46,7 +47,7 @@ def is_kept(workload):
 
 def test_a_repeat_gives_the_same_answer_and_starts_no_process(cli):
     first = cli("fit squeezenet1_1 --mode infer --gpu t4 --json")
-    code = "import subprocess, sys; subprocess.Popen = None; from memplan.cli import main; main()"
+    code = "import subprocess, sys; subprocess.Popen.__init__ = None; from memplan.cli import main; main()"
     again = subprocess.run([sys.executable, "-c", code, *first.args], capture_output=True, text=True)
     assert (again.returncode, again.stdout) == (0, first.stdout)
 
@@ -128,7 +129,7 @@ def test_a_factory_that_patches_torch_does_not_reach_a_model_that_is_kept():
     memplan.estimate(Workload(meddling, input_shape=(8,)), 2, "t4")
     memplan.estimate(small(), 2, "t4")
     for runs_users_code in (False, True):
-        with worker("a look", patched_by="user" * runs_users_code) as child:
+        with worker("a look", permissions=Permissions() if runs_users_code else None) as child:
             assert (
                 child.call("builtins:eval", "hasattr(__import__('torch'), 'meddled')", timeout_s=60) == runs_users_code
             )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from memplan import BadInputError
@@ -63,25 +64,25 @@ def test_closing_ends_the_childs_own_children():
 
 @pytest.mark.parametrize(("stop", "exit_code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_stopping_the_command_leaves_no_child(tmp_path, stop, exit_code):
-    pid_file = tmp_path / "pid"
     command = subprocess.Popen(
         [sys.executable, "-m", "memplan", "fit", "tests/factories.py:hangs", "--gpu", "t4"],
-        env={**os.environ, "PID_FILE": str(pid_file)},
+        env={**os.environ, "TMPDIR": str(tmp_path)},
         stderr=subprocess.PIPE,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell ignores it in background jobs
     )
-    assert wait_until(lambda: pid_file.exists() and pid_file.read_text())
+    assert wait_until(lambda: list(tmp_path.glob("*/run/tmp/hanging")))
+    family = psutil.Process(command.pid).children(recursive=True)
     command.send_signal(stop)
     assert b"Traceback" not in command.communicate()[1]
     assert command.returncode == exit_code
-    assert wait_until(lambda: not is_running(int(pid_file.read_text())))
+    assert family and wait_until(lambda: not any(is_running(process.pid) for process in family))
 
 
 def test_a_child_started_ahead_has_done_its_imports_and_serves_only_its_own_environment(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 3)
     monkeypatch.setattr(pool, "KEPT_FOR_S", 2)
     has_imported = "'colorsys' in __import__('sys').modules"
-    pool.start_ahead({"SETTING": "1"}, "builtins:exec", "import colorsys")
+    pool.start_ahead({"SETTING": "1"}, None, "builtins:exec", "import colorsys")
     with pool.borrowed({"SETTING": "1"}, once=True) as first, pool.borrowed({"SETTING": "2"}, once=True) as other:
         assert first.call("builtins:eval", has_imported, timeout_s=60)
         assert not other.call("builtins:eval", has_imported, timeout_s=60)

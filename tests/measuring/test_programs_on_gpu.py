@@ -52,6 +52,21 @@ def test_a_probe_that_saves_a_checkpoint_runs_under_the_kernels_guard(cli, tmp_p
     assert [(probe["outcome"], probe["guard"]) for probe in found["probes"]] == [("fits", "kernel")], about_guard
 
 
+def test_nccl_starts_behind_the_guard_for_a_script_and_for_a_factory(cli, tmp_path):
+    body = """
+        torch.distributed.init_process_group("nccl")
+        model = nn.parallel.DistributedDataParallel(model)
+        for _ in range(5):
+            step(torch.ones(8, 1024))
+        """
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "1"]
+    done = cli("run --probe --json --", *launcher, write(tmp_path, body))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [(probe["outcome"], probe["guard"]) for probe in json.loads(done.stdout)["probes"]] == [("fits", "kernel")]
+    found = memplan.estimate(Workload("tests/factories.py:mlp", input_shape=(1024,), strategy="ddp"), 8, probe=True)
+    assert [(probe.outcome, probe.guard) for probe in found.probes] == [("fits", "kernel")], found.reason
+
+
 def test_the_limit_of_a_program_that_is_not_pytorch_is_found(cli, tmp_path):
     pytest.importorskip("cupy")
     body = "import sys, time, cupy\nheld = cupy.ones((int(sys.argv[1]), 2**22), 'float32')\ntime.sleep(0.3)"

@@ -126,7 +126,7 @@ def test_saving_harms_no_file_and_the_script_can_load_what_it_saved(cli, tmp_pat
     code, found, _ = run(cli, script)
     assert code == 0
     assert {name: (tmp_path / name).read_bytes() for name in precious} == precious
-    assert (tmp_path / "log.txt").read_text() == "text is written"
+    assert not (tmp_path / "log.txt").exists()
     assert "deletes or renames it: best.pt, model.safetensors, old.pt, open.bin" in said(found)
 
 

@@ -91,7 +91,8 @@ def test_matrix_adds_speed_and_forgets_probes_of_the_users_code(cli, tmp_path):
     done = cli("matrix tests/factories.py:mlp_task alexnet --gpu t4 -b 8 --probe -j 1 --json")
     fp16 = json.loads(done.stdout)["results"][1]
     assert (fp16["step_seconds"], fp16["samples_per_second"], fp16["speed_up"]) == (0.05, 160, 2)
-    assert "Reused 2 " in cli(" ".join(done.args)).stderr and len(started(tmp_path)) == 6
+    assert "Reused 2 " in cli(" ".join(done.args)).stderr  # of four
+    assert len(started(tmp_path)) == 2  # a factory's probes are guarded, and leave no record
 
 
 @pytest.mark.gpu

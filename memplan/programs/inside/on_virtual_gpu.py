@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from memplan.child.blame import describe_exception
 from memplan.findings import Doubt, Obstacle
+from memplan.guard.layout import has_interfered
 from memplan.patching import wrap
 from memplan.programs.inside import coverage
 from memplan.programs.inside.following import Follower
@@ -86,10 +88,14 @@ class VirtualSession(Session):
         ):
             return self._succeeded().adding(Doubt.BROKE_WHEN_HURRIED(where, error=describe_exception(error)))
         if is_missing_data(error):
-            return Attempt(
-                obstacles=(Obstacle.MISSING_DATA(error=describe_exception(error), is_faked=self.request.fake_data),)
-            )
-        return self._recording.failed(error)
+            missing = Obstacle.MISSING_DATA(error=describe_exception(error), is_faked=self.request.fake_data)
+            failed = Attempt(obstacles=(missing,))
+        else:
+            failed = self._recording.failed(error)
+        if any(self._gpu.recorder.sizes) and has_interfered(str(self._folder)):
+            # The guard may turn out to be the cause, and then running out of memory before it still counts.
+            return replace(failed, trace=self._succeeded().trace)
+        return failed
 
     def _succeeded(self) -> Attempt:
         self._follower.close()

@@ -19,10 +19,10 @@ from memplan.programs import protocol
 from memplan.programs.inside import cells
 from memplan.programs.inside.pacing import Pacer
 from memplan.programs.inside.ranks import World
-from memplan.programs.inside.saving import flush_files, guard_saves, has_model
+from memplan.programs.inside.saving import flush_files, has_model
 from memplan.programs.protocol import Request
 from memplan.records.attempt import Attempt
-from memplan.virtual import guards
+from memplan.virtual import guards, saves
 from memplan.virtual.libraries.torchvision import fake_missing_data
 from memplan.virtual.user_code import here
 
@@ -40,7 +40,7 @@ class Session(ABC):
         self._has_reported = False
 
     def install(self) -> None:
-        guard_saves()
+        saves.install()
         guards.install()
         self.world.install()
         self.pacer.install()

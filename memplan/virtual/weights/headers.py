@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from memplan.guard.layout import FOLDER_VARIABLE, STAND_INS
+
 Header = dict[str, Any]
 METADATA = "__metadata__"
 LENGTH_BYTES = 8
@@ -20,8 +22,7 @@ def _own_folder() -> "tempfile.TemporaryDirectory[str]":
 
 def stand_ins() -> Path:
     """Outside every download cache, where a real run would take one for the weights. A program's processes share it."""
-    is_program = "MEMPLAN_RUN_FOLDER" in os.environ
-    return Path(os.environ["MEMPLAN_RUN_FOLDER"] if is_program else _own_folder().name, "stand-ins")
+    return Path(os.environ.get(FOLDER_VARIABLE) or _own_folder().name, STAND_INS)
 
 
 def header_length(start: bytes) -> int:

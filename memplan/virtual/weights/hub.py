@@ -1,6 +1,7 @@
 """Downloads from the Hugging Face Hub get a checkpoint's header in place of its weights. It does not import torch."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -10,6 +11,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+from memplan.guard import layout
+from memplan.guard.python.files import path_for
 from memplan.patching import patch
 from memplan.virtual.weights import headers
 from memplan.virtual.weights.headers import LENGTH_BYTES, METADATA, Header
@@ -62,10 +65,10 @@ def _download(original: Callable[..., Any], **request: Any) -> Any:
     has_header = name.endswith(".safetensors")
     is_skipped = has_header or (skips_any_format and _WITHOUT_HEADER.search(name))
     if not is_skipped or request["repo_type"] != "model" or request.get("dry_run"):
-        return original(**request)
+        return _where_it_is(original(**request))
     described = original(**{**request, "dry_run": True})
     if described.is_cached or (not has_header and described.file_size < _SMALLEST_SKIPPED_BYTES):
-        return original(**{**request, "force_download": False})
+        return _where_it_is(original(**{**request, "force_download": False}))
     stand_in = _folder_for(request["repo_id"]) / name
     if has_header:
         from huggingface_hub import hf_hub_url
@@ -78,7 +81,18 @@ def _download(original: Callable[..., Any], **request: Any) -> Any:
         postponed[str(stand_in)] = partial(original, **request)
     if request.get("local_dir"):
         elsewhere[Path(request["local_dir"], name).resolve()] = str(stand_in)
+        _note_incomplete(request["local_dir"])
     return str(stand_in)
+
+
+def _where_it_is(downloaded: Any) -> Any:
+    """Native code, such as a tokenizer's, opens the file next. Python's guard cannot redirect that."""
+    return path_for(downloaded) if isinstance(downloaded, str) else downloaded
+
+
+def _note_incomplete(folder: str | Path) -> None:
+    """A real run could take the folder for a finished download, so none of it may stay."""
+    layout.log_if_guarded(layout.INCOMPLETE, os.path.realpath(folder))
 
 
 def _remote_header(url: str, credentials: dict[str, str]) -> Header:
@@ -102,7 +116,7 @@ def _remote_header(url: str, credentials: dict[str, str]) -> Header:
 
 def _look_up(original: Callable[..., Any], repo_id: str, filename: str, *args: Any, **kwargs: Any) -> Any:
     cached, stand_in = original(repo_id, filename, *args, **kwargs), _folder_for(str(repo_id)) / filename
-    return str(stand_in) if cached is None and stand_in.is_file() else cached
+    return str(stand_in) if cached is None and stand_in.is_file() else _where_it_is(cached)
 
 
 def _snapshot(original: Callable[..., Any], repo_id: str, *args: Any, **kwargs: Any) -> Any:
@@ -115,11 +129,12 @@ def _snapshot(original: Callable[..., Any], repo_id: str, *args: Any, **kwargs: 
     mirror = _folder_for(repo_id)
     if not isinstance(folder, str) or not mirror.is_dir() or kwargs.get("local_dir"):
         return folder
+    _note_incomplete(folder)
     for file in filter(Path.is_file, Path(folder).rglob("*")):
         link = mirror / file.relative_to(folder)
         link.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
-            link.symlink_to(file)
+            link.symlink_to(path_for(file))
     return str(mirror)
 
 

@@ -1,13 +1,12 @@
 """Keeps the scratch folder small while a program saves checkpoint after checkpoint."""
 
-import json
 import os
 import re
 import stat
 from collections import Counter, defaultdict
 from contextlib import suppress
 
-from memplan.programs.guard import layout
+from memplan.guard import layout
 
 BUDGET_BYTES = 2**29
 _SMALLEST_BYTES = 2**16
@@ -39,7 +38,7 @@ def thin(folder: str, trees: list[tuple[str, str]], caches: list[str], since: fl
         series[upper, name, f"{status.st_size:.1e}"].append(path)
     has_replaced = False
     # Under Python's guard, the first files of the size of one that was read may be its only backup.
-    read = Counter(json.loads(line)[1] for line in layout.lines(folder, "read"))
+    read = Counter(size_bytes for _, size_bytes, _ in layout.logged(folder, layout.READ))
     for paths in series.values():
         backups = sum(read[size] for size in {files[path][1].st_size for path in paths})
         older = paths[_NEWEST_KEPT : max(0, len(paths) - backups)]

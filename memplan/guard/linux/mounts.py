@@ -1,4 +1,4 @@
-"""The kernel's guard: moves this process into a view of the machine in which every writable mount has an overlay."""
+"""Moves this process into a view of the machine in which every writable mount has an overlay."""
 
 import ctypes
 import os
@@ -11,17 +11,20 @@ from contextlib import suppress
 from itertools import count, islice
 from pathlib import Path
 
-from memplan.programs.guard.layout import append, is_within
+from memplan.guard.layout import is_within, log
+from memplan.guard.linux.privileges import writable_devices
+from memplan.guard.linux.system import checked, libc
+from memplan.guard.overlay import is_special
 
-_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
+_NEW_MOUNTS, _NEW_IPC, _NEW_USER = 0x20000, 0x8000000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _PRIVATE = 1, 32, 4096, 8192, 16384, 1 << 18
 _REAL, _SHARED_MEMORY = ("/dev", "/proc", "/sys"), "/dev/shm"
 _MOST_COPIED_BYTES = 2**27
 _SEARCH_S = 0.1
-libc = ctypes.CDLL(None, use_errno=True)
+_KERNEL_SETTINGS = ("/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/driver")
 
 
-def enter(scratch: str, places: list[str]) -> list[str]:
+def enter(scratch: str, places: list[str], *, shows_sockets: bool) -> list[str]:
     """Returns the paths that could only be made read-only. After an OSError this process is of no more use.
 
     `places` are paths that the program is likely to write below, the likeliest first.
@@ -31,9 +34,12 @@ def enter(scratch: str, places: list[str]) -> list[str]:
     if libc.unshare(_NEW_MOUNTS):
         foreign = _foreign_paths(places) if os.geteuid() else []
         _enter_user_namespace()
+    libc.unshare(_NEW_IPC)  # so that System V's shared memory and queues end with the run
     _mount("none", "/", _RECURSIVE | _PRIVATE)
     directory, view = os.getcwd(), _View(scratch, places, foreign)
     view.build()
+    if shows_sockets:
+        view.show_sockets()
     os.chdir(view.root)
     _mount(".", "/", _MOVE)
     os.chroot(".")
@@ -53,7 +59,7 @@ def _enter_user_namespace() -> None:
                 Path(f"/proc/{pid}/{name}").write_text("".join(f"{low} {low} {size}\n" for low, _, size in ranges))
         os._exit(0)
     try:
-        _check(libc.unshare(_NEW_USER | _NEW_MOUNTS), "unshare")
+        checked(libc.unshare(_NEW_USER | _NEW_MOUNTS), "unshare")
     finally:
         os.close(go)
         os.waitpid(helper, 0)
@@ -85,6 +91,7 @@ class _View:
         self._places, self._foreign, self._numbers, self._copied_bytes = places, foreign, count(), 0
         points = (line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
         paths = {os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), p)) for p in points}
+        self._special = [path for path in sorted(paths) if is_special(path) and not is_within(path, ["/proc"])]
         self._mounts = {path for path in paths if not is_within(path, _REAL) or is_within(path, [_SHARED_MEMORY])}
         self._mounts |= {path for path in (*_REAL, _SHARED_MEMORY) if not os.path.islink(path)}
         self.read_only: list[str] = []
@@ -102,7 +109,25 @@ class _View:
                 raise OSError(f"{path} is still writable")
         for path in (self._scratch, self._layers):
             _mount(path, self.root + path, _BIND)
-        # A server's socket does not answer through an overlay, and names of users and CUDA's MPS come from such.
+        self._lock_devices_and_settings()
+
+    def _lock_devices_and_settings(self) -> None:
+        """These can have no overlay. A device can still be written on a read-only mount, so most are switched off."""
+        for path in filter(os.path.exists, self._special):
+            self._remount(path, _READ_ONLY)
+        for path in filter(os.path.exists, _KERNEL_SETTINGS):
+            _mount(path, self.root + path, _BIND | _RECURSIVE)
+            self._remount(path, _READ_ONLY)
+        allowed = [*writable_devices(), _SHARED_MEMORY]
+        for folder, subfolders, names in os.walk("/dev"):
+            subfolders[:] = [name for name in subfolders if not is_within(f"{folder}/{name}", allowed)]
+            for path in (f"{folder}/{name}" for name in names):
+                if path not in allowed and _is_device(path) and os.access(path, os.W_OK):
+                    _mount(path, self.root + path, _BIND)
+                    self._remount(path, _READ_ONLY | os.ST_NODEV)
+
+    def show_sockets(self) -> None:
+        """A server's socket does not answer through an overlay."""
         with suppress(OSError):
             for path in set(map(os.fsdecode, re.findall(rb" (/.*)", Path("/proc/net/unix").read_bytes()))):
                 with suppress(OSError):
@@ -118,7 +143,7 @@ class _View:
             os.setxattr(self._layers, "user.memplan", b"")
             self._attributes, self._options = "user", "userxattr"
         self._mount_overlay(self.root, self._new_layer(), self.root)
-        _check(libc.umount(os.fsencode(self.root)), "umount")
+        checked(libc.umount(os.fsencode(self.root)), "umount")
 
     def _cover(self, path: str) -> None:
         below = {mount for mount in self._mounts if mount != path and is_within(mount, [path])}
@@ -178,7 +203,7 @@ class _View:
             os.chmod(copy, stat.S_IMODE(os.stat(real).st_mode) & ~0o700 | rights)
         self._mount_overlay(lower, layer, self.root + path)
         if path != _SHARED_MEMORY:
-            append(layer, "path", path)
+            log(layer, "path", path)
 
     def _mount_overlay(self, lower: str, layer: str, target: str) -> None:
         """No path is spelled out, since one with a comma or a colon would be misread."""
@@ -212,11 +237,19 @@ class _View:
         return False
 
     def _bind_read_only(self, path: str) -> None:
-        # A user namespace may not drop any of the mount's own flags. With none given for times, those stay too.
-        flags = os.statvfs(path).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
         _mount(path, self.root + path, _BIND | _RECURSIVE)
-        _mount("none", self.root + path, _REMOUNT | _BIND | _READ_ONLY | flags)
-        self.read_only += [path] * os.access(path, os.W_OK)
+        self._remount(path, _READ_ONLY)
+        if os.access(path, os.W_OK):
+            self.read_only.append(path)
+
+    def _remount(self, path: str, flags: int) -> None:
+        # A user namespace may not drop any of the mount's own flags. With none given for times, those stay too.
+        own_flags = os.statvfs(path).f_flag & (os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC)
+        _mount("none", self.root + path, _REMOUNT | _BIND | flags | own_flags)
+
+
+def _is_device(path: str) -> bool:
+    return stat.S_IFMT(os.lstat(path).st_mode) in (stat.S_IFCHR, stat.S_IFBLK)
 
 
 def _is_file_or_folder(path: str) -> bool:
@@ -225,9 +258,4 @@ def _is_file_or_folder(path: str) -> bool:
 
 def _mount(source: str, target: str, flags: int = 0, kind: str = "", options: str = "") -> None:
     texts = [os.fsencode(text) or None for text in (source, target, kind, options)]
-    _check(libc.mount(*texts[:3], ctypes.c_ulong(flags), texts[3]), f"mount {kind or source}")
-
-
-def _check(result: int, call: str) -> None:
-    if result:
-        raise OSError(f"{call}: {os.strerror(ctypes.get_errno())}")
+    checked(libc.mount(*texts[:3], ctypes.c_ulong(flags), texts[3]), f"mount {kind or source}")

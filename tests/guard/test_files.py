@@ -2,76 +2,36 @@
 
 import os
 import shutil
-import socket
 import sqlite3
 import subprocess
 import sys
 import tempfile
-import textwrap
 from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 
-from memplan import Command
-from memplan.findings import Note
-from memplan.programs.guard import layout
-from memplan.programs.launch import run_as_it_is
+from memplan.findings import Doubt, Note
+from memplan.guard import layout
+from memplan.guard.layout import LANDLOCK, NAMESPACE, PYTHON
 from tests.conftest import ROOT
-from tests.support import file_ways
+from tests.support import container, file_ways
+from tests.support.container import IN_CONTAINER
 from tests.support.file_ways import PAST_PYTHON, WAYS, state
+from tests.support.guarded import ending_of, every_guard, kernel_guards, listed, make, names_in, run
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the kernel's guard is Linux's")
-both_guards = pytest.mark.parametrize("guard", ["kernel", "python"])
-as_root = pytest.mark.skipif(sys.platform != "linux" or os.geteuid(), reason="it mounts, and changes its user")
-HEAD = """
-import os, pathlib, shutil, subprocess, time
-from memplan.programs.guard import layout
-scratch = os.environ[layout.FOLDER_VARIABLE]
-def save(name, content=b"\\0invented"):
-    os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
-    with open(name, "wb" if isinstance(content, bytes) else "w") as file:
-        file.write(content)
-"""
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it mounts, and changes its user")
 LAUNCH = """
 import sys
 from memplan import Command
 from memplan.programs.launch import run_as_it_is
 command = Command(sys.argv[2:], guard=sys.argv[1], output="shown")
 ending = run_as_it_is(command, command.words(1), {}, lambda _: True)
-print(ending.notes)
+print(ending.aftermath)
 sys.exit(ending.exit_code)
 """
-
-
-@pytest.fixture
-def work(tmp_path, monkeypatch):
-    for name in ("work", "scratch"):
-        (tmp_path / name).mkdir()
-    monkeypatch.chdir(tmp_path / "work")
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
-    monkeypatch.setattr(tempfile, "tempdir", None)
-    return tmp_path / "work"
-
-
-def run(body, guard, look=lambda _: True, **options):
-    """The files that each kind of note lists."""
-    command = Command([sys.executable, "-c", HEAD + textwrap.dedent(body)], guard=guard, **options)
-    ending = run_as_it_is(command, command.words(1), {}, look)
-    assert (ending.exit_code, ending.guard) == (0, guard), ending.output
-    return {note.kind: dict(note.figures).get("files") for note in ending.notes}
-
-
-def make(folder, files):
-    for name, text in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-
-
-def names_in(folder):
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
 
 
 def prepare_ways(work):
@@ -88,48 +48,75 @@ def prepare_ways(work):
 
 
 def launch(guard, *words):
-    return [sys.executable, "-c", LAUNCH, guard, *map(str, words)]
+    """Return a command line that ends up behind this guard with no help, as a user's would."""
+    surroundings = IN_CONTAINER if guard == LANDLOCK else []
+    return [*surroundings, sys.executable, "-c", LAUNCH, "python" if guard == PYTHON else "auto", *map(str, words)]
 
 
-@both_guards
+def damage_allowed(guard):
+    return set(PAST_PYTHON) if guard == PYTHON else set()
+
+
+@every_guard
 def test_the_program_sees_each_change_and_the_user_only_those_past_pythons_guard(work, guard):
     damaged = prepare_ways(work)
+    before = state(work)
     done = subprocess.run(launch(guard, file_ways.__file__, 0), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert len(WAYS) >= 40 and damaged() == (set() if guard == "kernel" else set(PAST_PYTHON))
+    assert len(WAYS) >= 40 and damaged() == damage_allowed(guard)
+    assert guard == PYTHON or (state(work) == before and f"'how', '{guard}'" in done.stdout)
     assert not list((work.parent / "scratch").iterdir())
-    # What has only moved is not new. But Python's guard has missed overwrites here, so it lets backups through.
-    for way in ("rename", "rename a folder", "log rotation"):
-        assert (names_in(work / way) == names_in(work / "remove")) == (guard == "kernel")
 
 
-@both_guards
+@every_guard
 def test_a_killed_memplan_leaves_no_damage_no_process_and_in_the_end_no_scratch(work, guard):
-    damaged, expected = prepare_ways(work), set() if guard == "kernel" else set(PAST_PYTHON)
+    damaged = prepare_ways(work)
+    scratch = work.parent / "scratch"
     with_daemon = ["sh", "-c", '(setsid sleep 60 &); exec "$@"', "sh", sys.executable, file_ways.__file__, 60]
     with subprocess.Popen(launch(guard, *with_daemon), stdout=subprocess.PIPE, text=True) as memplan:
         assert memplan.stdout.readline() == "all tried\n"
         family = psutil.Process(memplan.pid).children(recursive=True)
-        run("", guard)
-        assert damaged() == expected and len(family) == 3 and len(list((work.parent / "scratch").iterdir())) == 1
+        run("", guard)  # which must not take the other run's scratch folder for abandoned
+        assert damaged() == damage_allowed(guard) and len(list(scratch.iterdir())) == 1
+        assert "sleep" in {process.name() for process in family}
         memplan.kill()
-        assert memplan.stdout.read() == ""  # each of them held it open
     assert wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
     run("", guard)
-    assert damaged() == expected and not list((work.parent / "scratch").iterdir())
+    assert damaged() == damage_allowed(guard) and not list(scratch.iterdir())
+
+
+@kernel_guards
+@pytest.mark.parametrize("victims", ["memplan", "all of memplan's own"])
+def test_a_kill_in_the_middle_of_the_changes_lets_none_through(work, guard, victims):
+    make(work, {f"d/{number}": "precious" for number in range(300)})
+    before = state(work)
+    harm = "for n in $(seq 0 299); do echo x > d/$n; rm d/$n; touch new$n; [ $n = 9 ] && echo begun; done; sleep 2"
+    with subprocess.Popen(launch(guard, "sh", "-c", harm), stdout=subprocess.PIPE, text=True) as memplan:
+        assert memplan.stdout.readline() == "begun\n"
+        family = psutil.Process(memplan.pid).children(recursive=True)
+        memplan.kill()
+        for process in family[:2] if victims != "memplan" else ():  # the supervisor and the keeper
+            process.send_signal(9) if process.is_running() else None
+    assert wait_until(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family))
+    assert state(work) == before
 
 
 @as_root
+@kernel_guards
 @pytest.mark.parametrize("user", ["root", "root without CAP_SYS_ADMIN", "nobody"])
-def test_any_user_is_guarded_with_mounts_below_and_files_of_others(user):
-    if not os.access(python := "/usr/bin/python3", os.X_OK):
-        pytest.skip("needs a Python that anyone may run")
+def test_any_user_is_guarded_with_mounts_below_and_files_of_others(user, guard):
+    python = "/usr/bin/python3"
+    version = subprocess.run(["sh", "-c", f"{python} -V"], capture_output=True, text=True).stdout
+    if not version.startswith(f"Python 3.{sys.version_info.minor}."):
+        pytest.skip("needs a Python like this one that anyone may run")
     with tempfile.TemporaryDirectory(dir="/tmp") as top, tempfile.TemporaryDirectory(dir="/dev/shm") as shared:
         work, packages = Path(top, "work"), Path(top, "packages")
         damaged = prepare_ways(work)
-        for package in (ROOT / "memplan", ROOT / "gpu_catalog", Path(psutil.__file__).parent):
+        for package in (ROOT / "memplan", ROOT / "gpu_catalog"):
             shutil.copytree(package, packages / package.name)
-        shutil.copy(file_ways.__file__, packages)
+        for program in (file_ways, container):
+            shutil.copy(program.__file__, packages)
+        (packages / "installed").mkdir()
         make(work, {"top": "precious", "a, b:c/hidden": "", "bound": "", "group/theirs": "precious", "locked/f": ""})
         make(Path(top), {"disk/f": "precious", "single": "precious", "elsewhere/deep/f": "precious"})
         make(Path(shared), {"f": "precious"})
@@ -145,16 +132,19 @@ def test_any_user_is_guarded_with_mounts_below_and_files_of_others(user):
         become = {"root": "", "nobody": "setpriv --reuid=nobody --regid=nogroup --clear-groups"}
         outer = f"""
             mount --bind ../disk 'a, b:c'; mount --bind ../single bound
+            mount --bind -o ro {Path(psutil.__file__).parents[1]} {packages}/installed
             {become.get(user, "setpriv --bounding-set=-sys_admin")} "$@"
             grep -L precious {files}
             """
-        inner = launch("kernel", "sh", "-ec", script, f"--output={top}/elsewhere/deep")[1:]
-        environment = {"PATH": os.defpath, "PYTHONPATH": str(packages), "TMPDIR": top, "HOME": top}
+        inner = launch(NAMESPACE, "sh", "-ec", script, f"--output={top}/elsewhere/deep")[1:]
+        if guard == LANDLOCK:
+            inner = [f"{packages}/container.py", IN_CONTAINER[-1], python, *inner]
+        environment = {"PATH": os.defpath, "PYTHONPATH": f"{packages}:{packages}/installed", "TMPDIR": top, "HOME": top}
         words = ["unshare", "-m", "sh", "-c", outer, "sh", python, *inner]
         done = subprocess.run(words, cwd=work, env=environment, capture_output=True, text=True)
         assert "all tried" in done.stdout and done.stdout.endswith(")\n"), done.stdout + done.stderr
-        assert not (work / "rename a folder" / "z").exists()
-        assert not damaged() and (work / "group/new.txt").read_text() == "text\n"
+        assert f"'how', '{guard}'" in done.stdout
+        assert not damaged() and not (work / "rename a folder" / "z").exists() and not (work / "group/new.txt").exists()
         assert not list(Path(top).glob("memplan-run-*"))
 
 
@@ -162,63 +152,97 @@ def test_any_user_is_guarded_with_mounts_below_and_files_of_others(user):
 def test_scratch_space_on_an_overlay_as_in_a_container_is_no_obstacle(work):
     make(work, {"a": "precious"})
     mount = "mkdir ../u ../w; mount -t overlay o -o lowerdir=../scratch,upperdir=../u,workdir=../w ../scratch"
-    words = launch("kernel", "sh", "-c", "rm a; echo text > log.txt")
+    words = launch(NAMESPACE, "sh", "-c", "rm a; echo text > log.txt")
     subprocess.run(["unshare", "-m", "sh", "-ec", f'{mount}; "$@"', "sh", *words], check=True)
-    assert names_in(work) == ["a", "log.txt"]
+    assert names_in(work) == ["a"]
 
 
 @as_root
 def test_a_mount_that_can_have_no_overlay_is_read_only_and_named(work):
     make(work, {"0/a": "precious"})
     stack = "for n in 1 2; do mkdir $n u$n w$n; mount -t overlay o -olowerdir=$((n-1)),upperdir=u$n,workdir=w$n $n;done"
-    words = ["unshare", "-m", "sh", "-ec", f'{stack}; "$@"; cat 2/a', "sh", *launch("kernel", "sh", "-c", "! rm 2/a")]
+    words = ["unshare", "-m", "sh", "-ec", f'{stack}; "$@"; cat 2/a', "sh", *launch(NAMESPACE, "sh", "-c", "! rm 2/a")]
     done = subprocess.run(words, capture_output=True, text=True)  # the kernel stacks no third overlay
     assert "FILES_READ_ONLY" in done.stdout and done.stdout.endswith("precious"), done.stderr
 
 
-def test_where_the_kernel_refuses_python_steps_in_unless_the_user_insists(work):
-    make(work, {"a": "precious"})
-    for guard, words in {"auto": "PYTHON_GUARD", "kernel": "--guard kernel cannot be had here"}.items():
-        # A user namespace with no users in it may make no other.
-        refused = ["unshare", "--user", *launch(guard, sys.executable, "-c", "import os; os.remove('a')")]
-        done = subprocess.run(refused, capture_output=True, text=True)
-        assert words in done.stdout + done.stderr and "unshare: Operation not permitted" in done.stdout + done.stderr
-    assert names_in(work) == ["a"]
-
-
-@both_guards
-@pytest.mark.parametrize("discards", [False, True])
-def test_text_and_downloads_stay_and_checkpoints_go(work, guard, discards, monkeypatch):
-    monkeypatch.setenv("HF_HOME", str(cache := work.parent / "cache"))
+@every_guard
+@pytest.mark.parametrize("keeps", [False, True])
+def test_new_files_stay_only_if_asked_for_and_weights_never(work, guard, keeps):
+    cache = work.parent / "cache"
     make(work, {"old.log": "precious"})
-    make(cache, {"refs/main": "precious"})
     body = """
-        save("data/images.gz")
-        layout.mark_model(scratch)
-        for name in "old.log new.log out/args.yaml out/checkpoint-9/state.json out/latest".split():
+        for name in "old.log new.log out/args.yaml stage-1.done".split():
             save(name, "text")
-        for name in "out/last.pt out/checkpoint-9/w.pt only/weights/w".split():
-            save(name)
-        save("plain.pt", b"looks like text")
-        os.chdir(os.environ["HF_HOME"])
-        save("refs/main", "text"); save("blobs/1.incomplete"); os.rename("blobs/1.incomplete", "blobs/1")
-        os.symlink("blobs/1", "model.safetensors")
-        save("mine.pt", bytes(77)); layout.append(scratch, "saved", 77)
+        save(os.environ["HF_HOME"] + "/features.npy")
+        save("out/last.pt", bytes(77)); layout.log(scratch, layout.SAVED, 77)
+        shutil.copy("out/last.pt", "out/best.pt")
+        os.makedirs("empty/folder")
         """
-    notes = run(body, guard, discard_files=discards)
-    left = [] if discards else ["data/images.gz", "new.log", "out/args.yaml"]
-    assert names_in(work) == sorted([*left, "old.log"]) and sorted(notes.get(Note.FILES_LEFT, ())) == left
-    assert sorted(path.name for path in work.rglob("*") if path.is_dir()) == ([] if discards else ["data", "out"])
-    assert notes[Note.FILES_SPARED] == ("old.log",) and "out/last.pt" in notes[Note.FILES_DISCARDED]
-    assert names_in(cache) == ["blobs/1", "model.safetensors", "refs/main"]
-    assert (work / "old.log").read_text() == (cache / "refs/main").read_text() == "precious"
+    found = run(body, guard, keep_files=keeps)
+    left = ["new.log", "out/args.yaml", "stage-1.done"] if keeps else []
+    assert names_in(work) == sorted([*left, "old.log"]) and sorted(found.get(Note.FILES_LEFT, ())) == left
+    assert [path.name for path in work.rglob("*") if path.is_dir()] == (["out"] if keeps else [])
+    assert found[Note.FILES_SPARED] == ("old.log",) and "out/last.pt" in found[Note.FILES_DISCARDED]
+    assert names_in(cache) == (["features.npy"] if keeps else [])
+    assert (work / "old.log").read_text() == "precious"
 
 
-def test_what_a_real_job_makes_meanwhile_is_neither_replaced_nor_added_to(work):
+@kernel_guards
+def test_shared_memory_and_other_temporary_folders_keep_nothing(work, guard):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as shared, tempfile.TemporaryDirectory(dir="/var/tmp") as other:
+        body = f"""
+            import multiprocessing
+            save("{shared}/f"); save("{other}/f")
+            with multiprocessing.Pool(2) as pool, multiprocessing.Manager() as manager:
+                assert pool.map(os.path.exists, ["{shared}/f", "{other}/f"]) == [True, True]
+                assert manager.list([1])[0] == 1
+            """
+        run(body, guard)
+        assert not names_in(Path(shared)) and not names_in(Path(other))
+
+
+def test_what_landlock_cannot_allow_is_refused_and_named(work):
+    ending = ending_of(["sh", "-c", "mkdir build && cd build"], LANDLOCK)
+    assert ending.exit_code and listed(ending)[Doubt.GUARD_REFUSED] == (f"entering the new folder {work}/build",)
+    body = "os.mkdir('run'); os.chdir('run'); save('f'); subprocess.run(['cat', 'f'], check=True)"
+    assert Doubt.GUARD_REFUSED not in run(body, LANDLOCK) and not list(work.iterdir())
+
+
+@kernel_guards
+def test_a_signal_reaches_only_the_programs_own_processes(work, guard):
+    with subprocess.Popen(["sleep", "60"]) as stranger:
+        body = f"""
+            os.kill({stranger.pid}, 9)
+            subprocess.run("kill {stranger.pid}", shell=True, check=True)
+            own = subprocess.Popen(["sleep", "60"])
+            own.terminate()
+            assert own.wait() == -15
+            """
+        try:
+            found = run(body, guard)
+            assert stranger.poll() is None and found[Note.HELD_BACK] == ("a signal to sleep",)
+        finally:
+            stranger.kill()
+
+
+@kernel_guards
+def test_any_python_is_guarded_whatever_its_version(work, guard):
+    found = (Path.home() / ".pyenv/versions").glob("*/bin/python")
+    pythons = [
+        python for python in found if python.parents[1].name.split(".")[:2] in (["2", "7"], ["3", "6"], ["3", "8"])
+    ]
+    make(work, {"a": "precious"})
+    for python in [*pythons, sys.executable]:
+        ending = ending_of([python, "-c", "import os; os.remove('a'); assert not os.listdir('.')"], guard)
+        assert (ending.exit_code, ending.output) == (0, "") and names_in(work) == ["a"]
+
+
+def test_what_a_real_job_makes_meanwhile_is_never_replaced(work):
     make(work.parent, {"elsewhere/f": ""})
 
     def real_job(_):
-        if not names_in(work) and (signs := list((work.parent / "scratch").glob("*/written"))):
+        if not names_in(work) and (signs := list((work.parent / "scratch").glob("*/run/written"))):
             make(work, {"log.txt": "real", "run/real.txt": "real"})
             (work / "linked").symlink_to("../elsewhere")
             (work / "dangling.txt").symlink_to("../elsewhere/made")
@@ -231,8 +255,9 @@ def test_what_a_real_job_makes_meanwhile_is_neither_replaced_nor_added_to(work):
         while os.path.exists(name):
             time.sleep(0.01)
         """
-    assert Note.FILES_LEFT not in run(body, "kernel", real_job)
-    assert names_in(work) == ["dangling.txt", "log.txt", "run/real.txt"] and (work / "log.txt").read_text() == "real"
+    run(body, NAMESPACE, real_job, keep_files=True)
+    assert names_in(work) == ["dangling.txt", "log.txt", "run/dry.txt", "run/real.txt"]
+    assert (work / "log.txt").read_text() == "real"
     assert names_in(work.parent / "elsewhere") == ["f"]
 
 
@@ -247,14 +272,14 @@ def test_what_a_real_job_makes_meanwhile_is_neither_replaced_nor_added_to(work):
 )
 def test_pythons_guard_lets_the_backup_through_if_it_misses_the_overwrite(work, backup, kept):
     make(work, {"d/db": "\0precious", "old.bak": "older"})
-    run(f"layout.mark_model(scratch); {backup}", "python", discard_files=True)
+    run(f"layout.mark_model(scratch); {backup}", PYTHON)
     assert names_in(work) == ["d/db", "old.bak"]
-    notes = run(f"layout.mark_model(scratch); {backup}; os.system('echo x > d/db')", "python", discard_files=True)
+    notes = run(f"layout.mark_model(scratch); {backup}; os.system('echo x > d/db')", PYTHON)
     assert notes[Note.BACKUPS_LEFT] == (kept,) and (work / kept).read_text() == "\0precious"
     assert (work / "old.bak").read_text() == "older"
 
 
-@both_guards
+@every_guard
 def test_scratch_space_stays_bounded_and_old_checkpoints_still_load(work, guard):
     body = """
         layout.mark_model(scratch)
@@ -273,15 +298,6 @@ def test_scratch_space_stays_bounded_and_old_checkpoints_still_load(work, guard)
         assert starts["best"] == b"best" and starts["step-3"].startswith(b"step-")
         """
     assert Note.FILES_THINNED in run(body, guard) and not names_in(work)
-
-
-def test_a_servers_socket_still_answers(work):
-    with socket.socket(socket.AF_UNIX) as server, tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        server.bind(f"{folder}/socket")
-        server.listen()
-        run(f"import socket; s = socket.socket(socket.AF_UNIX); s.connect('{folder}/socket'); s.send(b'hi')", "kernel")
-        with server.accept()[0] as connection:
-            assert connection.recv(2) == b"hi"
 
 
 def test_a_scratch_path_is_valid_on_windows(monkeypatch):

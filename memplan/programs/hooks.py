@@ -1,0 +1,60 @@
+"""Runs as each Python of the program starts, and has memplan start with torch. Must be valid in Python 3.8.
+
+The interpreter may belong to another venv, with no memplan in it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+from memplan.guard.layout import FOLDER_VARIABLE
+from memplan.patching import when_imported
+
+REWRITE_VARIABLE = "MEMPLAN_REWRITE"
+_PACKAGES = str(Path(__file__).parents[2])
+_IS_RECENT = sys.version_info >= (3, 11)
+
+
+class _OwnPackages:
+    """Finds the parent's memplan, and nothing else of the parent's venv, whose torch must not shadow this one's."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, [_PACKAGES]) if name in ("memplan", "gpu_catalog") else None
+
+
+def install() -> None:
+    folder = Path(os.environ[FOLDER_VARIABLE])
+    (folder / f"{os.getpid()}.started").touch()
+    sys.meta_path.insert(0, _OwnPackages)
+    if (folder / "request").exists():  # a black box has none
+        when_imported("torch", _start)
+    if not _IS_RECENT:
+        return
+    when_imported("huggingface_hub", _stop_uploads)
+    when_imported("trackio", _stop_uploads)
+    if os.environ.get(REWRITE_VARIABLE):
+        import_module("memplan.programs.inside.rewriting").install()
+        when_imported("huggingface_hub", lambda _: import_module("memplan.virtual.weights.hub").install())
+        when_imported("IPython", lambda _: import_module("memplan.programs.inside.cells").install())
+
+
+def _start(torch: ModuleType) -> None:
+    folder = os.environ[FOLDER_VARIABLE]
+    try:
+        if not _IS_RECENT:
+            raise RuntimeError("it needs Python 3.11 or later")
+        import_module("memplan.programs.inside.start").start(folder)
+    except Exception as error:  # the script must not go on to train for real
+        failure = f"{sys.executable}\n{torch.__version__}\n{error}"
+        Path(folder, f"{os.getpid()}.failed").write_text(failure, encoding="utf-8")
+        os._exit(1)
+
+
+def _stop_uploads(library: ModuleType) -> None:
+    import_module(f"memplan.virtual.libraries.{library.__name__}").install()
