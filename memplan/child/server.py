@@ -2,15 +2,18 @@
 
 import gc
 import importlib
+import inspect
 import os
 import pickle
 import queue
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from memplan.errors import BadInputError, CouldNotTellError
+from memplan.patching import wrap
 
 _replies: BinaryIO
 
@@ -21,6 +24,7 @@ def serve() -> None:
     # A model that prints, or reads its input, must not touch the messages.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    wrap(inspect, "getmodule", _module_of)
     pending: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_read_requests, args=(requests, pending), daemon=True).start()
     while True:
@@ -44,6 +48,15 @@ def _import(module: str) -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _module_of(search: Callable[..., Any], member: object, *args: Any, **kwargs: Any) -> Any:
+    """As it loads, torch asks for the modules of frames. Python's own search for them takes 20,000 system calls."""
+    if inspect.isframe(member):
+        module = sys.modules.get(member.f_globals.get("__name__", ""))
+        if getattr(module, "__file__", None) == member.f_code.co_filename:
+            return module
+    return search(member, *args, **kwargs)
 
 
 def _run(function: str, payload: bytes, directory: str, search_path: list[str], environment: dict[str, str]) -> Any:

@@ -161,6 +161,8 @@ class Enclosure:
                     raise BadInputError(f"Cannot run {error.filename}: {error.strerror}.") from None
                 return f"{error.filename}: {error.strerror}"
             self._stack.callback(self.stop)
+            if self._relay:
+                self._relay.certificates.make_authority()
             refusal = self._await_keeper()
             if self._relay:
                 self._relay.settle(_SETTLE_S)

@@ -155,8 +155,7 @@ class Call:
     def answer(self, result: int | None, error_number: int = 0) -> None:
         """With neither a result nor an error, the kernel carries the call out."""
         flags = _CONTINUE if result is None and not error_number else 0
-        with suppress(FileNotFoundError):  # the thread was killed meanwhile
-            fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, result or 0, -error_number, flags))
+        fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, result or 0, -error_number, flags))
 
     def _open_memory(self, flags: int) -> int:
         try:

@@ -7,7 +7,6 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import NoReturn
 
 from memplan.guard import layout
@@ -56,9 +55,11 @@ def _supervise(child: int, channel: socket.socket, handlers: dict[str, Handler],
     seccomp.hurry(listeners[0])
     by_number = {number_of(name): handler for name, handler in handlers.items()}
     while True:
-        with suppress(FileNotFoundError, InterruptedError):  # its thread was killed before the call was received
+        try:
             call = Call(listeners[0])
             _answer(call, by_number[call.number], folder)
+        except (FileNotFoundError, InterruptedError):
+            continue  # the thread that made the call was killed meanwhile
 
 
 def _answer(call: Call, handler: Handler, folder: str) -> None:

@@ -5,8 +5,7 @@ import ssl
 import threading
 from contextlib import suppress
 from pathlib import Path
-
-import trustme
+from typing import Any
 
 from memplan.guard import layout
 
@@ -26,15 +25,19 @@ class Certificates:
     def __init__(self, folder: str, environment: dict[str, str]) -> None:
         self._folder = folder
         self._users_files = [environment[name] for name in TRUST_VARIABLES if name in environment]
-        self._authority = trustme.CA(organization_name="memplan")
+        self._authority: Any = None
         self._as_server: dict[str, ssl.SSLContext] = {}
         self._as_client: ssl.SSLContext | None = None
         self._loaded: set[str] = set()
         self._lock = threading.Lock()
-        authority_file = Path(folder, layout.AUTHORITY)
-        authority_file.write_bytes(self._authority.cert_pem.bytes())
-        self.variables = dict.fromkeys(TRUST_VARIABLES, str(authority_file))
+        self.variables = dict.fromkeys(TRUST_VARIABLES, os.path.join(folder, layout.AUTHORITY))
         """Set for the program, these make it trust the relay."""
+
+    def make_authority(self) -> None:
+        import trustme  # slow, so it is loaded while the keeper starts
+
+        self._authority = trustme.CA(organization_name="memplan")
+        Path(self._folder, layout.AUTHORITY).write_bytes(self._authority.cert_pem.bytes())
 
     def as_server(self, host: str) -> ssl.SSLContext:
         with self._lock:

@@ -18,7 +18,7 @@ from memplan.guard.relay.route import Route
 
 class Relay:
     def __init__(self, folder: str, environment: dict[str, str]) -> None:
-        certificates = Certificates(folder, environment)
+        self.certificates = certificates = Certificates(folder, environment)
         self._reader = Reader(certificates)
         self._exchange = Exchange(folder, certificates, self._reader)
         self._listener = socket.create_server((greeting.HOST, 0), backlog=socket.SOMAXCONN)
