@@ -1,10 +1,11 @@
 """A child behind the guard, for a model that the user's own code builds."""
 
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from memplan.child.process import Child
+from memplan.child.process import PRELOAD_VARIABLE, Child, words_to_call
 from memplan.findings import Findings, Note
 from memplan.guard.enclosure import Enclosure, Launch
 from memplan.guard.question import when_answered
@@ -41,9 +42,15 @@ class GuardedChild(Child):
             stdout=subprocess.PIPE,
             stderr=self._output,
             is_worker=True,
+            own_keeper=self._own_keeper(),
         )
         self._enclosure.start(launch)
         return self._enclosure.keeper
+
+    def _own_keeper(self) -> list[str] | None:
+        module = self.environment.get(PRELOAD_VARIABLE)
+        search_path = list(map(str, sys.path))
+        return words_to_call(f"serve_guarded({module!r}, {search_path!r}, sys.argv.pop())") if module else None
 
     def _variables(self) -> dict[str, str]:
         return {**super()._variables(), **self._enclosure.variables}

@@ -19,6 +19,8 @@ from memplan.findings import Findings
 from memplan.records.permissions import Permissions
 
 _PACKAGE_ROOT = str(Path(__file__).parents[2])
+PRELOAD_VARIABLE = "MEMPLAN_PRELOAD"
+"""In a guarded child's environment, it names a module of memplan's own that may be imported before the guard closes."""
 _OUTPUT_TAIL_BYTES = 600
 OnMessage = Callable[[Any], float | None]
 """It may return a new time limit, counted from now."""
@@ -38,6 +40,13 @@ def pickled(value: object) -> bytes:
         raise BadInputError(f"The function cannot be sent to a child process: {error}") from None
 
 
+def words_to_call(call: str) -> list[str]:
+    """Return the command line that makes this call of a function in `server`."""
+    # Appended, so that the package is found even where only this process's sys.path has it, and shadows nothing.
+    start = f"import sys; sys.path.append(sys.argv.pop(1)); from memplan.child import server; server.{call}"
+    return [sys.executable, "-P", "-c", start, _PACKAGE_ROOT]
+
+
 class ChildDiedError(Exception):
     def __init__(self, exit_code: int, last_output: str) -> None:
         super().__init__(describe_exit(exit_code) + (f". Its last output: {last_output}" if last_output else ""))
@@ -52,9 +61,7 @@ class Child:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
-        # Appended, so that the package is found even where only this process's sys.path has it, and shadows nothing.
-        start = "import sys; sys.path.append(sys.argv.pop()); from memplan.child.server import serve; serve()"
-        self._process = self._start([sys.executable, "-P", "-c", start, _PACKAGE_ROOT])
+        self._process = self._start(words_to_call("serve()"))
         self._replies: queue.Queue[tuple[str, Any]] = queue.Queue()
         self._unwanted_replies = 0
         threading.Thread(target=self._read_replies, daemon=True).start()

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any, BinaryIO
 
 from memplan.errors import BadInputError, CouldNotTellError
@@ -24,7 +25,6 @@ def serve() -> None:
     # A model that prints, or reads its input, must not touch the messages.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    wrap(inspect, "getmodule", _module_of)
     pending: queue.Queue[Any] = queue.Queue()
     threading.Thread(target=_read_requests, args=(requests, pending), daemon=True).start()
     while True:
@@ -32,6 +32,18 @@ def serve() -> None:
             _reply("result", _run(*pending.get()))
         except (BadInputError, CouldNotTellError) as error:
             _reply("error", error)
+
+
+def serve_guarded(module: str, search_path: list[str], folder: str) -> None:
+    """Import one of memplan's own modules, as an unguarded child would, and then serve from behind the guard."""
+    from memplan.guard.keeper import keep
+
+    def prepare() -> Callable[[], None]:
+        _search_first(search_path)
+        _import(module)
+        return serve
+
+    keep(folder, prepare)
 
 
 def report_progress(value: Any) -> None:
@@ -43,11 +55,17 @@ def _import(module: str) -> None:
         return
     # Importing torch makes a million objects that never die; looking through them again and again is slow.
     gc.disable()
+    _speed_up_inspect()
     try:
         importlib.import_module(module)
     finally:
         gc.freeze()
         gc.enable()
+
+
+@cache
+def _speed_up_inspect() -> None:
+    wrap(inspect, "getmodule", _module_of)
 
 
 def _module_of(search: Callable[..., Any], member: object, *args: Any, **kwargs: Any) -> Any:
@@ -63,7 +81,7 @@ def _run(function: str, payload: bytes, directory: str, search_path: list[str], 
     os.chdir(directory)
     os.environ.clear()
     os.environ.update(environment)
-    sys.path[:] = [*search_path, *(entry for entry in sys.path if entry not in search_path)]
+    _search_first(search_path)
     module, _, name = function.partition(":")
     _import(module)
     try:
@@ -71,6 +89,10 @@ def _run(function: str, payload: bytes, directory: str, search_path: list[str], 
     except Exception as error:  # unpickling imports the user's own modules
         raise BadInputError(f"The factory cannot be loaded in a child process: {error!r}") from None
     return getattr(sys.modules[module], name)(*args)
+
+
+def _search_first(search_path: list[str]) -> None:
+    sys.path[:] = [*search_path, *(entry for entry in sys.path if entry not in search_path)]
 
 
 def _reply(kind: str, value: Any) -> None:

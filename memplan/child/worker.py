@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from memplan.child.pool import borrowed
-from memplan.child.process import Child, ChildDiedError
+from memplan.child.process import PRELOAD_VARIABLE, Child, ChildDiedError
 from memplan.errors import CouldNotTellError
 from memplan.findings import Obstacle
 from memplan.records.permissions import Permissions
@@ -27,6 +27,8 @@ def worker(job: str, *, patched_by: str = "", permissions: Permissions | None = 
     The user's code may bring any. It has workers of its own, which are those with `permissions`.
     """
     environment = {**VIRTUAL_GPU_VARIABLES, "OMP_NUM_THREADS": "1", "MEMPLAN_PATCHED_BY": patched_by}
+    if permissions:
+        environment[PRELOAD_VARIABLE] = "memplan.tracing.in_worker"
     with lost_as_finding(job), borrowed(environment, permissions) as child:
         yield child
 

@@ -35,7 +35,7 @@ sys.modules["memplan"].__path__ = sys.argv[1:2]
 from memplan.guard.keeper import keep
 keep(sys.argv[2])
 """.strip().replace("\n", "; ")
-_SET_UP_S = 30
+_SET_UP_S = 300
 _SETTLE_S = 5
 
 
@@ -48,6 +48,8 @@ class Launch:
     stderr: IO[bytes]
     is_worker: bool = False
     """It reads requests from its input, and may serve several jobs."""
+    own_keeper: list[str] | None = None
+    """For Landlock, the words of a worker that calls `keep` itself. The scratch folder is added to them."""
     is_black_box: bool = False
 
 
@@ -204,7 +206,9 @@ class Enclosure:
         )
         tell(plan.folder, "plan", plan._asdict())
         words = [sys.executable, "-I", "-S", "-c", _KEEPER, str(Path(__file__).parents[1]), plan.folder]
-        if self.guard == layout.SANDBOX:
+        if self.guard == layout.LANDLOCK and launch.own_keeper:
+            words = [*launch.own_keeper, plan.folder]
+        elif self.guard == layout.SANDBOX:
             words = macos.in_sandbox(words, plan.folder, plan.relay)
         return subprocess.Popen(
             words,

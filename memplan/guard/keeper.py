@@ -10,7 +10,10 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
 
 from memplan.guard import canary, layout
 from memplan.guard.backups import rescue_backups
@@ -18,13 +21,21 @@ from memplan.guard.plan import Plan, tell, told
 from memplan.guard.thinning import thin
 
 if sys.platform == "linux":
-    from memplan.guard.linux import family
+    from memplan.guard.linux import family, landlock
     from memplan.guard.linux.entry import enter_guard
 
 
-def keep(folder: str) -> None:
+def keep(folder: str, prepare: Callable[[], Callable[[], object]] | None = None) -> None:
+    """`prepare` loads a worker's own code, and returns its main function, which then runs in place of the words.
+
+    Under Landlock every look at a file is supervised, and an import of torch takes ten thousand.
+    """
     plan = Plan(**told(folder, "plan"))
     try:
+        main = None
+        if prepare and sys.platform == "linux":
+            landlock.version()  # so that a refusal comes before the wait
+            main = prepare()
         read_only = _enter(plan)
     except OSError as error:
         tell(folder, "ready", {"refusal": str(error)})
@@ -33,13 +44,27 @@ def keep(folder: str) -> None:
     if os.read(0, 1) != b"!":
         return
     try:
-        program = subprocess.Popen(
-            plan.words, stdin=None if plan.shares_input else subprocess.DEVNULL, start_new_session=True
-        )
+        program = _fork(main) if main else _start(plan)
     except OSError as error:
         tell(folder, "ending", {"error": error.strerror})
         return
     tell(folder, "ending", _run_to_the_end(program, plan))
+    os._exit(0)  # unloading torch would take half a second
+
+
+def _start(plan: Plan) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(plan.words, stdin=None if plan.shares_input else subprocess.DEVNULL, start_new_session=True)
+
+
+def _fork(main: Callable[[], object]) -> Any:
+    if pid := os.fork():
+        return SimpleNamespace(pid=pid)  # on Linux, nothing else of it is used
+    try:
+        os.setsid()
+        main()
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    os._exit(1)
 
 
 def _enter(plan: Plan) -> list[str]:

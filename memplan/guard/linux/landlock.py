@@ -14,14 +14,18 @@ _REFER = 1 << 13
 _TRUNCATE = 1 << 14
 
 
+def version() -> int:
+    """Raise OSError if this kernel has no Landlock."""
+    return syscall("landlock_create_ruleset", None, 0, _ASK_FOR_VERSION)
+
+
 def forbid_writes_outside(folder: str) -> None:
     """No version covers a file's mode, owner and times, so the supervisor has to."""
-    version = syscall("landlock_create_ruleset", None, 0, _ASK_FOR_VERSION)
     on_files = _WRITE_FILE
     on_folders = _REMOVE_AND_MAKE
-    if version >= 2:
+    if version() >= 2:
         on_folders |= _REFER
-    if version >= 3:
+    if version() >= 3:
         on_files |= _TRUNCATE
     ruleset = syscall("landlock_create_ruleset", struct.pack("Q", on_files | on_folders), 8, 0)
     try:
