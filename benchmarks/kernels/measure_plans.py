@@ -26,7 +26,7 @@ import torchvision
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memplan.virtual.rules.convolution import workspace_of
+from memplan.virtual.operators.rules.convolution import workspace_of
 
 aten = torch.ops.aten
 _MEMORY_BYTES = 6 * 2**30

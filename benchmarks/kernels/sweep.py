@@ -18,7 +18,7 @@ from tabulate import tabulate
 
 from gpu_catalog import Architecture
 from memplan.kernels import ConvolutionWorkspace
-from memplan.virtual.rules.convolution import workspace_of
+from memplan.virtual.operators.rules.convolution import workspace_of
 
 aten = torch.ops.aten
 _LARGEST_OPERAND_ELEMENTS = 2**28

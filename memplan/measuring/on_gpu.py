@@ -18,7 +18,7 @@ from memplan.records.probe_request import ContextProbe, ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.records.workload import Workload
 from memplan.virtual import guards, saves
-from memplan.virtual.distributed import join_fake_world
+from memplan.virtual.dispatch.distributed import join_fake_world
 
 _built: dict[Workload, Job] = {}
 

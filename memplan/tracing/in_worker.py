@@ -13,12 +13,12 @@ from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Detail, Role
 from memplan.records.workload import Workload
 from memplan.virtual import saves
-from memplan.virtual.distributed import fake_process_group
+from memplan.virtual.dispatch.distributed import fake_process_group
 from memplan.virtual.isolation import isolated
-from memplan.virtual.layers import layer_usage
+from memplan.virtual.log.layers import layer_usage
+from memplan.virtual.log.steady_state import SteadyStep, match_steps
 from memplan.virtual.recording import Recording
 from memplan.virtual.state import found
-from memplan.virtual.steady_state import SteadyStep, match_steps
 
 _MOST_STEPS = 5
 # Such as a list of detached losses, which would take a million steps to matter.

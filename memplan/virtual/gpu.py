@@ -14,7 +14,7 @@ from gpu_catalog import Architecture, Card
 from memplan.kernels import BlasWorkspace
 from memplan.kernels.attention import EVERY_SET_OF_KERNELS, AttentionKernels
 from memplan.records.trace import Portability, Role, SizeLimit, Usage
-from memplan.virtual.recorder import Recorder
+from memplan.virtual.log.recorder import Recorder
 
 Choice = TypeVar("Choice")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from memplan.virtual.branches import forget_branches
 from memplan.virtual.libraries import bitsandbytes
 from memplan.virtual.user_code import forget_sources, is_user_file
+from memplan.virtual.values.branches import forget_branches
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
 _REMEMBER_THE_CARD = ("bitsandbytes.", "liger_kernel.")

@@ -16,14 +16,11 @@ from memplan.kernels.convolution import ConvolutionWorkspace
 from memplan.patching import lost_aids, missing_targets, wrap
 from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Trace
-from memplan.virtual import guards, rules  # noqa: F401 (rules register on import)
-from memplan.virtual.compile import graphs
-from memplan.virtual.composites import flex, higher_order, registry
-from memplan.virtual.contents import invention
-from memplan.virtual.contents.invention import Inventor
+from memplan.virtual import guards
 from memplan.virtual.crashes import is_refusal, is_refusal_of_numbers, obstacle_behind, traceback_without_memplan
-from memplan.virtual.dispatch import VirtualDispatch
-from memplan.virtual.excerpt import fullest_device, trace_parts
+from memplan.virtual.dispatch.compile import graphs
+from memplan.virtual.dispatch.composites import flex, higher_order, registry
+from memplan.virtual.dispatch.mode import VirtualDispatch
 from memplan.virtual.gpu import VirtualGpu, process
 from memplan.virtual.libraries import (
     bitsandbytes,
@@ -38,10 +35,14 @@ from memplan.virtual.libraries import (
     transformers_loading,
     triton,
 )
-from memplan.virtual.origins import OriginTracker
+from memplan.virtual.log.excerpt import fullest_device, trace_parts
+from memplan.virtual.log.origins import OriginTracker
+from memplan.virtual.log.steady_state import SteadyStep
+from memplan.virtual.operators import rules
 from memplan.virtual.shims import autocast, cuda_api, disguise, foreign_kernels, modules, serialization, torchscript
 from memplan.virtual.state import findings, found
-from memplan.virtual.steady_state import SteadyStep
+from memplan.virtual.values import invention
+from memplan.virtual.values.invention import Inventor
 from memplan.virtual.weights import hub
 
 

@@ -15,9 +15,9 @@ from numbers import Real
 from typing import Any
 
 from memplan.programs.inside.rewriting import OPERATORS, Site, rewritten
-from memplan.virtual.branches import Stakes, stakes_at
-from memplan.virtual.contents.invention import InventedFloat, Inventor
 from memplan.virtual.user_code import here, short_line
+from memplan.virtual.values.branches import Stakes, stakes_at
+from memplan.virtual.values.invention import InventedFloat, Inventor
 
 _TURNS_OF_APPROACH = 2
 _TIMES_FORCED = 3

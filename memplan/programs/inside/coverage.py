@@ -6,7 +6,7 @@ from memplan.findings import Doubt, Finding, Note, Reason
 from memplan.programs.inside.following import Follower
 from memplan.programs.inside.session import Session
 from memplan.records.trace import Reach
-from memplan.virtual.contents.invention import Inventor
+from memplan.virtual.values.invention import Inventor
 
 
 def reach(session: Session) -> Reach:

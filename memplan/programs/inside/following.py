@@ -15,13 +15,13 @@ from memplan.programs.inside.loops import LEAVE, Loop, LoopSite
 from memplan.programs.inside.pacing import Pacer
 from memplan.programs.inside.rewriting import Site
 from memplan.records.trace import Growth, Role
-from memplan.virtual.contents.invention import Inventor
 from memplan.virtual.crashes import obstacle_in_work
 from memplan.virtual.gpu import process
 from memplan.virtual.libraries.tqdm import range_behind
 from memplan.virtual.repeats.memory import Repeats
 from memplan.virtual.state import found
 from memplan.virtual.user_code import short_line
+from memplan.virtual.values.invention import Inventor
 
 
 class Follower:

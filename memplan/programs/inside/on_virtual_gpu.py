@@ -22,11 +22,11 @@ from memplan.programs.inside.session import Session
 from memplan.programs.protocol import STEADY_STEPS, Request
 from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Role
-from memplan.virtual.contents.host import is_in_a_constructor
+from memplan.virtual.log.steady_state import SteadyStep, match_steps
 from memplan.virtual.recording import Recording
 from memplan.virtual.repeats.memory import Repeats
 from memplan.virtual.state import findings
-from memplan.virtual.steady_state import SteadyStep, match_steps
+from memplan.virtual.values.host import is_in_a_constructor
 
 _ALLOC_CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 

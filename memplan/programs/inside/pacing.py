@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from memplan.patching import wrap
 from memplan.programs.protocol import STEADY_STEPS, Pace
 from memplan.virtual.libraries import lightning, transformers
-from memplan.virtual.operators import is_in_backward
+from memplan.virtual.operators.schema import is_in_backward
 from memplan.virtual.user_code import here
 
 # Shares of the time allowed. A run is hurried by leaving out turns; when late, its branches are forced and its

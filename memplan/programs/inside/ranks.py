@@ -15,7 +15,7 @@ import torch.multiprocessing
 from memplan.findings import Doubt
 from memplan.jobs.data_parallel import FirstBuckets
 from memplan.patching import patch, wrap
-from memplan.virtual.distributed import join_fake_world
+from memplan.virtual.dispatch.distributed import join_fake_world
 from memplan.virtual.state import found
 from memplan.virtual.user_code import here, is_user_file
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from memplan.findings import Note
 from memplan.patching import patch, when_imported
-from memplan.virtual.contents import host, values
-from memplan.virtual.python_kernels import REPLACED
+from memplan.virtual.operators.python_kernels import REPLACED
 from memplan.virtual.state import found
+from memplan.virtual.values import host, values
 
 # LLM.int8() found about 0.1% of a model's features to be outliers. Their columns are kept in half precision.
 _OUTLIER_SHARE = 0.001

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memplan.virtual.contents import values
-from memplan.virtual.kernel import round_up
+from memplan.virtual.operators.kernel import round_up
+from memplan.virtual.values import values
 
 _NATIVE_MODULE = "flash_attn_2_cuda"
 _BLOCK_ROWS, _MOST_SPLITS = 128, 128

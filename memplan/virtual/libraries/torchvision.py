@@ -10,7 +10,7 @@ import torch
 
 from memplan.findings import Doubt, Note
 from memplan.patching import patch, when_imported, wrap
-from memplan.virtual.recorder import is_virtual
+from memplan.virtual.log.recorder import is_virtual
 from memplan.virtual.state import found
 
 _PHOTO_SIZES = ((500, 375), (333, 500))

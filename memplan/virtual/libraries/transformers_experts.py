@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from memplan.patching import aid
-from memplan.virtual.contents import values
-from memplan.virtual.python_kernels import REPLACED
+from memplan.virtual.operators.python_kernels import REPLACED
+from memplan.virtual.values import values
 
 
 def install() -> None:

@@ -12,10 +12,10 @@ from torch import Tensor
 from memplan.findings import Caution, Note
 from memplan.patching import aid, wrap, wrap_static
 from memplan.records.trace import Leap, Role
-from memplan.virtual.contents import values
 from memplan.virtual.gpu import process
-from memplan.virtual.recorder import is_virtual
+from memplan.virtual.log.recorder import is_virtual
 from memplan.virtual.state import flag, found, tensors_in
+from memplan.virtual.values import values
 
 _METHODS = """
     _sample _beam_search _prefill _has_unfinished_sequences _update_model_kwargs_for_generation

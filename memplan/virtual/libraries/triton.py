@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from memplan.patching import patch, wrap
-from memplan.virtual.contents import selections, values
 from memplan.virtual.state import tensors_in, thread
+from memplan.virtual.values import selections, values
 
 _CACHE_FLUSH_BYTES = 256 * 2**20
 _LANGUAGE = ("tl", "triton")

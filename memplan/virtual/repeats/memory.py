@@ -19,16 +19,16 @@ from torch.utils import _pytree as pytree
 from memplan.findings import Doubt
 from memplan.patching import wrap
 from memplan.records.trace import Role
-from memplan.virtual.contents import values
 from memplan.virtual.gpu import process
-from memplan.virtual.operators import is_in_backward, settings
-from memplan.virtual.recorder import allocation_of, is_virtual
+from memplan.virtual.log.recorder import allocation_of, is_virtual
+from memplan.virtual.operators.schema import is_in_backward, settings
 from memplan.virtual.repeats import module_state
 from memplan.virtual.repeats.calls import TracedCall, shape_of
 from memplan.virtual.repeats.module_state import ModuleState
 from memplan.virtual.shims import autocast
 from memplan.virtual.state import give_up, is_really_meta, thread
 from memplan.virtual.user_code import here
+from memplan.virtual.values import values
 
 # The allocator should see the first steps as they came, however much they repeat.
 _FEWEST_EVENTS, _FEWEST_TRACINGS = 20_000, 4

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from memplan.virtual.recorder import is_virtual
+from memplan.virtual.log.recorder import is_virtual
 from memplan.virtual.state import tensors_in
 
 _KEY = torch._C.DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]

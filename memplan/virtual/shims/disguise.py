@@ -12,7 +12,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from memplan.patching import wrap
 from memplan.virtual.gpu import index_of, process
-from memplan.virtual.recorder import allocation_of, is_virtual
+from memplan.virtual.log.recorder import allocation_of, is_virtual
 from memplan.virtual.state import CUDA, META, flag, honest, is_really_meta, thread
 
 _Base: Any = torch._C.TensorBase

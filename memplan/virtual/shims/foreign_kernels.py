@@ -10,10 +10,10 @@ import torch
 
 from memplan.findings import Doubt, Obstacle
 from memplan.patching import patch, wrap
-from memplan.virtual.contents import values
-from memplan.virtual.recorder import is_virtual
+from memplan.virtual.log.recorder import is_virtual
 from memplan.virtual.state import found, give_up
 from memplan.virtual.user_code import here, is_user_file
+from memplan.virtual.values import values
 
 # They take the address of a tensor and launch kernels of their own.
 _LAUNCHERS = ("cupy", "numba", "pycuda", "warp", "taichi")

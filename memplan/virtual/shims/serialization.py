@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from memplan.patching import wrap
-from memplan.virtual.contents import values
-from memplan.virtual.recorder import is_virtual
+from memplan.virtual.log.recorder import is_virtual
+from memplan.virtual.values import values
 from memplan.virtual.weights import hub
 
 _default_restore_location = torch.serialization.default_restore_location

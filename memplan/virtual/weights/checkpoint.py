@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from memplan.virtual.contents import host, values
+from memplan.virtual.values import host, values
 from memplan.virtual.weights import headers, hub
 from memplan.virtual.weights.headers import LENGTH_BYTES, METADATA, Header
 

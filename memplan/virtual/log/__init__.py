@@ -1,0 +1,1 @@
+"""Records allocations and frees, and cuts from that record the part that stands for a long run."""

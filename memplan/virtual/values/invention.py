@@ -1,0 +1,256 @@
+"""Values for what a job reads back from the GPU, and a record of where they could have changed its memory.
+
+A job can be costly to run twice. So numbers take turns between two values at each place that reads them, and if the
+same allocations follow both, the place is settled within one run.
+"""
+
+import os
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from memplan.patching import wrap
+from memplan.virtual.gpu import process
+from memplan.virtual.log.recorder import allocation_of
+from memplan.virtual.user_code import here, is_user_file
+from memplan.virtual.values import values
+from memplan.virtual.values.branches import Stakes, stakes_at
+
+# Like a loss or an accuracy, so that they trip neither a guard against divergence nor an early stop.
+_NUMBERS = (0.7, 0.4)
+_FAR_NUMBERS = (0.01, 100.0)
+_GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand|nonzero")
+# What is gathered into an array of whole numbers is mostly predictions, and a count is mostly read alone.
+_GATHERS = re.compile(r"_to_copy|\.cat\.|stack|clone")
+_MOST_READS_COMPARED, _MOST_SIZES_COMPARED = 200, 50
+# A loop that draws until it is content must end.
+_MOST_FLIPS = 5000
+_COMPARES_TWO = re.compile(r"aten\.[lg][te]\.Tensor")
+_CLAIMS_AGREEMENT = re.compile(r"\.all\.")
+# These have a `forward` too.
+_HAS_NO_MODELS = re.compile(r"metric|transformers.pipelines.base")
+_PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
+
+Place = tuple[str, int, int]
+"""A file, a line and an instruction."""
+
+
+@dataclass
+class _Reads:
+    line: str
+    matters: bool
+    """Whether it is in the user's code or within a model, and not in a library's bookkeeping."""
+    positions: list[int] = field(default_factory=list)
+    """How many allocations there had been before each read."""
+    is_count: bool = False
+    escapes: bool = False
+    """A model has the values in a form that cannot tell what they decide, such as a list."""
+
+
+@dataclass
+class _Branch:
+    line: str
+    is_open: bool
+    """Whether the way that it goes could change what is allocated."""
+    taken: set[bool] = field(default_factory=set)
+    flips: int = 0
+
+
+class Inventor:
+    """With `high`, each place starts on its other value, and branches that might allocate go the other way."""
+
+    current: "Inventor"
+
+    def __init__(self, high: bool) -> None:
+        self._high = high
+        self.is_followed = False
+        """Whether the value that is being read will tell when it decides something."""
+        self.total = 0
+        self.latest: Place = ("", 0, 0)
+        self.branches: dict[Place, _Branch] = {}
+        self.tries_both_ways = False
+        """For a run that is too long to be made twice."""
+        self.last_branch: Place = ("", 0, 0)
+        self.compares_two = False
+        """Whether the latest flag that was read says which of two tensors is larger."""
+        self._contests: Counter[Place] = Counter()
+        self._reads: dict[Place, _Reads] = {}
+        self._turns: dict[Place, int] = defaultdict(lambda: int(high))
+
+    def read(self, tensor: Tensor) -> Tensor:
+        known = values.contents(tensor)
+        if known is not None:
+            return known
+        allocation, recorder, (place, matters) = allocation_of(tensor), process.gpu.recorder, _caller()
+        source = recorder.operators[allocation.number] if allocation else ""
+        reads = self._reads.setdefault(place, _Reads(here(), matters))
+        if len(reads.positions) < _MOST_READS_COMPARED:
+            reads.positions.append(len(recorder.sizes))
+        self.compares_two = bool(_COMPARES_TWO.fullmatch(source))
+        turn, self.latest = self._turns[place] % 2, place
+        self._turns[place] += 1
+        self.total += 1
+        is_in_model, is_number = _is_in_model(), tensor.is_floating_point() or tensor.is_complex()
+        reads.escapes |= is_in_model and not self.is_followed
+        if is_in_model and not is_number:
+            process.gpu.uses(invented=True)
+        if tensor.dtype == torch.bool:
+            value: float = bool(_CLAIMS_AGREEMENT.search(source)) != (self._high and reads.escapes)
+        elif is_number:
+            value = _FAR_NUMBERS[self._high] if reads.escapes else _NUMBERS[turn]
+        else:
+            # A position must be valid among two classes, and a count may be divided by.
+            is_position = _GIVES_POSITIONS.search(source) or (tensor.numel() > 1 and _GATHERS.search(source))
+            value, reads.is_count = turn + (not is_position), True
+        return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+    def count_from(self, place: Place) -> None:
+        self._reads[place].is_count = True
+
+    def branch(self, outcome: bool, *, is_contest: bool = False) -> bool:
+        """Two invented values in a contest win in turn, so that no run stops early for lack of progress."""
+        place, matters = _caller()
+        is_in_model = _is_in_model()
+        if is_contest and not is_in_model:
+            outcome = not self._contests[place] % 2
+            self._contests[place] += 1
+        if not matters or (not is_in_model and _is_torchs_own_branch()):
+            return outcome
+        stakes = Stakes.ANYTHING if is_in_model else stakes_at(*place[:2])
+        branch = self.branches.setdefault(place, _Branch(here(), stakes is Stakes.ANYTHING))
+        self.last_branch = place
+        if stakes in (Stakes.LEAVES_IF_TRUE, Stakes.LEAVES_IF_FALSE):
+            return stakes is Stakes.LEAVES_IF_FALSE
+        if branch.is_open:
+            process.gpu.uses(invented=True)
+            if (self._high and branch.flips < _MOST_FLIPS) or (self.tries_both_ways and branch.taken == {outcome}):
+                outcome, branch.flips = not outcome, branch.flips + 1
+                process.gpu.recorder.start_guessing()
+        branch.taken.add(outcome)
+        return outcome
+
+    def unsettled_branches(self, *, has_crashed: bool) -> list[str]:
+        lines = (b.line for b in self.branches.values() if has_crashed or (b.is_open and len(b.taken) < 2))
+        return list(dict.fromkeys(lines))
+
+    def unsettled_counts(self, *, has_crashed: bool) -> list[str]:
+        """The lines that read a value which, for all that this run shows, could be a size."""
+        sizes = process.gpu.recorder.sizes
+        unsettled = []
+        for reads in self._reads.values():
+            between = [sizes[start:end] for start, end in pairwise([*reads.positions, len(sizes)])]
+            is_settled = not any(between) or any(first and first == second for first, second in pairwise(between))
+            if reads.escapes or (reads.is_count and reads.matters and (has_crashed or not is_settled)):
+                unsettled.append(reads.line)
+        return list(dict.fromkeys(unsettled))
+
+    def sizes_after_counts(self) -> dict[str, list[Any]]:
+        """What is allocated right after each line first reads one. Two runs that were cut can still be compared so."""
+        sizes, after = process.gpu.recorder.sizes, {}
+        for reads in self._reads.values():
+            start, end, *_ = *reads.positions, len(sizes)
+            after[reads.line] = sizes[start : min(end, start + _MOST_SIZES_COMPARED)]
+        return after
+
+
+class InventedFloat(float):
+    """Tells the inventor when it decides a branch or becomes a whole number."""
+
+    __slots__ = ("place",)
+    place: Place
+
+    __hash__ = float.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float.__float__(self),)
+
+
+def _tainted(number: Any, place: Place) -> Any:
+    if type(number) is not float:
+        return number
+    invented = InventedFloat(number)
+    invented.place = place
+    return invented
+
+
+def _caller() -> tuple[Place, bool]:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
+        frame = frame.f_back
+    file = frame.f_code.co_filename
+    return (file, frame.f_lineno, frame.f_lasti), is_user_file(file) or _is_in_model()
+
+
+def _is_torchs_own_branch() -> bool:
+    """As when it draws initial weights until all lie within bounds. The line that called it decides nothing."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING[1]):
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(_PLUMBING[0] + os.sep) and frame.f_code.co_name != "__contains__"
+
+
+def _is_in_model() -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name == "forward" and not _HAS_NO_MODELS.search(frame.f_code.co_filename):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _followed(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    inventor = Inventor.current
+    before, inventor.is_followed = inventor.total, True
+    try:
+        value = read(tensor)
+    finally:
+        inventor.is_followed = False
+    if inventor.total == before:
+        return value
+    return (
+        inventor.branch(value, is_contest=inventor.compares_two)
+        if isinstance(value, bool)
+        else _tainted(value, inventor.latest)
+    )
+
+
+def install() -> None:
+    wrap(Tensor, "item", _followed)
+    wrap(Tensor, "__bool__", _followed)
+
+    def override(names: str, make: Callable[[Any], Callable[..., Any]]) -> None:
+        for name in names.split():
+            setattr(InventedFloat, f"__{name}__", make(getattr(float, f"__{name}__")))
+
+    def counting(method: Any) -> Callable[..., Any]:
+        def convert(self: InventedFloat, *digits: Any) -> Any:
+            if not digits:
+                Inventor.current.count_from(self.place)
+            return method(self, *digits)
+
+        return convert
+
+    def comparing(method: Any) -> Callable[..., Any]:
+        def compare(self: InventedFloat, other: Any) -> Any:
+            outcome = method(self, other)
+            return (
+                outcome
+                if outcome is NotImplemented
+                else Inventor.current.branch(outcome, is_contest=isinstance(other, InventedFloat))
+            )
+
+        return compare
+
+    arithmetic = "add radd sub rsub mul rmul truediv rtruediv floordiv pow rpow neg abs"
+    override(arithmetic, lambda method: lambda self, *others: _tainted(method(self, *others), self.place))
+    override("int trunc floor ceil round", counting)
+    override("lt le gt ge", comparing)
