@@ -14,7 +14,7 @@ from memplan.cli.survey_options import IgnoreFlags, SurveyOptions, run_options
 from memplan.config.reader import Config, matches
 from memplan.errors import BadInputError, did_you_mean
 from memplan.files.text_file import TextFile
-from memplan.profiles.formats import read_profile
+from memplan.profiles.reader import read_profile
 from memplan.records.command import Command
 from memplan.reports.check import check_to_dict, render_check, render_check_markdown
 from memplan.reports.check_ci import render_github, render_junit

@@ -18,8 +18,8 @@ from memplan.config.reader import split_commas
 from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
 from memplan.files.writing import holds, refuse_to_overwrite, write_atomically
-from memplan.profiles.formats import format_of, read_profile
-from memplan.profiles.template import Template
+from memplan.profiles.editing.template import Template
+from memplan.profiles.reader import format_of, read_profile
 from memplan.records.command import Command
 from memplan.records.workload import OPTIMIZERS, Workload
 from memplan.reports.profile import render_new_profile, render_trim, trims_to_dict

@@ -9,14 +9,14 @@ from memplan.config.reader import Description
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.files.text_file import Spot
 from memplan.findings import Caution, Doubt, Finding, Findings, Note, Reason, doubts_among
-from memplan.profiles.flags import Meaning, is_risky, is_unresolved
-from memplan.profiles.harmless import only_adds
+from memplan.profiles.flags.harmless import only_adds
+from memplan.profiles.flags.model_names import VISION_LIBRARIES, find_model
+from memplan.profiles.flags.parsed import ParsedFlags, count_in, names_of, text_of
+from memplan.profiles.flags.spellings import Meaning, is_risky, is_unresolved
 from memplan.profiles.invocation import BatchSettings, Invocation
-from memplan.profiles.language.dialects import translated
-from memplan.profiles.language.job_file import with_its_settings_file
-from memplan.profiles.model_names import VISION_LIBRARIES, find_model
 from memplan.profiles.own_command import own_command
-from memplan.profiles.parsed_flags import ParsedFlags, count_in, names_of, text_of
+from memplan.profiles.trainers.dialects import translated
+from memplan.profiles.trainers.job_file import with_its_settings_file
 from memplan.records.command import PLACEHOLDER, Command
 from memplan.records.counts import LARGEST_COUNT
 from memplan.records.workload import Workload

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from memplan.errors import CouldNotTellError
 from memplan.findings import Doubt
-from memplan.profiles.harmless import is_harmless
+from memplan.profiles.flags.harmless import is_harmless
+from memplan.profiles.flags.parsed import ALL_GPUS
 from memplan.profiles.invocation import CommandLine, Invocation
-from memplan.profiles.parsed_flags import ALL_GPUS
 from memplan.records.command import PLACEHOLDER, Command
 
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)\})")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from memplan.profiles.entries import Entry
+from memplan.profiles.flags.parsed import count_in
 from memplan.profiles.invocation import Argument, Word
-from memplan.profiles.parsed_flags import count_in
 from memplan.records.command import PLACEHOLDER
 from memplan.records.results import Verdict
 from memplan.records.workload import Workload

@@ -8,9 +8,9 @@ from memplan.cards.targets import CardChoice
 from memplan.config.reader import Config
 from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
+from memplan.profiles.editing.template import Template
 from memplan.profiles.entries import Entry
-from memplan.profiles.formats import read_profile
-from memplan.profiles.template import Template
+from memplan.profiles.reader import read_profile
 from memplan.records.results import Fit
 from memplan.records.workload import Workload
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size

@@ -10,11 +10,11 @@ from memplan.config.reader import Config
 from memplan.errors import BadInputError
 from memplan.files.text_file import Spot, TextFile
 from memplan.findings import Doubt, Findings, Reason
+from memplan.profiles.editing.fp16_switch import Switch, find_switch, fp16_flags_by_program
 from memplan.profiles.entries import Entry, interpret
-from memplan.profiles.formats import Profile, read_profile
-from memplan.profiles.fp16_switch import Switch, find_switch, fp16_flags_by_program
+from memplan.profiles.flags.parsed import count_in
 from memplan.profiles.invocation import Argument, Edits, Word
-from memplan.profiles.parsed_flags import count_in
+from memplan.profiles.reader import Profile, read_profile
 from memplan.records.results import Verdict
 from memplan.records.workload import Workload
 from memplan.suites.batch_choice import Rounding, prepare_searches, safe_batch_size

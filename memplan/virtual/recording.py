@@ -38,7 +38,7 @@ from memplan.virtual.libraries import (
 from memplan.virtual.log.excerpt import fullest_device, trace_parts
 from memplan.virtual.log.origins import OriginTracker
 from memplan.virtual.log.steady_state import SteadyStep
-from memplan.virtual.operators import rules
+from memplan.virtual.operators import rules  # noqa: F401 (which registers them)
 from memplan.virtual.shims import autocast, cuda_api, disguise, foreign_kernels, modules, serialization, torchscript
 from memplan.virtual.state import findings, found
 from memplan.virtual.values import invention

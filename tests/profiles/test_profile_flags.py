@@ -6,7 +6,7 @@ import pytest
 
 from memplan import BadInputError
 from memplan.child.worker import worker
-from memplan.profiles.model_names import VISION_LIBRARIES, find_model
+from memplan.profiles.flags.model_names import VISION_LIBRARIES, find_model
 from memplan.records.model_reference import name_meant
 from memplan.reports.wording import sentence, sentences
 from tests.support.profile_samples import read

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from memplan import BadInputError
 from memplan.files.text_file import LARGEST_FILE_BYTES, Spot, TextFile
-from memplan.profiles.json_tree import parse_json
+from memplan.profiles.trees.json_tree import parse_json
 from tests.support.profile_samples import entry, read, summary
 
 SAMPLES = {

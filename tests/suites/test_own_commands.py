@@ -8,7 +8,7 @@ import pytest
 from memplan import Workload, fit
 from memplan.config.reader import Config
 from memplan.files.text_file import TextFile
-from memplan.profiles.formats import read_profile
+from memplan.profiles.reader import read_profile
 from memplan.records.command import Command
 from memplan.records.trace import Detail
 from memplan.tracing import traces

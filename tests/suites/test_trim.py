@@ -12,8 +12,8 @@ import memplan
 from memplan.cards.targets import CardChoice
 from memplan.config.reader import Config
 from memplan.files.text_file import TextFile
-from memplan.profiles.formats import read_profile
-from memplan.profiles.template import Template
+from memplan.profiles.editing.template import Template
+from memplan.profiles.reader import read_profile
 from memplan.reports.wording import sentences
 from memplan.suites.batch_choice import Rounding
 from memplan.suites.new_profile import ProfileMaker

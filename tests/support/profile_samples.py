@@ -5,7 +5,7 @@ from pathlib import Path
 
 from memplan.config.reader import Config
 from memplan.files.text_file import TextFile
-from memplan.profiles.formats import read_profile
+from memplan.profiles.reader import read_profile
 
 CARD = "--gpu-mem 3GiB --jobs 1"
 

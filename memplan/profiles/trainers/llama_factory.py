@@ -2,8 +2,8 @@
 
 from memplan.findings import Doubt
 from memplan.profiles.invocation import Argument, Word
-from memplan.profiles.language import trainer
-from memplan.profiles.language.job import Job
+from memplan.profiles.trainers import trainer
+from memplan.profiles.trainers.job import Job
 
 OWN_KEYS = ("stage", "finetuning_type", "lora_target", "template")
 _HARMLESS = (

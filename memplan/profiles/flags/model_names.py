@@ -9,7 +9,7 @@ from typing import NamedTuple
 from memplan.cache.model_cache import ModelCache
 from memplan.child.worker import TIME_LIMIT_S, worker
 from memplan.errors import BadInputError
-from memplan.profiles.flags import squeeze
+from memplan.profiles.flags.spellings import squeeze
 from memplan.records.model_reference import ModelKind, name_meant, parse_model
 from memplan.records.workload import Workload
 

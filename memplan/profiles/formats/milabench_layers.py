@@ -11,8 +11,8 @@ from pathlib import Path
 from memplan.errors import did_you_mean
 from memplan.files.text_file import Location, TextFile
 from memplan.profiles.invocation import MOST_RUNS
-from memplan.profiles.tree import DEEPEST_NESTING, Node
-from memplan.profiles.yaml_tree import DELETE_TAG, MOST_VALUES, parse_yaml
+from memplan.profiles.trees.node import DEEPEST_NESTING, Node
+from memplan.profiles.trees.yaml_tree import DELETE_TAG, MOST_VALUES, parse_yaml
 
 DEEPEST_INCLUDE = 16
 MOST_INCLUDES = 200

@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Self
 
-from memplan.profiles.arguments import pair_words, split_word
-from memplan.profiles.flags import squeeze
+from memplan.profiles.flags.arguments import pair_words, split_word
+from memplan.profiles.flags.spellings import squeeze
 from memplan.profiles.invocation import Word
-from memplan.profiles.launchers import asks_for_several_gpus
+from memplan.profiles.shell.launchers import asks_for_several_gpus
 
 TASK_VARIABLE = "SLURM_ARRAY_TASK_ID"
 _MOST_TASKS = 1024

@@ -7,7 +7,7 @@ from lark import Lark, Token, UnexpectedInput
 
 from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
-from memplan.profiles.tree import DEEPEST_NESTING, GAP, Node
+from memplan.profiles.trees.node import DEEPEST_NESTING, GAP, Node
 
 _GRAMMAR = r"""
 ?value: object | array | STRING | NUMBER | CONSTANT

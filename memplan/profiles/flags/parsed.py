@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from memplan.findings import Caution, Doubt, Finding, Note
-from memplan.profiles import flags
-from memplan.profiles.data_sets import has_large_images, small_side
-from memplan.profiles.flags import Meaning, is_unresolved, meaning_of, squeeze, words_of
-from memplan.profiles.harmless import has_no_bearing
+from memplan.profiles.flags import spellings as flags
+from memplan.profiles.flags.data_sets import has_large_images, small_side
+from memplan.profiles.flags.harmless import has_no_bearing
+from memplan.profiles.flags.spellings import Meaning, is_unresolved, meaning_of, squeeze, words_of
 from memplan.profiles.invocation import Argument, Invocation
 
 ALL_GPUS = 2

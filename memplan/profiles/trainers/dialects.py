@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from memplan.errors import BadInputError
-from memplan.profiles.flags import squeeze
+from memplan.profiles.flags.model_names import find_model
+from memplan.profiles.flags.spellings import squeeze
 from memplan.profiles.invocation import Argument, Invocation
-from memplan.profiles.language import axolotl, llama_factory, torchtune, trainer
-from memplan.profiles.language.job import Job
-from memplan.profiles.model_names import find_model
+from memplan.profiles.trainers import axolotl, llama_factory, torchtune, trainer
+from memplan.profiles.trainers.job import Job
 
 _READERS = {"llama-factory": llama_factory.read, "axolotl": axolotl.read, "torchtune": torchtune.read}
 

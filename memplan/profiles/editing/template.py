@@ -9,7 +9,7 @@ from typing import Self
 
 from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
-from memplan.profiles.formats import JSON, SHELL, TOML, YAML, Format, format_of
+from memplan.profiles.reader import JSON, SHELL, TOML, YAML, Format, format_of
 
 _BUILT_IN = {
     JSON: """{

@@ -10,14 +10,14 @@ from itertools import product
 from pathlib import Path
 
 from memplan.files.text_file import Spot, TextFile
-from memplan.profiles.arguments import pair_words, split_word
-from memplan.profiles.flags import Meaning, meaning_of
-from memplan.profiles.harmless import is_harmless
+from memplan.profiles.flags.arguments import pair_words, split_word
+from memplan.profiles.flags.harmless import is_harmless
+from memplan.profiles.flags.spellings import Meaning, meaning_of
 from memplan.profiles.invocation import MOST_RUNS, Argument, CommandLine, Edits, Invocation, Word
-from memplan.profiles.json_tree import parse_json
-from memplan.profiles.language import job_file
-from memplan.profiles.launchers import Launch, find_launch
-from memplan.profiles.tree import Node, skip_gap
+from memplan.profiles.shell.launchers import Launch, find_launch
+from memplan.profiles.trainers import job_file
+from memplan.profiles.trees.json_tree import parse_json
+from memplan.profiles.trees.node import Node, skip_gap
 
 # By the folder of the suite's program, since a profile in fp32 need not mention the switch.
 _FP16_FLAGS = {"image_classification/scaling/": "--fp16 1"}

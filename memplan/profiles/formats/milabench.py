@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from memplan.files.text_file import Location, TextFile
 from memplan.findings import Doubt, Note, Reason
-from memplan.profiles.arguments import pair_words
-from memplan.profiles.flags import Meaning, meaning_of, squeeze
+from memplan.profiles.flags.arguments import pair_words
+from memplan.profiles.flags.spellings import Meaning, meaning_of, squeeze
+from memplan.profiles.formats.milabench_layers import EVERY_ENTRY, NodesByName, read_layers, resolve
 from memplan.profiles.invocation import MOST_RUNS, Argument, Invocation, Word
-from memplan.profiles.milabench_layers import EVERY_ENTRY, NodesByName, read_layers, resolve
-from memplan.profiles.tree import Node
+from memplan.profiles.trees.node import Node
 
 _DEFAULTED = re.compile(r"auto(?:_batch)?\((?:[^()]*,)?\s*([0-9]+)\s*\)")
 _IMAGENET = (3, 224, 224)

@@ -4,8 +4,8 @@ import re
 from collections import deque
 from collections.abc import Iterable
 
-from memplan.profiles.flags import PRECISIONS, SWITCHES, TRUTHS, is_unresolved, meaning_of, squeeze
-from memplan.profiles.harmless import is_harmless
+from memplan.profiles.flags.harmless import is_harmless
+from memplan.profiles.flags.spellings import PRECISIONS, SWITCHES, TRUTHS, is_unresolved, meaning_of, squeeze
 from memplan.profiles.invocation import Argument, Word
 
 _FLAG = re.compile(r"--?[A-Za-z]")

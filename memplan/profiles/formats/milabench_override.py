@@ -12,11 +12,18 @@ from ruamel.yaml.scalarstring import SingleQuotedScalarString
 
 from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
+from memplan.profiles.formats.milabench import Holder, is_benchmark, is_enabled
+from memplan.profiles.formats.milabench_layers import (
+    DEEPEST_INCLUDE,
+    EVERY_ENTRY,
+    jobs_of,
+    merge_layers,
+    read_layers,
+    resolve,
+)
 from memplan.profiles.invocation import Edits
-from memplan.profiles.milabench import Holder, is_benchmark, is_enabled
-from memplan.profiles.milabench_layers import DEEPEST_INCLUDE, EVERY_ENTRY, jobs_of, merge_layers, read_layers, resolve
-from memplan.profiles.tree import DEEPEST_NESTING, Node
-from memplan.profiles.yaml_tree import DELETE_TAG
+from memplan.profiles.trees.node import DEEPEST_NESTING, Node
+from memplan.profiles.trees.yaml_tree import DELETE_TAG
 
 Settings = dict[str, Any]
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from memplan.files.text_file import TextFile
 from memplan.findings import Doubt
-from memplan.profiles import milabench, milabench_override
+from memplan.profiles.formats import milabench, milabench_override
 from memplan.profiles.invocation import Edits, Invocation
-from memplan.profiles.language import job_file
-from memplan.profiles.tree import Node
-from memplan.profiles.yaml_tree import DELETE_TAG, parse_yaml
+from memplan.profiles.trainers import job_file
+from memplan.profiles.trees.node import Node
+from memplan.profiles.trees.yaml_tree import DELETE_TAG, parse_yaml
 
 _MILABENCH_KEYS = {"argv", "definition", "inherits", "plan", "job"}
 

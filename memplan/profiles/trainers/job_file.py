@@ -8,10 +8,10 @@ from pathlib import Path
 
 from memplan.errors import BadInputError
 from memplan.files.text_file import Spot, TextFile
-from memplan.profiles.flags import squeeze
+from memplan.profiles.flags.spellings import squeeze
 from memplan.profiles.invocation import Argument, Edits, Invocation, Word
-from memplan.profiles.language.dialects import dialect_of
-from memplan.profiles.tree import Node, skip_gap
+from memplan.profiles.trainers.dialects import dialect_of
+from memplan.profiles.trees.node import Node, skip_gap
 
 _INTERPOLATION = re.compile(r"\$\{([\w.]+)\}")
 
@@ -44,7 +44,7 @@ def with_its_settings_file(run: Invocation) -> Invocation:
 
 
 def _read_arguments(path: Path | None) -> tuple[Argument, ...]:
-    from memplan.profiles.yaml_tree import parse_yaml  # whose parser would slow down every other format
+    from memplan.profiles.trees.yaml_tree import parse_yaml  # whose parser would slow down every other format
 
     try:
         source = TextFile.read(path) if path else None

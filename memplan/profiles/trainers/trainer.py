@@ -3,8 +3,8 @@
 import re
 
 from memplan.findings import Caution, Doubt
-from memplan.profiles.language.job import Job
-from memplan.profiles.parsed_flags import text_of
+from memplan.profiles.flags.parsed import text_of
+from memplan.profiles.trainers.job import Job
 
 TRL_KEYS = ("use_peft", "packing", "dataset_text_field", "assistant_only_loss", "completion_only_loss")
 _DTYPE_KEYS = ("torch_dtype", "dtype", "model_init_kwargs.torch_dtype", "model_init_kwargs.dtype")

@@ -12,16 +12,16 @@ from tree_sitter import Language, Node, Parser
 
 from memplan.files.text_file import Spot, TextFile
 from memplan.findings import Doubt
-from memplan.profiles.data_sets import is_known_data_set
-from memplan.profiles.flags import Meaning, is_unresolved, meaning_of
-from memplan.profiles.harmless import has_no_bearing
+from memplan.profiles.flags.data_sets import is_known_data_set
+from memplan.profiles.flags.harmless import has_no_bearing
+from memplan.profiles.flags.spellings import Meaning, is_unresolved, meaning_of
 from memplan.profiles.invocation import MOST_RUNS, Argument, Edits, Invocation, Word
-from memplan.profiles.launchers import Launch, find_launch
-from memplan.profiles.shell_conditions import outcome_of
-from memplan.profiles.shell_values import Choices, either, unknown
-from memplan.profiles.shell_variables import Variables
-from memplan.profiles.slurm_directives import TASK_VARIABLE, Directives
-from memplan.profiles.tree import DEEPEST_NESTING
+from memplan.profiles.shell.conditions import outcome_of
+from memplan.profiles.shell.launchers import Launch, find_launch
+from memplan.profiles.shell.slurm_directives import TASK_VARIABLE, Directives
+from memplan.profiles.shell.values import Choices, either, unknown
+from memplan.profiles.shell.variables import Variables
+from memplan.profiles.trees.node import DEEPEST_NESTING
 
 _SPARE_STEPS = 50_000
 """For loops and calls, beyond one step for each character of the script."""

@@ -1,4 +1,4 @@
-"""Which reader and writer a file needs. A new format is a file beside this one, and a row here."""
+"""Which reader and writer a file needs. A new format is a file in `formats/`, and a row here."""
 
 import re
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from memplan.files.text_file import TextFile
 from memplan.findings import Doubt
 from memplan.profiles.entries import Entry, interpret
 from memplan.profiles.invocation import Edits, Invocation
-from memplan.profiles.tree import skip_gap
+from memplan.profiles.trees.node import skip_gap
 from memplan.records.command import Command
 
 
@@ -33,10 +33,10 @@ class Format(NamedTuple):
         return import_module(f"memplan.profiles.{self.writer}").rewrite(source, edits, output)
 
 
-JSON = Format((".json", ".jsonc"), "mila", "mila", "lists no entries")
-YAML = Format((".yaml", ".yml"), "yaml_kinds", "yaml_kinds", "defines no benchmarks")
-SHELL = Format((".sh", ".bash", ".sbatch", ".slurm"), "shell", "shell", "has no training command")
-TOML = Format((".toml",), "own_workloads", "own_workloads", "has no [workloads]")
+JSON = Format((".json", ".jsonc"), "formats.mila", "formats.mila", "lists no entries")
+YAML = Format((".yaml", ".yml"), "formats.yaml_kinds", "formats.yaml_kinds", "defines no benchmarks")
+SHELL = Format((".sh", ".bash", ".sbatch", ".slurm"), "shell.script", "shell.script", "has no training command")
+TOML = Format((".toml",), "formats.own_workloads", "formats.own_workloads", "has no [workloads]")
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from ruamel.yaml import YAML, YAMLError, events
 
 from memplan.files.text_file import TextFile
-from memplan.profiles.tree import DEEPEST_NESTING, Node
+from memplan.profiles.trees.node import DEEPEST_NESTING, Node
 
 MOST_VALUES = 200_000
 """In one file, once its aliases are expanded."""

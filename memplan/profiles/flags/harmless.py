@@ -6,8 +6,8 @@ A flag is harmless only if all its words belong to one topic. `--num-workers` do
 import re
 from functools import lru_cache
 
-from memplan.profiles.data_sets import is_known_data_set
-from memplan.profiles.flags import is_unresolved, squeeze, words_of
+from memplan.profiles.flags.data_sets import is_known_data_set
+from memplan.profiles.flags.spellings import is_unresolved, squeeze, words_of
 from memplan.profiles.invocation import Argument
 
 _GLUE = "no use enable disable with do is"

@@ -9,11 +9,11 @@ from tree_sitter import Node
 
 from memplan.files.text_file import Spot, TextFile
 from memplan.findings import Finding, Note
-from memplan.profiles.arguments import split_word
-from memplan.profiles.flags import is_unresolved
+from memplan.profiles.flags.arguments import split_word
+from memplan.profiles.flags.spellings import is_unresolved
 from memplan.profiles.invocation import Word
-from memplan.profiles.shell_arithmetic import calculate
-from memplan.profiles.shell_values import (
+from memplan.profiles.shell.arithmetic import calculate
+from memplan.profiles.shell.values import (
     BY_DEFAULT,
     Choices,
     combinations,

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from memplan.findings import Caution, Doubt, Finding, Note
-from memplan.profiles.flags import TRUTHS, Meaning, is_unresolved, meaning_of, squeeze
+from memplan.profiles.flags.parsed import ALL_GPUS, count_in, names_of, text_of
+from memplan.profiles.flags.spellings import TRUTHS, Meaning, is_unresolved, meaning_of, squeeze
 from memplan.profiles.invocation import Argument, BatchSettings, Invocation, Word
-from memplan.profiles.language.model_config import ModelFacts, facts_of
-from memplan.profiles.parsed_flags import ALL_GPUS, count_in, names_of, text_of
+from memplan.profiles.trainers.model_config import ModelFacts, facts_of
 
 _SHORTEST_SEQUENCE = 8
 _SHORT_SEQUENCE = 128

@@ -4,7 +4,7 @@ import re
 
 from memplan.findings import Caution, Doubt, Note
 from memplan.profiles.invocation import Argument, Word
-from memplan.profiles.language.job import Job
+from memplan.profiles.trainers.job import Job
 
 _HARMLESS = (
     r"(checkpointer|metric_logger|profiler|lr_scheduler|dataset(_val)?)(\..*)?|tokenizer\.(_component_|\w*path|\w+_file"

@@ -5,9 +5,9 @@ import re
 from tree_sitter import Node
 
 from memplan.profiles.invocation import Word
-from memplan.profiles.shell_arithmetic import compare
-from memplan.profiles.shell_values import is_default
-from memplan.profiles.shell_variables import Variables
+from memplan.profiles.shell.arithmetic import compare
+from memplan.profiles.shell.values import is_default
+from memplan.profiles.shell.variables import Variables
 
 
 def outcome_of(test: Node, variables: Variables) -> bool | None:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from memplan.files.text_file import Spot
-from memplan.profiles.arguments import pair_words, split_word
 from memplan.profiles.entries import Entry
-from memplan.profiles.flags import FP16_FOR_FP32, ON_FOR_OFF, Meaning, meaning_of
+from memplan.profiles.flags.arguments import pair_words, split_word
+from memplan.profiles.flags.spellings import FP16_FOR_FP32, ON_FOR_OFF, Meaning, meaning_of
 from memplan.profiles.invocation import Argument, Invocation, Word
 
 _VALUES = {Meaning.PRECISION: FP16_FOR_FP32, Meaning.HALF: ON_FOR_OFF, Meaning.AMP: ON_FOR_OFF}

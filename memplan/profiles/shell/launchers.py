@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from memplan.findings import Doubt, Findings
-from memplan.profiles.arguments import pair_words, split_word
-from memplan.profiles.flags import Meaning, meaning_of, squeeze
+from memplan.profiles.flags.arguments import pair_words, split_word
+from memplan.profiles.flags.spellings import Meaning, meaning_of, squeeze
 from memplan.profiles.invocation import Argument, CommandLine, Word
 
 _INTERPRETER = re.compile(r"python[0-9.]*(\.exe)?")

@@ -1,11 +1,11 @@
 """axolotl's settings."""
 
 from memplan.findings import Doubt
-from memplan.profiles.flags import TRUTHS
+from memplan.profiles.flags.parsed import text_of
+from memplan.profiles.flags.spellings import TRUTHS
 from memplan.profiles.invocation import Argument, Word
-from memplan.profiles.language.job import Job
-from memplan.profiles.language.trainer import WRAPPING_KEYS
-from memplan.profiles.parsed_flags import text_of
+from memplan.profiles.trainers.job import Job
+from memplan.profiles.trainers.trainer import WRAPPING_KEYS
 
 _HARMLESS = (
     r"(model|tokenizer|processor)_type|tokenizer_\w+|(test_|pretraining_)?datasets?|dataset_\w+|special_tokens(\..*)?"

@@ -1,0 +1,1 @@
+"""Makes new entries, and changes the flags of existing ones."""

@@ -1,0 +1,1 @@
+"""What the flags of a training program say about its memory."""

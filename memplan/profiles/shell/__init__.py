@@ -1,0 +1,1 @@
+"""Reads shell and sbatch scripts without running them."""

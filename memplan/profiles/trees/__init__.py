@@ -1,0 +1,1 @@
+"""JSON and YAML, parsed so that every value keeps its place in the file."""
