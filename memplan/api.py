@@ -24,9 +24,9 @@ from memplan.records.counts import checked_count
 from memplan.records.offers import Offers
 from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
-from memplan.reports.explain import worded_explanation
 from memplan.reports.remedies import worded_advice
-from memplan.reports.which import worded_offers
+from memplan.reports.text.explain import worded_explanation
+from memplan.reports.text.which import worded_offers
 from memplan.reports.wording import activity_line, worded
 from memplan.tracing.traces import Traces
 

@@ -7,7 +7,7 @@ from memplan.api import Program, estimate, run
 from memplan.errors import BadInputError
 from memplan.records.results import Estimate
 from memplan.records.workload import Workload
-from memplan.reports.estimate import render_estimate
+from memplan.reports.text.estimate import render_estimate
 
 
 def assert_fits(

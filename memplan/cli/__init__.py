@@ -14,7 +14,7 @@ from memplan.cli.flag_order import ModelOrProgramCommand, OrderedCommand
 from memplan.cli.outputs import BAD_INPUT, COULD_NOT_TELL
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.guard.question import one_question
-from memplan.reports.text import printable
+from memplan.reports.text.layout import printable
 from memplan.reports.wording import sentences
 
 # Each is a module beside this one, with a `command` or, for a group, an `app`.

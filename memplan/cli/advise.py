@@ -12,8 +12,8 @@ from memplan.cli.options import BatchOfModel, Json, ProgramOptions, one_card_opt
 from memplan.cli.outputs import exit_code, show
 from memplan.cli.progress import progress
 from memplan.records.workload import Workload
-from memplan.reports.advice import render_advice
 from memplan.reports.remedies import worded_advice
+from memplan.reports.text.advice import render_advice
 
 
 @with_options(card=one_card_options, workload=workload_options, how=program_options)

@@ -16,9 +16,9 @@ from memplan.errors import BadInputError, did_you_mean
 from memplan.files.text_file import TextFile
 from memplan.profiles.reader import read_profile
 from memplan.records.command import Command
-from memplan.reports.check import check_to_dict, render_check, render_check_markdown
-from memplan.reports.check_ci import render_github, render_junit
-from memplan.reports.text import printable
+from memplan.reports.ci.check import render_github, render_junit
+from memplan.reports.text.check import check_to_dict, render_check, render_check_markdown
+from memplan.reports.text.layout import printable
 from memplan.suites.baseline import compare, read_baseline
 from memplan.suites.check import Check, Row, judge_rows
 

@@ -22,8 +22,8 @@ from memplan.planning.estimate import estimate_on
 from memplan.records.counts import checked_count
 from memplan.records.results import Verdict
 from memplan.records.workload import Workload
-from memplan.reports.commands import advise_hint
-from memplan.reports.estimate import render_estimate
+from memplan.reports.text.commands import advise_hint
+from memplan.reports.text.estimate import render_estimate
 from memplan.reports.wording import worded
 from memplan.tracing.traces import Traces
 

@@ -27,7 +27,7 @@ from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
 from memplan.planning.fit import fit_on
 from memplan.planning.size_fit import fit_size_on, sizes_to_search
 from memplan.records.workload import Workload
-from memplan.reports.fit import fits_to_dict, render_fits, render_world
+from memplan.reports.text.fit import fits_to_dict, render_fits, render_world
 from memplan.tracing.size_traces import SizeTraces
 from memplan.tracing.traces import Traces
 

@@ -16,7 +16,7 @@ from memplan.config.reader import split_commas
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 from memplan.records.workload import Workload
-from memplan.reports.matrix import matrix_to_dict, render_matrix, render_matrix_csv, render_matrix_markdown
+from memplan.reports.text.matrix import matrix_to_dict, render_matrix, render_matrix_csv, render_matrix_markdown
 from memplan.suites.matrix import build_matrix
 
 _MOST_CELLS = 20_000

@@ -17,7 +17,7 @@ from memplan.planning.estimate import estimate_on
 from memplan.records.results import Estimate, Fit
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.snapshot import render_snapshot
-from memplan.reports.text import printable, size
+from memplan.reports.text.layout import printable, size
 from memplan.tracing.size_traces import SizeTraces
 from memplan.tracing.traces import Traces
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from memplan.records.activity import Activity, OnActivity
-from memplan.reports.text import printable
+from memplan.reports.text.layout import printable
 from memplan.reports.wording import activity_line
 
 _LONG_WAIT_S = 15

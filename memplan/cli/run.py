@@ -18,8 +18,8 @@ from memplan.planning.run import batch_size_for, without_batch
 from memplan.records.command import Command
 from memplan.records.results import Verdict
 from memplan.records.workload import Workload
-from memplan.reports.estimate import render_estimate
-from memplan.reports.text import paragraph
+from memplan.reports.text.estimate import render_estimate
+from memplan.reports.text.layout import paragraph
 from memplan.reports.wording import worded
 from memplan.tracing.traces import Traces
 

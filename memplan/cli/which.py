@@ -14,7 +14,7 @@ from memplan.cli.progress import progress
 from memplan.config.reader import load_config
 from memplan.planning.which import which_cards
 from memplan.records.workload import Workload
-from memplan.reports.which import render_offers, worded_offers
+from memplan.reports.text.which import render_offers, worded_offers
 
 
 @with_options(workload=workload_options, limits=limit_options, how=program_options)

@@ -13,7 +13,7 @@ from memplan.measuring.prober import Prober
 from memplan.planning.estimate import estimate_on
 from memplan.planning.fit import fit_on
 from memplan.records.trace import Growth, Trace
-from memplan.reports.estimate import verdict_text
+from memplan.reports.text.estimate import verdict_text
 from memplan.tracing.scaling import extrapolate
 from memplan.tracing.traces import Traces
 from tests.support.scripts import run, write

@@ -12,9 +12,9 @@ from memplan import Command, Workload
 from memplan.cards.targets import CardChoice
 from memplan.cli.pictures import Pictures
 from memplan.planning.estimate import estimate_on
-from memplan.reports.bar import stacked_bar
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.timeline import timeline_of
+from memplan.reports.text.bar import stacked_bar
 from memplan.tracing.traces import Traces
 from tests.support.sizes import sizes_up_to
 

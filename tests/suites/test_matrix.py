@@ -2,7 +2,7 @@ import csv
 import json
 
 import memplan
-from memplan.reports.markup import csv_table
+from memplan.reports.text.markup import csv_table
 
 
 def test_each_cell_is_what_fit_says_even_from_a_helper_process(cli):

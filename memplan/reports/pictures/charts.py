@@ -13,10 +13,10 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from gpu_catalog import GIB
 from memplan.records.results import Estimate, Fit
 from memplan.records.trace import Phase, Role
-from memplan.reports.estimate import PARTS
 from memplan.reports.pictures.need_curve import NeedCurve
 from memplan.reports.pictures.timeline import Timeline
-from memplan.reports.text import card_label, printable, size
+from memplan.reports.text.estimate import PARTS
+from memplan.reports.text.layout import card_label, printable, size
 
 # Okabe and Ito's colours, which people with any common colour blindness can tell apart.
 COLOURS = {

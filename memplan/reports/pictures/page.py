@@ -10,13 +10,13 @@ import jinja2
 from memplan.records.results import Estimate, Fit
 from memplan.records.trace import Trace
 from memplan.replay.history import Moment
-from memplan.reports.estimate import PARTS, VERDICT_WORDS, shown_parts, verdict_text
 from memplan.reports.pictures.charts import COLOURS, batch_chart, step_chart
 from memplan.reports.pictures.need_curve import need_curve
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.timeline import timeline_of
-from memplan.reports.program import render_program
-from memplan.reports.text import batch_text, card_label, describe_workload, printable, size
+from memplan.reports.text.estimate import PARTS, VERDICT_WORDS, shown_parts, verdict_text
+from memplan.reports.text.layout import batch_text, card_label, describe_workload, printable, size
+from memplan.reports.text.program import render_program
 from memplan.reports.wording import worded
 from memplan.tracing.traces import Traces
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from memplan.profiles.entries import Entry
 from memplan.records.results import SCHEMA, Verdict
-from memplan.reports.commands import advise_hint
-from memplan.reports.markup import markdown_table, markdown_text
-from memplan.reports.text import basis, describe_workload, paragraph, sections, size, table, titled_list
+from memplan.reports.text.commands import advise_hint
+from memplan.reports.text.layout import basis, describe_workload, paragraph, sections, size, table, titled_list
+from memplan.reports.text.markup import markdown_table, markdown_text
 from memplan.reports.wording import few, sentence, sentences, worded
 from memplan.suites.check import SKIPPED, Check, Row
 

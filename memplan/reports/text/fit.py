@@ -5,9 +5,8 @@ from typing import Any
 
 from memplan.records.flags import flag
 from memplan.records.results import Estimate, Fit, Verdict
-from memplan.reports.estimate import render_estimate
-from memplan.reports.probes import render_probes
-from memplan.reports.text import (
+from memplan.reports.text.estimate import render_estimate
+from memplan.reports.text.layout import (
     assumption_list,
     basis,
     batch_text,
@@ -18,6 +17,7 @@ from memplan.reports.text import (
     size,
     table,
 )
+from memplan.reports.text.probes import render_probes
 from memplan.reports.wording import worded
 from memplan.tracing.size_traces import Axis
 

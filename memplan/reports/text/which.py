@@ -5,7 +5,7 @@ from dataclasses import replace
 from memplan.findings import doubts_among
 from memplan.records.offers import Offer, Offers
 from memplan.records.results import Verdict
-from memplan.reports.text import describe_workload, paragraph, sections, size, table, titled_list
+from memplan.reports.text.layout import describe_workload, paragraph, sections, size, table, titled_list
 from memplan.reports.wording import sentence, sentences
 
 

@@ -1,7 +1,7 @@
 """What real steps measured."""
 
 from memplan.records.results import Estimate, Fit, Probe
-from memplan.reports.text import card_label, paragraph, size, table
+from memplan.reports.text.layout import card_label, paragraph, size, table
 
 
 def render_probes(answer: Estimate | Fit) -> str:

@@ -9,8 +9,8 @@ from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation
 from memplan.diagnosis.refit import Refit
 from memplan.diagnosis.stages import Stage
-from memplan.reports.fit import render_fits
-from memplan.reports.text import paragraph, sections, size, table
+from memplan.reports.text.fit import render_fits
+from memplan.reports.text.layout import paragraph, sections, size, table
 from memplan.reports.wording import few, sentences, worded
 
 _NOTHING_FOUND = (

@@ -7,7 +7,7 @@ from dataclasses import fields
 from memplan.cards.targets import CardChoice
 from memplan.records.flags import flag, workload_flags
 from memplan.records.workload import Workload
-from memplan.reports.text import WIDTH, printable
+from memplan.reports.text.layout import WIDTH, printable
 
 
 def advise_hint(workload: Workload, batch_size: int, card: CardChoice) -> str:

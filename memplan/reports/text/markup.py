@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Sequence
 
-from memplan.reports.text import printable
+from memplan.reports.text.layout import printable
 
 
 def markdown_text(text: str) -> str:

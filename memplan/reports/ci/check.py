@@ -4,8 +4,8 @@ import secrets
 from xml.etree import ElementTree
 
 from memplan.records.results import Verdict
-from memplan.reports.check import render_check, row_text, verdict_word
-from memplan.reports.text import printable
+from memplan.reports.text.check import render_check, row_text, verdict_word
+from memplan.reports.text.layout import printable
 from memplan.suites.check import Check, Row
 
 _NOTHING_CHECKED = "Nothing in this file could be checked, so it cannot pass."

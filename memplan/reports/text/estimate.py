@@ -4,10 +4,19 @@ from dataclasses import asdict
 
 from gpu_catalog import MIB
 from memplan.records.results import Breakdown, Estimate, Verdict
-from memplan.reports.bar import stacked_bar
-from memplan.reports.probes import render_probes
-from memplan.reports.program import render_program
-from memplan.reports.text import assumption_list, batch_text, card_label, headline, paragraph, sections, size, table
+from memplan.reports.text.bar import stacked_bar
+from memplan.reports.text.layout import (
+    assumption_list,
+    batch_text,
+    card_label,
+    headline,
+    paragraph,
+    sections,
+    size,
+    table,
+)
+from memplan.reports.text.probes import render_probes
+from memplan.reports.text.program import render_program
 from memplan.reports.wording import sentences
 
 PARTS = {

@@ -2,7 +2,7 @@
 
 from memplan.records.results import Estimate
 from memplan.records.trace import CodeLine, Reach
-from memplan.reports.text import paragraph, printable, sections
+from memplan.reports.text.layout import paragraph, printable, sections
 
 
 def render_program(found: Estimate) -> str:

@@ -2,7 +2,7 @@
 
 from itertools import accumulate, pairwise
 
-from memplan.reports.text import WIDTH, size
+from memplan.reports.text.layout import WIDTH, size
 
 _CELLS = WIDTH - 2
 _FREE = "."

@@ -6,8 +6,8 @@ from typing import Any
 
 from memplan.findings import Reason
 from memplan.records.results import SCHEMA, Verdict
-from memplan.reports.check import grouped, notes_on, verdict_word
-from memplan.reports.text import describe_workload, paragraph, sections, size, table, titled_list
+from memplan.reports.text.check import grouped, notes_on, verdict_word
+from memplan.reports.text.layout import describe_workload, paragraph, sections, size, table, titled_list
 from memplan.reports.wording import sentence, sentences
 from memplan.suites.new_profile import NewEntry
 from memplan.suites.trim import Decision, Trim

@@ -3,8 +3,8 @@
 import shlex
 
 from memplan.advice.options import Advice, Change, Option
-from memplan.reports.estimate import PARTS, estimate_headline, verdict_text
-from memplan.reports.text import assumption_list, paragraph, printable, sections, size, titled_list
+from memplan.reports.text.estimate import PARTS, estimate_headline, verdict_text
+from memplan.reports.text.layout import assumption_list, paragraph, printable, sections, size, titled_list
 
 _INDENT = "   "
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from memplan.records.results import SCHEMA, Fit, Verdict
-from memplan.reports.markup import csv_table, markdown_table, markdown_text
-from memplan.reports.text import assumption_list, basis, describe_workload, paragraph, sections, size, table
+from memplan.reports.text.layout import assumption_list, basis, describe_workload, paragraph, sections, size, table
+from memplan.reports.text.markup import csv_table, markdown_table, markdown_text
 from memplan.reports.wording import sentences, worded
 from memplan.suites.matrix import MatrixCell
 

@@ -7,7 +7,7 @@ from typing import Any
 from gpu_catalog import user_catalog_path
 from memplan.planning.calibration import Calibration
 from memplan.records.results import SCHEMA
-from memplan.reports.text import paragraph, sections, size, table
+from memplan.reports.text.layout import paragraph, sections, size, table
 from memplan.reports.wording import worded
 
 _COVERED_BY_THE_MARGIN = 0.02

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_catalog import Card, instances_with, user_catalog_path
 from memplan.records.results import SCHEMA
-from memplan.reports.text import paragraph, sections, size, table
+from memplan.reports.text.layout import paragraph, sections, size, table
 
 
 def gpus_to_dict(cards: Sequence[Card], local_id: str | None) -> dict[str, Any]:

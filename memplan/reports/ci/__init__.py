@@ -1,0 +1,1 @@
+"""Reports in the formats that CI services read."""
