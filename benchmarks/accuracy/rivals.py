@@ -20,9 +20,9 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from benchmarks.accuracy.rows import RIVALS_FILE, Row, load_rows
 from memplan import Workload
-from memplan.jobs.job import Job
-from memplan.jobs.step import OPTIMIZERS, build_job
-from memplan.jobs.strategies import AUTOCAST_DTYPES, weights_on_meta
+from memplan.models.feeding import BuiltModel
+from memplan.models.step import OPTIMIZERS, build_job
+from memplan.models.strategies import AUTOCAST_DTYPES, weights_on_meta
 
 _CPU = torch.device("cpu")
 
@@ -36,7 +36,7 @@ class _TotalsTracker(MemTracker):
     _post_fw_hook = _pre_bw_hook = _post_bw_hook = _pre_fw_hook  # type: ignore[assignment]
 
 
-def memtracker_bytes(job: Job, workload: Workload, batch_size: int) -> int:
+def memtracker_bytes(job: BuiltModel, workload: Workload, batch_size: int) -> int:
     """The peak of a step for which the optimizer already has its state."""
     tracker = _TotalsTracker()
     tracker.track_external(job.model)
@@ -60,7 +60,7 @@ def memtracker_bytes(job: Job, workload: Workload, batch_size: int) -> int:
     return tracker.get_tracker_snapshot("peak")[_CPU]["Total"]
 
 
-def torchinfo_bytes(job: Job, workload: Workload, batch_size: int) -> int:
+def torchinfo_bytes(job: BuiltModel, workload: Workload, batch_size: int) -> int:
     """Its "Estimated Total Size"."""
     from torchinfo import summary
 
@@ -77,7 +77,7 @@ def _autocast(workload: Workload) -> torch.autocast:
     return torch.autocast("cpu", dtype=dtype, enabled=dtype is not None)
 
 
-def _predict(rival: Callable[[Job, Workload, int], int], row: Row) -> int | None:
+def _predict(rival: Callable[[BuiltModel, Workload, int], int], row: Row) -> int | None:
     """None where the rival fails."""
     workload = row.workload
     with weights_on_meta():

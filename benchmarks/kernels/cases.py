@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks.kernels import operator_cases, rare_operator_cases
 from memplan import Workload
-from memplan.jobs.step import Loop, job_for
+from memplan.models.step import Loop, build_model
 
 OPERATOR_CASES = operator_cases.CASES | rare_operator_cases.CASES
 _CONFIGS = "hf:tests/data/configs"
@@ -52,7 +52,7 @@ def prepare(name: str, while_building: AbstractContextManager[None] | None = Non
         return OPERATOR_CASES[name]
     workload, batch_size = WORKLOAD_CASES.get(name) or _parse(name)
     with while_building or nullcontext():
-        job = job_for(workload)
+        job = build_model(workload)
 
     def two_steps() -> Loop:
         loop = Loop(job, workload, batch_size)

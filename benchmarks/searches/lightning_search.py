@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.tuner import Tuner
 
 from memplan import Workload
-from memplan.jobs.step import OPTIMIZERS, job_for
+from memplan.models.step import OPTIMIZERS, build_model
 
 _PRECISIONS = {"fp32": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
 
@@ -17,7 +17,7 @@ _PRECISIONS = {"fp32": "32-true", "fp16": "16-mixed", "bf16": "bf16-mixed"}
 class _Module(lightning.LightningModule):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        self.job, self.optimizer_name = job_for(workload), workload.optimizer
+        self.job, self.optimizer_name = build_model(workload), workload.optimizer
         self.model = self.job.model
         if workload.channels_last:
             self.model.to(memory_format=self.job.channels_last)

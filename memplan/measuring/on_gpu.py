@@ -8,19 +8,19 @@ import torch
 
 from memplan.child.server import report_progress
 from memplan.errors import BadInputError
-from memplan.jobs.job import Job
-from memplan.jobs.measurement import Measurement, unusable_because
-from memplan.jobs.step import Loop, job_for
 from memplan.measuring.fixed_point import FixedPoint
 from memplan.measuring.program_probes import bytes_by_process
 from memplan.measuring.quick_weights import QuickWeights
+from memplan.models.feeding import BuiltModel
+from memplan.models.measurement import Measurement, unusable_because
+from memplan.models.step import Loop, build_model
 from memplan.records.probe_request import ContextProbe, ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.records.workload import Workload
 from memplan.virtual import guards, saves
 from memplan.virtual.dispatch.distributed import join_fake_world
 
-_built: dict[Workload, Job] = {}
+_built: dict[Workload, BuiltModel] = {}
 
 
 def prepare(workload: Workload | None) -> None:
@@ -32,10 +32,10 @@ def prepare(workload: Workload | None) -> None:
             _built[workload] = _build(workload)
 
 
-def _build(workload: Workload) -> Job:
+def _build(workload: Workload) -> BuiltModel:
     """A factory may do anything with its random numbers, so it gets them as they are."""
     with QuickWeights() if workload.reference.libraries else nullcontext():
-        return job_for(workload)
+        return build_model(workload)
 
 
 def measure(request: ProbeRequest) -> Probe:

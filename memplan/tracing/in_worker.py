@@ -7,8 +7,8 @@ from dataclasses import replace
 from gpu_catalog import Card
 from memplan.errors import BadInputError
 from memplan.findings import Doubt
-from memplan.jobs.job import Job
-from memplan.jobs.step import Loop, job_for
+from memplan.models.feeding import BuiltModel
+from memplan.models.step import Loop, build_model
 from memplan.records.attempt import Attempt, Run
 from memplan.records.trace import Detail, Role
 from memplan.records.workload import Workload
@@ -36,7 +36,7 @@ def attempt_model(workload: Workload, batch_size: int, card: Card, detail: Detai
     ):
         try:
             with gpu.weightless():
-                job = job_for(workload)
+                job = build_model(workload)
             activity = f"Running {workload.name} at batch {batch_size} on {job.sample}"
             return _record(recording, job, workload, batch_size, detail)
         except BadInputError as error:
@@ -46,7 +46,7 @@ def attempt_model(workload: Workload, batch_size: int, card: Card, detail: Detai
             return replace(failed, crash=failed.crash and f"{activity} failed: {failed.crash}", traceback="")
 
 
-def _record(recording: Recording, job: Job, workload: Workload, batch_size: int, detail: Detail) -> Attempt:
+def _record(recording: Recording, job: BuiltModel, workload: Workload, batch_size: int, detail: Detail) -> Attempt:
     recorder = recording.gpu.recorder
     with recording.origins.watching() if detail else nullcontext():
         recording.origins.name_modules(job.model)

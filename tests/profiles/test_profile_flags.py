@@ -220,7 +220,7 @@ def test_a_job_on_the_cpu_is_skipped(flags):
 @pytest.mark.parametrize("library", VISION_LIBRARIES)
 def test_every_name_of_a_library_means_that_very_model(library):
     with worker("names") as child:
-        names = child.call(f"memplan.jobs.vision:{library}_models", timeout_s=120)
+        names = child.call(f"memplan.models.vision:{library}_models", timeout_s=120)
     for name in (name for name, family in names.items() if family != "other"):
         assert find_model(name).name.removeprefix("timm:") == name
     for name in [name for name in names if library == "torchvision" or zlib.crc32(name.encode()) % 20 == 0]:

@@ -103,7 +103,7 @@ def _is_variant(spelling: str, near: list[str], models: Iterable[KnownModel]) ->
 def _models(library: str) -> dict[str, KnownModel]:
     def list_models() -> dict[str, str]:
         with worker(f"{library}'s list of models") as child:
-            return child.call(f"memplan.jobs.vision:{library}_models", timeout_s=TIME_LIMIT_S)
+            return child.call(f"memplan.models.vision:{library}_models", timeout_s=TIME_LIMIT_S)
 
     prefix = "timm:" if library == "timm" else ""
     families = ModelCache(Workload(f"{prefix}*")).remembered(list_models, "models of", library)

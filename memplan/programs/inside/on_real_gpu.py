@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from memplan.errors import BadInputError
-from memplan.jobs.measurement import Measurement, unusable_because
+from memplan.models.measurement import Measurement, unusable_because
 from memplan.programs.inside.loaders import follow_loaders
 from memplan.programs.inside.saving import has_model
 from memplan.programs.inside.session import Session

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.multiprocessing
 
 from memplan.findings import Doubt
-from memplan.jobs.data_parallel import FirstBuckets
+from memplan.models.data_parallel import FirstBuckets
 from memplan.patching import patch, wrap
 from memplan.virtual.dispatch.distributed import join_fake_world
 from memplan.virtual.state import found

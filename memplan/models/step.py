@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from memplan.errors import BadInputError
-from memplan.jobs.checkpointing import enable_checkpointing
-from memplan.jobs.factories import factory_job, load_factory
-from memplan.jobs.fine_tuning import use_liger, with_lora
-from memplan.jobs.huggingface import huggingface_job
-from memplan.jobs.job import WEIGHT_DTYPES, Job, import_extra
-from memplan.jobs.quantization import quantize
-from memplan.jobs.strategies import strategy_of
-from memplan.jobs.vision import timm_job, torchvision_job
+from memplan.models.checkpointing import enable_checkpointing
+from memplan.models.factories import factory_job, load_factory
+from memplan.models.feeding import WEIGHT_DTYPES, BuiltModel, import_extra
+from memplan.models.fine_tuning import use_liger, with_lora
+from memplan.models.huggingface import huggingface_job
+from memplan.models.quantization import quantize
+from memplan.models.strategies import strategy_of
+from memplan.models.vision import timm_job, torchvision_job
 from memplan.records.model_reference import ModelKind
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
@@ -39,12 +39,12 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 _LEARNING_RATE = 1e-6
 
 
-def job_for(workload: Workload) -> Job:
+def build_model(workload: Workload) -> BuiltModel:
     with strategy_of(workload).building():
         return build_job(workload)
 
 
-def build_job(workload: Workload) -> Job:
+def build_job(workload: Workload) -> BuiltModel:
     """Build the workload's model on the host, with random weights."""
     job = _base_job(workload)
     if workload.generates and not job.sample.new_tokens:
@@ -61,7 +61,7 @@ def build_job(workload: Workload) -> Job:
     return job
 
 
-def _base_job(workload: Workload) -> Job:
+def _base_job(workload: Workload) -> BuiltModel:
     if callable(workload.model):
         return factory_job(workload.model, workload)
     by_name = {
@@ -77,7 +77,7 @@ def _base_job(workload: Workload) -> Job:
 class Loop:
     """Moves a job to the GPU, then runs it one step at a time."""
 
-    def __init__(self, job: Job, workload: Workload, batch_size: int) -> None:
+    def __init__(self, job: BuiltModel, workload: Workload, batch_size: int) -> None:
         self._job, self._workload, self._batch_size = job, workload, batch_size
         if workload.cudnn_benchmark:
             torch.backends.cudnn.benchmark = True

@@ -10,9 +10,9 @@ from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
 from memplan.findings import Note
-from memplan.jobs.generation import text_generation_job
-from memplan.jobs.huggingface_media import image_classifier_job, transcriber_job
-from memplan.jobs.job import WEIGHT_DTYPES, Job, import_extra, token_job
+from memplan.models.feeding import WEIGHT_DTYPES, BuiltModel, import_extra, token_job
+from memplan.models.generation import text_generation_job
+from memplan.models.huggingface_media import image_classifier_job, transcriber_job
 from memplan.records.model_reference import ModelReference
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
@@ -21,7 +21,7 @@ LARGEST_CONFIG_BYTES = 8 * 2**20
 SEQ_LEN_WITHOUT_CONTEXT_LIMIT = 1024
 
 
-def huggingface_job(source: str, workload: Workload) -> Job:
+def huggingface_job(source: str, workload: Workload) -> BuiltModel:
     transformers = import_extra("transformers", extra="hf", needed_for=f"hf:{source}")
     config = _configuration(_read_settings(_config_file(workload.reference)), source, transformers)
     kinds = transcriber_job, _language_model_job, image_classifier_job
@@ -36,7 +36,7 @@ def huggingface_job(source: str, workload: Workload) -> Job:
     return job
 
 
-def _language_model_job(config: Any, workload: Workload, transformers: Any) -> Job | None:
+def _language_model_job(config: Any, workload: Workload, transformers: Any) -> BuiltModel | None:
     model_class = _language_model_class(config, transformers)
     if model_class is None:
         return None
@@ -50,7 +50,7 @@ def _language_model_job(config: Any, workload: Workload, transformers: Any) -> J
     return job
 
 
-def pretrained_model_job(model: Any, workload: Workload) -> Job:
+def pretrained_model_job(model: Any, workload: Workload) -> BuiltModel:
     """A job for a transformers model, which computes its own loss."""
     most, seq_len = _positions_past_padding(model), workload.seq_len
     if seq_len and most and seq_len > most:

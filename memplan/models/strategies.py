@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from memplan.findings import Note
-from memplan.jobs.data_parallel import through_ddp
-from memplan.jobs.job import AUTOCAST_DTYPES, Job
+from memplan.models.data_parallel import through_ddp
+from memplan.models.feeding import AUTOCAST_DTYPES, BuiltModel
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
 
@@ -27,7 +27,7 @@ class OneGpu:
     def building(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def place(self, job: Job) -> Any:
+    def place(self, job: BuiltModel) -> Any:
         """Move the model to the GPU, and return what is to be called."""
         model: Any = job.model
         model.to("cuda")
@@ -35,12 +35,12 @@ class OneGpu:
             model.to(memory_format=job.channels_last)
         return torch.compile(model) if self._workload.compile else model
 
-    def loss(self, job: Job, model: nn.Module) -> Callable[[nn.Module, Any], Any]:
+    def loss(self, job: BuiltModel, model: nn.Module) -> Callable[[nn.Module, Any], Any]:
         return job.loss
 
 
 class Replicated(OneGpu):
-    def loss(self, job: Job, model: nn.Module) -> Callable[[nn.Module, Any], Any]:
+    def loss(self, job: BuiltModel, model: nn.Module) -> Callable[[nn.Module, Any], Any]:
         if not self._workload.is_training:
             return job.loss
         self.steps_before_capture = 11
@@ -53,7 +53,7 @@ class Sharded(OneGpu):
     def building(self) -> AbstractContextManager[object]:
         return weights_on_meta()
 
-    def place(self, job: Job) -> Any:
+    def place(self, job: BuiltModel) -> Any:
         model = job.model
         blocks = _blocks(model)
         found(Note.SHARDED(blocks=tuple(Counter(type(block).__name__ for block in blocks).most_common())))

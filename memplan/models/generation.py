@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from memplan.errors import BadInputError
-from memplan.jobs.job import Job, token_job
+from memplan.models.feeding import BuiltModel, token_job
 from memplan.records.workload import Workload
 
 _USUAL_TOKENS = 1024
 _POSITIONS_SET_ASIDE = 2
 
 
-def text_generation_job(model: Any, workload: Workload, context: int | None) -> Job:
+def text_generation_job(model: Any, workload: Workload, context: int | None) -> BuiltModel:
     """A decoder's prompt and new tokens share its context. With an encoder, each has one of its own."""
     if not model.can_generate():
         raise BadInputError(f"{workload.name} is a {type(model).__name__}, which cannot generate. Use --mode infer.")
@@ -36,7 +36,7 @@ def text_generation_job(model: Any, workload: Workload, context: int | None) -> 
     return generating(job, workload, most_new, is_bound=is_bound)
 
 
-def generating(job: Job, workload: Workload, most_new_tokens: int, *, is_bound: bool = True) -> Job:
+def generating(job: BuiltModel, workload: Workload, most_new_tokens: int, *, is_bound: bool = True) -> BuiltModel:
     """Its batches must be what the model's encoder, or else its decoder, takes. 0 stands for no limit.
 
     Only a table of positions binds a model to its context. With rotary ones it runs on, if not well.

@@ -6,7 +6,7 @@ from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
 from memplan.findings import Note
-from memplan.jobs.job import import_extra
+from memplan.models.feeding import import_extra
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
 

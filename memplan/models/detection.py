@@ -6,7 +6,7 @@ import torch
 
 from memplan.errors import BadInputError
 from memplan.findings import Note
-from memplan.jobs.job import Job
+from memplan.models.feeding import BuiltModel
 from memplan.records.trace import Sample
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
@@ -15,7 +15,7 @@ from memplan.virtual.state import found
 BOXES_PER_IMAGE = 100
 
 
-def detection_job(model: Any, workload: Workload) -> Job:
+def detection_job(model: Any, workload: Workload) -> BuiltModel:
     if workload.seq_len:
         raise BadInputError(f"{workload.name} takes no tokens: use --input-shape in place of --seq-len.")
     resizing = model.transform
@@ -42,7 +42,7 @@ def detection_job(model: Any, workload: Workload) -> Job:
         return images, [make_target(device) for _ in range(batch_size if workload.is_training else 0)]
 
     found(Note.BOXES(boxes=BOXES_PER_IMAGE))
-    return Job(
+    return BuiltModel(
         model,
         make_batch,
         loss=lambda detector, batch: torch.stack(list(detector(*batch).values())).sum(),

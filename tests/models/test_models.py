@@ -190,7 +190,7 @@ def test_a_crash_of_the_worker_is_a_message_and_the_next_question_works():
     ("model", "module", "extra"), [("timm:resnet18", "timm", "timm"), ("hf:x", "transformers", "hf")]
 )
 def test_a_missing_extra_is_named(monkeypatch, model, module, extra):
-    from memplan.jobs.step import build_job
+    from memplan.models.step import build_job
 
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(BadInputError, match=f"its `{extra}` extra"):

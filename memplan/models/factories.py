@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
-from memplan.jobs.huggingface import pretrained_model_job
-from memplan.jobs.job import Job, dense_job, token_job
+from memplan.models.feeding import BuiltModel, dense_job, token_job
+from memplan.models.huggingface import pretrained_model_job
 from memplan.records.model_reference import ModelKind
 from memplan.records.trace import Sample
 from memplan.records.workload import Task, Workload
@@ -57,7 +57,7 @@ def _import_module(name: str) -> ModuleType:
         raise BadInputError(f"There is no module {name!r}. For a file, write its path with .py.") from None
 
 
-def factory_job(factory: Callable[[], Any], workload: Workload) -> Job:
+def factory_job(factory: Callable[[], Any], workload: Workload) -> BuiltModel:
     made = factory()
     model = made.model if isinstance(made, Task) else made
     if not isinstance(model, nn.Module):
@@ -67,7 +67,7 @@ def factory_job(factory: Callable[[], Any], workload: Workload) -> Job:
     if isinstance(made, Task):
         if workload.input_shape or workload.seq_len:
             raise BadInputError(f"{workload.name} makes its own batches: leave out --input-shape and --seq-len.")
-        return Job(model, made.make_batch, made.loss, predict=made.loss, sample=Sample())
+        return BuiltModel(model, made.make_batch, made.loss, predict=made.loss, sample=Sample())
     if workload.input_shape:
         return dense_job(model, workload.input_shape, workload)
     if getattr(model, "main_input_name", None) == "input_ids":

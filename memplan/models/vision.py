@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from torch import nn
 
 from memplan.errors import BadInputError, did_you_mean
-from memplan.jobs.detection import detection_job
-from memplan.jobs.job import Job, dense_job, import_extra
+from memplan.models.detection import detection_job
+from memplan.models.feeding import BuiltModel, dense_job, import_extra
 from memplan.records.model_reference import name_meant
 from memplan.records.workload import Workload
 
@@ -35,7 +35,7 @@ def timm_models() -> dict[str, str]:
     return dict.fromkeys(timm.list_models(), "classification")
 
 
-def torchvision_job(spelling: str, workload: Workload) -> Job:
+def torchvision_job(spelling: str, workload: Workload) -> BuiltModel:
     from torchvision import models
 
     name, family = _torchvision_model(spelling)
@@ -86,7 +86,7 @@ def _other_side(workload: Workload, usual: int) -> int | None:
     return shape[-1] if len(shape) == 3 and shape[-1] != usual else None
 
 
-def _image_job(model: nn.Module, usual: tuple[int, ...], workload: Workload) -> Job:
+def _image_job(model: nn.Module, usual: tuple[int, ...], workload: Workload) -> BuiltModel:
     shape = workload.input_shape or usual
     if len(shape) != len(usual) or shape[0] != usual[0]:
         expected = f"{len(usual)} dimensions" if len(shape) != len(usual) else f"{usual[0]} channels"
@@ -97,7 +97,7 @@ def _image_job(model: nn.Module, usual: tuple[int, ...], workload: Workload) -> 
     return dense_job(model, shape, workload)
 
 
-def timm_job(name: str, workload: Workload) -> Job:
+def timm_job(name: str, workload: Workload) -> BuiltModel:
     timm = import_extra("timm", extra="timm", needed_for=f"timm:{name}")
     if not timm.is_model(name):
         raise BadInputError(f"Unknown timm model {name!r}.{did_you_mean(name, timm.list_models())}")

@@ -9,7 +9,7 @@ import pytest
 import memplan
 from memplan import BadInputError, Workload
 from memplan.allocator import AllocatorSettings
-from memplan.jobs.job import import_extra
+from memplan.models.feeding import import_extra
 from tests.support.scripts import run, write
 
 LLAMA, T5, WHISPER = (f"hf:tests/data/configs/{name}" for name in ("llama", "t5", "whisper"))

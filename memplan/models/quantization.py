@@ -10,7 +10,7 @@ from torch import nn
 
 from memplan.errors import BadInputError
 from memplan.findings import Caution, Note
-from memplan.jobs.job import AUTOCAST_DTYPES, WEIGHT_DTYPES, import_extra
+from memplan.models.feeding import AUTOCAST_DTYPES, WEIGHT_DTYPES, import_extra
 from memplan.records.workload import Workload
 from memplan.virtual.state import found
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from memplan.errors import BadInputError
-from memplan.jobs.generation import generating
-from memplan.jobs.job import Job, dense_job, token_job
+from memplan.models.feeding import BuiltModel, dense_job, token_job
+from memplan.models.generation import generating
 from memplan.records.workload import Workload
 
 _USUAL_IMAGE_SIZE = 224
 
 
-def image_classifier_job(config: Any, workload: Workload, transformers: Any) -> Job | None:
+def image_classifier_job(config: Any, workload: Workload, transformers: Any) -> BuiltModel | None:
     """A bare backbone gets a classifier's head. Any other head, or a text tower beside it, would be left out."""
     classifiers = transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING.get(type(config), ())
     kinds = {kind.__name__: kind for kind in (classifiers if isinstance(classifiers, tuple) else [classifiers])}
@@ -29,7 +29,7 @@ def image_classifier_job(config: Any, workload: Workload, transformers: Any) -> 
     return dense_job(model_class(config).float(), workload.input_shape or shape, workload)
 
 
-def transcriber_job(config: Any, workload: Workload, transformers: Any) -> Job | None:
+def transcriber_job(config: Any, workload: Workload, transformers: Any) -> BuiltModel | None:
     """An encoder of spectrograms of one fixed length, with a decoder of text, as Whisper is."""
     families = transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
     if type(config) not in families or not (
@@ -45,7 +45,7 @@ def transcriber_job(config: Any, workload: Workload, transformers: Any) -> Job |
     def make_audio(batch_size: int, device: torch.device) -> torch.Tensor:
         return torch.randn(batch_size, *shape, device=device, dtype=model.get_input_embeddings().weight.dtype)
 
-    job = Job(
+    job = BuiltModel(
         model,
         lambda *arguments: (make_audio(*arguments), text.make_batch(*arguments)),
         loss=lambda transcriber, batch: transcriber(input_features=batch[0], labels=batch[1]).loss,

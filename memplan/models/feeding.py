@@ -19,7 +19,7 @@ _CHANNELS_LAST_BY_SAMPLE_RANK = {3: torch.channels_last, 4: torch.channels_last_
 
 
 @dataclass
-class Job:
+class BuiltModel:
     model: nn.Module
     make_batch: Callable[[int, torch.device], Any]
     loss: Callable[[nn.Module, Any], torch.Tensor]
@@ -28,7 +28,7 @@ class Job:
     channels_last: torch.memory_format = torch.channels_last
 
 
-def dense_job(model: nn.Module, shape: tuple[int, ...], workload: Workload) -> Job:
+def dense_job(model: nn.Module, shape: tuple[int, ...], workload: Workload) -> BuiltModel:
     """Feed the model floating-point samples of one shape, and train every output as a classifier."""
     if workload.seq_len:
         raise BadInputError(f"{workload.name} takes no tokens: use --input-shape in place of --seq-len.")
@@ -42,10 +42,10 @@ def dense_job(model: nn.Module, shape: tuple[int, ...], workload: Workload) -> J
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
         return torch.empty((batch_size, *shape), device=device, dtype=dtype, memory_format=layout).normal_()
 
-    return Job(model, make_batch, _classification_loss, _call, Sample(shape), channels_last=layout)
+    return BuiltModel(model, make_batch, _classification_loss, _call, Sample(shape), channels_last=layout)
 
 
-def token_job(model: nn.Module, seq_len: int) -> Job:
+def token_job(model: nn.Module, seq_len: int) -> BuiltModel:
     """Feed the model token ids, and train it to predict a token at each position."""
     vocabulary = next((m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)), 1000)
     # Low ids are special (padding, end of text) and would change the attention mask.
@@ -54,7 +54,7 @@ def token_job(model: nn.Module, seq_len: int) -> Job:
     def make_batch(batch_size: int, device: torch.device) -> torch.Tensor:
         return torch.randint(first_id, end_id, (batch_size, seq_len), device=device)
 
-    return Job(model, make_batch, _token_loss, _call, Sample(tokens=seq_len))
+    return BuiltModel(model, make_batch, _token_loss, _call, Sample(tokens=seq_len))
 
 
 def _call(model: nn.Module, batch: torch.Tensor) -> Any:
