@@ -12,12 +12,12 @@ from memplan.cards.targets import CardChoice, Size
 from memplan.diagnosis.explanation import Explanation, explain_log
 from memplan.guard.question import one_question
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
-from memplan.planning.estimate import estimate_on
-from memplan.planning.fewest_gpus import smallest_world
-from memplan.planning.fit import fit_on
-from memplan.planning.run import batch_size_for, without_batch
-from memplan.planning.size_fit import fit_size_on, sizes_to_search
-from memplan.planning.which import which_cards
+from memplan.questions.estimate import estimate_on
+from memplan.questions.fewest_gpus import smallest_world
+from memplan.questions.fit import fit_on
+from memplan.questions.run import batch_size_for, without_batch
+from memplan.questions.size_fit import fit_size_on, sizes_to_search
+from memplan.questions.which import which_cards
 from memplan.records.activity import OnActivity, unheard
 from memplan.records.command import Command
 from memplan.records.counts import checked_count

@@ -13,16 +13,16 @@ from memplan.advice.remedies import Remedy, remedies_for
 from memplan.advice.scenarios import Scenario, Traits, larger_cards
 from memplan.cards.targets import CardChoice
 from memplan.errors import BadInputError, CouldNotTellError
-from memplan.planning.estimate import estimate_on
-from memplan.planning.replays import adapted, doubts_about, grounds_of, replay_on, standing_of
-from memplan.planning.run import batch_size_for, without_batch
-from memplan.planning.search import first_passing
-from memplan.planning.verdict import judge
+from memplan.questions.estimate import estimate_on
+from memplan.questions.run import batch_size_for, without_batch
 from memplan.records.activity import Activity, OnActivity
 from memplan.records.counts import checked_count
 from memplan.records.results import Estimate, Verdict
 from memplan.records.workload import Workload
+from memplan.search.bisection import first_passing
 from memplan.tracing.traces import Traces
+from memplan.verdict.judge import judge
+from memplan.verdict.trial import adapted, doubts_about, grounds_of, replay_on, standing_of
 
 DEFAULT_TOP = 4
 _STRONGEST = -1

@@ -10,14 +10,14 @@ from memplan.advice.options import Advice, Change, Option, PeakTensors
 from memplan.advice.scenarios import Scenario, Traits, larger_cards
 from memplan.allocator import UNLIMITED, AllocatorSettings
 from memplan.errors import BadInputError, CouldNotTellError
-from memplan.planning.estimate import estimate_on
-from memplan.planning.fit import fit_on
-from memplan.planning.replays import doubts_about, is_safe, replay_on
+from memplan.questions.estimate import estimate_on
+from memplan.questions.fit import fit_on
 from memplan.records.results import Estimate
 from memplan.records.trace import CodeLine, Phase, Role, Trace
 from memplan.records.workload import Workload
 from memplan.replay.replay import Replay
 from memplan.tracing.traces import Traces
+from memplan.verdict.trial import doubts_about, is_safe, replay_on
 
 _MOST_GROUPS, _MOST_CARDS_TRIED = 8, 3
 # Of the peak. A smaller part is not worth a change to the code.

@@ -13,7 +13,7 @@ from memplan.cli.outputs import show
 from memplan.cli.progress import progress
 from memplan.errors import BadInputError
 from memplan.files.writing import write_atomically
-from memplan.planning.calibration import calibrate
+from memplan.questions.calibrate import calibrate
 from memplan.reports.text.calibration import calibration_to_dict, render_calibration
 
 

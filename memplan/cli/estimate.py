@@ -18,7 +18,7 @@ from memplan.cli.outputs import exit_code, show
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
-from memplan.planning.estimate import estimate_on
+from memplan.questions.estimate import estimate_on
 from memplan.records.counts import checked_count
 from memplan.records.results import Verdict
 from memplan.records.workload import Workload

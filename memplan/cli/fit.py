@@ -24,8 +24,8 @@ from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
 from memplan.errors import BadInputError
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
-from memplan.planning.fit import fit_on
-from memplan.planning.size_fit import fit_size_on, sizes_to_search
+from memplan.questions.fit import fit_on
+from memplan.questions.size_fit import fit_size_on, sizes_to_search
 from memplan.records.workload import Workload
 from memplan.reports.text.fit import fits_to_dict, render_fits, render_world
 from memplan.tracing.size_traces import SizeTraces

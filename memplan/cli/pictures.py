@@ -13,7 +13,7 @@ from gpu_catalog import GIB
 from memplan.cards.targets import Hardware
 from memplan.errors import BadInputError
 from memplan.files.writing import write_atomically
-from memplan.planning.estimate import estimate_on
+from memplan.questions.estimate import estimate_on
 from memplan.records.results import Estimate, Fit
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.snapshot import render_snapshot

@@ -13,8 +13,8 @@ from memplan.cli.outputs import exit_code
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import logged_progress
 from memplan.measuring.prober import Prober
-from memplan.planning.estimate import estimate_on
-from memplan.planning.run import batch_size_for, without_batch
+from memplan.questions.estimate import estimate_on
+from memplan.questions.run import batch_size_for, without_batch
 from memplan.records.command import Command
 from memplan.records.results import Verdict
 from memplan.records.workload import Workload

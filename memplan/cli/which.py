@@ -12,7 +12,7 @@ from memplan.cli.options import BatchOfModel, Json, ProgramOptions, limit_option
 from memplan.cli.outputs import exit_code, show
 from memplan.cli.progress import progress
 from memplan.config.reader import load_config
-from memplan.planning.which import which_cards
+from memplan.questions.which import which_cards
 from memplan.records.workload import Workload
 from memplan.reports.text.which import render_offers, worded_offers
 

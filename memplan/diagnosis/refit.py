@@ -7,12 +7,12 @@ from memplan.cards.targets import CardChoice, Hardware, Target
 from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation
 from memplan.findings import Doubt, Finding, Note, Reason
-from memplan.planning.estimate import estimate_on
-from memplan.planning.fit import fit_on
-from memplan.planning.verdict import judged
+from memplan.questions.estimate import estimate_on
+from memplan.questions.fit import fit_on
 from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
 from memplan.tracing.traces import Traces
+from memplan.verdict.judge import judged
 
 
 @dataclass(frozen=True)

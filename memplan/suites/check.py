@@ -9,11 +9,11 @@ from pathlib import Path
 from memplan.cards.targets import CardChoice, Hardware
 from memplan.errors import BadInputError
 from memplan.findings import Doubt, Findings, Reason
-from memplan.planning.verdict import judge
 from memplan.profiles.entries import Entry
 from memplan.records.results import Estimate, Grounds, Standing, Verdict
 from memplan.records.workload import Workload
 from memplan.suites.survey import Question, Survey
+from memplan.verdict.judge import judge
 
 SKIPPED = "skipped"
 

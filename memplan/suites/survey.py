@@ -16,14 +16,14 @@ from memplan.errors import BadInputError
 from memplan.findings import Doubt
 from memplan.measuring.gpu_pool import GpuPool
 from memplan.measuring.prober import Prober
-from memplan.planning.estimate import estimate_on
-from memplan.planning.fit import fit_on
-from memplan.planning.verdict import judged
+from memplan.questions.estimate import estimate_on
+from memplan.questions.fit import fit_on
 from memplan.records.activity import Activity
 from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
 from memplan.suites.many_batches import FEW_SIZES, ManyBatches
 from memplan.tracing.traces import Traces
+from memplan.verdict.judge import judged
 
 OnCount = Callable[[int, int, Activity], None]
 """Receives how many questions are answered, how many there are, and what is being done."""

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from memplan import Command, Workload
 from memplan.cards.targets import CardChoice
 from memplan.cli.pictures import Pictures
-from memplan.planning.estimate import estimate_on
+from memplan.questions.estimate import estimate_on
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.timeline import timeline_of
 from memplan.reports.text.bar import stacked_bar

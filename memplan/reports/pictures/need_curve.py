@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from gpu_catalog import GIB, Card, load_catalog
 from memplan.cards.targets import Target
 from memplan.errors import BadInputError, CouldNotTellError
-from memplan.planning.replays import least_cap_bytes, replay_on
 from memplan.records.counts import LARGEST_COUNT
 from memplan.records.results import Estimate
 from memplan.tracing.traces import Traces
+from memplan.verdict.trial import least_cap_bytes, replay_on
 
 _POINTS = 5
 _COMMON_CARD_BYTES = 16 * GIB

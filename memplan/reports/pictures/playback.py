@@ -5,11 +5,11 @@ from typing import Self
 
 from memplan.allocator import UNLIMITED
 from memplan.cards.targets import Hardware, Target, endless_target
-from memplan.planning.replays import replay_on
 from memplan.records.results import Estimate, Verdict
 from memplan.records.trace import Trace
 from memplan.replay.history import Moment
 from memplan.tracing.traces import Traces
+from memplan.verdict.trial import replay_on
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gpu_catalog import user_catalog_path
-from memplan.planning.calibration import Calibration
+from memplan.questions.calibrate import Calibration
 from memplan.records.results import SCHEMA
 from memplan.reports.text.layout import paragraph, sections, size, table
 from memplan.reports.wording import worded

@@ -11,11 +11,9 @@ from memplan.cards.targets import CardChoice, Target
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Doubt, Finding, Note, doubts_among
 from memplan.kernels import BlasWorkspace
-from memplan.planning.fewest_gpus import GPUS_IN_A_NODE, LEAST_SHARE_TO_SHARD, MOST_GPUS
-from memplan.planning.prices import Prices
-from memplan.planning.replays import doubts_about, grounds_of, replay_on, standing_of
-from memplan.planning.run import batch_size_for
-from memplan.planning.verdict import judge
+from memplan.questions.fewest_gpus import GPUS_IN_A_NODE, LEAST_SHARE_TO_SHARD, MOST_GPUS
+from memplan.questions.prices import Prices
+from memplan.questions.run import batch_size_for
 from memplan.records.offers import Offer, Offers
 from memplan.records.results import Verdict
 from memplan.records.trace import Role, Trace
@@ -23,6 +21,8 @@ from memplan.records.workload import Workload
 from memplan.replay.replay import Replay
 from memplan.tracing.traces import Traces
 from memplan.tracing.world_traces import WorldTraces
+from memplan.verdict.judge import judge
+from memplan.verdict.trial import doubts_about, grounds_of, replay_on, standing_of
 
 _BEST_FIRST = (Verdict.FITS, Verdict.TIGHT, Verdict.UNKNOWN, Verdict.OOM)
 _WORLDS = tuple(1 << power for power in range(1, MOST_GPUS.bit_length()))

@@ -7,7 +7,7 @@ import pytest
 from gpu_catalog import GIB, MIB, Architecture, Evidence, load_catalog
 from memplan import Probe, ProbeOutcome, Workload
 from memplan.cards.local_gpu import LocalGpu
-from memplan.planning import calibration
+from memplan.questions import calibrate as calibration
 
 
 @pytest.fixture

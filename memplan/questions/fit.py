@@ -9,9 +9,17 @@ from memplan.child.threads import run_all
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Doubt, Finding, Note, Obstacle, Reason
 from memplan.measuring.prober import Prober
-from memplan.planning.confirmation import confirm_fit
-from memplan.planning.earning import without_unearned_failure
-from memplan.planning.replays import (
+from memplan.questions.confirmation import confirm_fit
+from memplan.records.command import PLACEHOLDER
+from memplan.records.counts import LARGEST_COUNT, checked_count
+from memplan.records.results import Fit, Grounds, Standing
+from memplan.records.workload import Workload
+from memplan.replay.replay import Replay
+from memplan.search.bisection import largest_on_all, largest_passing
+from memplan.tracing.traces import FIRST_BATCH_SIZES, Traces
+from memplan.verdict.ends import without_unearned_failure
+from memplan.verdict.judge import judged
+from memplan.verdict.trial import (
     Test,
     adapted,
     card_fields,
@@ -24,14 +32,6 @@ from memplan.planning.replays import (
     size_limit,
     standing_of,
 )
-from memplan.planning.search import largest_on_all, largest_passing
-from memplan.planning.verdict import judged
-from memplan.records.command import PLACEHOLDER
-from memplan.records.counts import LARGEST_COUNT, checked_count
-from memplan.records.results import Fit, Grounds, Standing
-from memplan.records.workload import Workload
-from memplan.replay.replay import Replay
-from memplan.tracing.traces import FIRST_BATCH_SIZES, Traces
 
 _SHARES_JUST_BELOW = (0.99, 0.975, 0.96, 0.94)
 _FEW_SAMPLES = 16

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memplan.planning.search import largest_passing
+from memplan.search.bisection import largest_passing
 
 
 def search(passes, guess, ceiling, first_step=1):

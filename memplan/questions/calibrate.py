@@ -11,7 +11,7 @@ from memplan.child.process import Child
 from memplan.child.worker import TIME_LIMIT_S, lost_as_finding
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Obstacle
-from memplan.planning.estimate import estimate_on
+from memplan.questions.estimate import estimate_on
 from memplan.records.activity import Activity, OnActivity
 from memplan.records.probe_request import ContextProbe, ProbeRequest
 from memplan.records.results import Estimate, ProbeOutcome

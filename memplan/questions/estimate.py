@@ -7,10 +7,15 @@ from memplan.allocator import UNLIMITED
 from memplan.cards.targets import ENDLESS_CARD, Hardware, Target, endless_target
 from memplan.errors import CouldNotTellError
 from memplan.measuring.prober import Prober
-from memplan.planning.confirmation import confirm_estimate
-from memplan.planning.earning import without_unearned_failure
-from memplan.planning.leaks import leak_in
-from memplan.planning.replays import (
+from memplan.questions.confirmation import confirm_estimate
+from memplan.records.results import Breakdown, Estimate, Grounds, Standing, Verdict
+from memplan.records.workload import Workload
+from memplan.replay.replay import Replay
+from memplan.tracing.traces import Traces
+from memplan.verdict.ends import without_unearned_failure
+from memplan.verdict.judge import judge, judged
+from memplan.verdict.leaks import leak_in
+from memplan.verdict.trial import (
     adapted,
     card_fields,
     doubts_about,
@@ -19,11 +24,6 @@ from memplan.planning.replays import (
     replay_on,
     standing_of,
 )
-from memplan.planning.verdict import judge, judged
-from memplan.records.results import Breakdown, Estimate, Grounds, Standing, Verdict
-from memplan.records.workload import Workload
-from memplan.replay.replay import Replay
-from memplan.tracing.traces import Traces
 
 _WORST_FIRST = (Verdict.OOM, Verdict.UNKNOWN, Verdict.TIGHT, Verdict.FITS)
 

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memplan.findings import Caution, Doubt, Note, Obstacle, Reason
-from memplan.planning.verdict import judge
 from memplan.records.results import Grounds, Standing
+from memplan.verdict.judge import judge
 
 FAILS, SURVIVES, SAFE = Standing
 standings = st.sampled_from([None, *Standing])

@@ -6,11 +6,11 @@ from memplan.allocator.settings import UNLIMITED
 from memplan.cards.targets import NCCL_ALONE_BYTES, Target
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Caution, Doubt, Finding, Reason
-from memplan.planning.replays import replay_on
 from memplan.records.results import Grounds, Standing
 from memplan.records.trace import Role
 from memplan.replay.replay import Replay
 from memplan.tracing.traces import Traces
+from memplan.verdict.trial import replay_on
 
 # A compiler is not known to save more than half of the activations, and a weight keeps at least 2 of its 32 bits.
 _MOST_SAVED = {

@@ -10,8 +10,8 @@ from gpu_catalog import GIB, MIB, load_catalog
 from memplan.cards.local_gpu import LocalGpu
 from memplan.cards.targets import CardChoice
 from memplan.measuring.prober import Prober
-from memplan.planning.estimate import estimate_on
-from memplan.planning.fit import fit_on
+from memplan.questions.estimate import estimate_on
+from memplan.questions.fit import fit_on
 from memplan.records.trace import Growth, Trace
 from memplan.reports.text.estimate import verdict_text
 from memplan.tracing.scaling import extrapolate

@@ -9,9 +9,19 @@ from memplan.cards.targets import NO_CARD_NAMED, Hardware, Target
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Reason
 from memplan.measuring.prober import Prober
-from memplan.planning.confirmation import confirm_fit
-from memplan.planning.earning import without_unearned_failure
-from memplan.planning.replays import (
+from memplan.questions.confirmation import confirm_fit
+from memplan.questions.run import batch_size_for
+from memplan.records.counts import checked_count
+from memplan.records.results import Fit, Grounds, Probe, Standing
+from memplan.records.workload import Workload
+from memplan.replay.replay import Replay
+from memplan.search.bisection import largest_on_all, largest_passing
+from memplan.search.size_range import SizeRange
+from memplan.tracing.size_traces import SizeTraces
+from memplan.tracing.traces import Traces
+from memplan.verdict.ends import without_unearned_failure
+from memplan.verdict.judge import judged
+from memplan.verdict.trial import (
     Test,
     adapted,
     card_fields,
@@ -24,16 +34,6 @@ from memplan.planning.replays import (
     size_limit,
     standing_of,
 )
-from memplan.planning.run import batch_size_for
-from memplan.planning.search import largest_on_all, largest_passing
-from memplan.planning.size_range import SizeRange
-from memplan.planning.verdict import judged
-from memplan.records.counts import checked_count
-from memplan.records.results import Fit, Grounds, Probe, Standing
-from memplan.records.workload import Workload
-from memplan.replay.replay import Replay
-from memplan.tracing.size_traces import SizeTraces
-from memplan.tracing.traces import Traces
 
 # An answer is within one part in this many, since a finer one would be lost in the noise of fragmentation.
 _PARTS = 128

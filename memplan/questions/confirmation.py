@@ -8,10 +8,10 @@ from memplan.cards.targets import Target
 from memplan.errors import BadInputError
 from memplan.findings import Doubt, Finding, Kind, Note, Obstacle, Reason, doubts_among
 from memplan.measuring.prober import Prober
-from memplan.planning.search import largest_passing
-from memplan.planning.verdict import AnyAnswer, judge, judged, probe_overrules
 from memplan.records.counts import LARGEST_COUNT
 from memplan.records.results import Answer, Estimate, Fit, Grounds, Probe, ProbeOutcome, Standing, Verdict
+from memplan.search.bisection import largest_passing
+from memplan.verdict.judge import AnyAnswer, judge, judged, probe_overrules
 
 _GUESS_WITHOUT_A_PREDICTION = 8
 _NEAR_THE_PEAK = 0.97

@@ -7,9 +7,9 @@ from functools import cache
 
 from memplan.cards.targets import NO_CARD_NAMED
 from memplan.errors import BadInputError
-from memplan.planning.search import first_passing
 from memplan.records.results import Estimate, Verdict
 from memplan.records.workload import Workload
+from memplan.search.bisection import first_passing
 
 GPUS_IN_A_NODE = 8
 MOST_GPUS = 1024

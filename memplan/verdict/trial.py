@@ -9,13 +9,13 @@ from gpu_catalog import MIB
 from memplan.allocator import UNLIMITED, AllocatorSettings, OldestFirst, Shuffled
 from memplan.cards.targets import Hardware, Target
 from memplan.findings import Doubt, Finding, Findings, Kind, Note, Reason, doubts_among
-from memplan.planning.assumptions import assumptions
-from memplan.planning.leaks import leak_in
 from memplan.records.results import Grounds, Standing
 from memplan.records.trace import Trace
 from memplan.records.workload import Workload
 from memplan.replay.replay import Replay
 from memplan.tracing.traces import Traces
+from memplan.verdict.assumptions import assumptions
+from memplan.verdict.leaks import leak_in
 
 _NEED_PRECISION = 0.004
 

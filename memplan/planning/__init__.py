@@ -1,1 +1,0 @@
-"""From traces to answers. Nothing here imports torch."""

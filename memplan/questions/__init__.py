@@ -1,0 +1,1 @@
+"""One file for each question that memplan answers about a single job."""

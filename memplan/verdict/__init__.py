@@ -1,0 +1,1 @@
+"""The one assessment of a job on a card, and the one function that turns its grounds into a verdict."""
