@@ -11,23 +11,23 @@ from memplan.advice.options import Advice
 from memplan.cards.targets import CardChoice, Size
 from memplan.diagnosis.explanation import Explanation, explain_log
 from memplan.guard.question import one_question
+from memplan.jobs.kinds import job_as_asked, job_for
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
-from memplan.questions.estimate import estimate_on
+from memplan.questions.estimate import estimate_on, without_batch
 from memplan.questions.fewest_gpus import smallest_world
-from memplan.questions.fit import fit_on
-from memplan.questions.run import batch_size_for, without_batch
-from memplan.questions.size_fit import fit_size_on, sizes_to_search
+from memplan.questions.fit import axis_to_fit, fit_on
 from memplan.questions.which import which_cards
 from memplan.records.activity import OnActivity, unheard
 from memplan.records.command import Command
 from memplan.records.counts import checked_count
 from memplan.records.offers import Offers
 from memplan.records.results import Estimate, Fit
+from memplan.records.trace import Detail
 from memplan.records.workload import Workload
 from memplan.reports.remedies import worded_advice
 from memplan.reports.text.explain import worded_explanation
-from memplan.reports.text.which import worded_offers
-from memplan.reports.wording import activity_line, worded
+from memplan.reports.wording import activity_line, worded, worded_offers
+from memplan.search.world_axis import WorldAxis
 from memplan.tracing.traces import Traces
 
 OnProgress = Callable[[str], None]
@@ -59,7 +59,8 @@ def estimate(
     batch_size = checked_count("--batch-size", batch_size)
     hardware = CardChoice(gpu, gpu_mem, allocator_cap, reserve, margin).hardware_if_any(workload)
     prober = Prober.if_wanted(probe, workload, probe_timeout, _in_words(on_progress))
-    return worded(estimate_on(hardware, Traces(workload, with_layers=layers), batch_size, prober))
+    traces = Traces(Detail.LAYERS if layers else Detail.NONE)
+    return worded(estimate_on(job_for(workload, batch_size), hardware, traces, prober))
 
 
 @one_question()
@@ -87,19 +88,25 @@ def fit(
     """
     hardware = CardChoice(gpu, gpu_mem, allocator_cap, reserve, margin).hardware_if_any(workload)
     prober = Prober.if_wanted(probe, workload, probe_timeout, _in_words(on_progress))
-    if sizes := sizes_to_search(workload, find, batch_size):
-        return worded(fit_size_on(hardware, sizes, multiple_of, prober))
-    return worded(fit_on(hardware, Traces(workload), multiple_of, prober))
+    return worded(fit_on(axis_to_fit(workload, Traces(), find, batch_size), hardware, multiple_of, prober))
 
 
-def run(program: Program, gpu: str | Card | None = None, *, batch_size: int | None = None, **options: Any) -> Estimate:
+def run(
+    program: Program,
+    gpu: str | Card | None = None,
+    *,
+    batch_size: int | None = None,
+    accept: Sequence[str] = (),
+    **options: Any,
+) -> Estimate:
     """Run a command line or a function on the virtual GPU, in a process of its own, and judge it on a card.
 
     A function that returns another is taken to return its training step, which is then called three times.
-    `batch_size` is for a program that takes one. The other options are those of `estimate`.
+    `batch_size` is for a program that takes one, and `accept` lists the ids of doubts that you have judged.
+    The other options are those of `estimate`.
     """
-    workload = Workload(program if isinstance(program, Command) else Command(program))
-    return without_batch(estimate(workload, batch_size_for(workload, batch_size), gpu, **options))
+    workload = Workload(program if isinstance(program, Command) else Command(program), accept=accept)  # type: ignore[arg-type]
+    return without_batch(estimate(workload, job_as_asked(workload, batch_size).batch_size, gpu, **options))
 
 
 @one_question()
@@ -109,7 +116,9 @@ def fewest_gpus(workload: Workload, batch_size: int, gpu: str | Card | None = No
     Past one node, worlds are whole nodes of 8. If none fits, the estimate is for the largest that was tried.
     The other options are those of `estimate`.
     """
-    found = smallest_world(workload, lambda sharded: estimate(sharded, batch_size, gpu, **{**options, "probe": False}))
+    unprobed = {**options, "probe": False}
+    axis = WorldAxis(job_for(workload, checked_count("--batch-size", batch_size)), Traces())
+    found = smallest_world(axis, lambda job: estimate(job.workload, job.batch_size, gpu, **unprobed))
     wants_probe = found.fits and options.get("probe", False) is not False
     return estimate(found.workload, batch_size, gpu, **options) if wants_probe else found
 
@@ -127,7 +136,8 @@ def which(
 
     Raises BadInputError for a question that makes no sense, or a model that fails.
     """
-    return worded_offers(which_cards(workload, batch_size, CardChoice(reserve=reserve, margin=margin), prices or {}))
+    limits = CardChoice(reserve=reserve, margin=margin)
+    return worded_offers(which_cards(job_as_asked(workload, batch_size), limits, prices or {}))
 
 
 @one_question()

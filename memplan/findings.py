@@ -1,4 +1,4 @@
-"""What limits an answer, as records. Lower layers make them, `planning/verdict.py` weighs them, `reports/` words them.
+"""What limits an answer, as records. Lower layers make them, `verdict/` weighs them, `reports/` words them.
 
 A kind is called to make one: `Doubt.CUSTOM_OPERATOR(operator="mine.fused")`. Its class says which way it can move the
 answer, and its sentence in `reports/sentences.py` says which figures it has.
@@ -107,6 +107,7 @@ class Obstacle(Kind):
     BLACK_BOX = auto()
     UNGUARDED_PROCESS = auto()
     GUARD_IN_THE_WAY = auto()
+    SCRATCH_FULL = auto()
     UNUSABLE_INTERPRETER = auto()
     PROCESS_DIED = auto()
     WORKER_TIMED_OUT = auto()
@@ -272,16 +273,47 @@ class Reason(Kind):
     SHARES_BATCH = auto()
 
 
+# These say that the job may be smaller than its figures, which fail.
+_ABOUT_THE_LIGHTER_END = (Doubt.FAILS_IF_TAKEN, Doubt.FAILS_AT_BOUND, Doubt.ASSUMPTION_DECIDES, Doubt.UNREAD_DECIDES)
+# These are failures that were seen, or runs that were asked for and never made. No judgement can close them.
+_BEYOND_JUDGEMENT = (
+    Doubt.SIZE_LIMIT,
+    Doubt.PROBE_SIZE_LIMIT,
+    Doubt.PROBE_CONTRADICTS,
+    Doubt.LOG_CONTRADICTS,
+    Doubt.REFUSED,
+    Doubt.UNCONFIRMED,
+    Doubt.CARDS_UNTRIED,
+    Doubt.NO_BATCH_SIZE,
+    Doubt.BATCH_SIZE_UNRESOLVED,
+)
+
+
 @dataclass(frozen=True)
 class Finding:
     kind: Kind
     where: str = ""
     """The user's line at which it arose, if it has one."""
     figures: tuple[tuple[str, Any], ...] = ()
+    id: str = ""
+    """By which the user can accept it. `records/acceptance.py` gives it."""
+    is_accepted: bool = False
 
     @property
     def is_doubt(self) -> bool:
-        return isinstance(self.kind, Doubt | Obstacle)
+        """Return whether it is a doubt that is still open."""
+        return isinstance(self.kind, Doubt | Obstacle) and not self.is_accepted
+
+    @property
+    def can_be_accepted(self) -> bool:
+        return isinstance(self.kind, Doubt) and self.kind not in (*_ABOUT_THE_LIGHTER_END, *_BEYOND_JUDGEMENT)
+
+    @property
+    def effect(self) -> str:
+        """Return how the real job may differ from its figures: "larger", "smaller" or "none"."""
+        if isinstance(self.kind, Caution) or self.kind in _ABOUT_THE_LIGHTER_END:
+            return "smaller"
+        return "larger" if isinstance(self.kind, Doubt | Obstacle) else "none"
 
     def __getitem__(self, name: str) -> Any:
         return dict(self.figures)[name]

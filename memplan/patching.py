@@ -79,6 +79,26 @@ def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
         setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
+def replace(owner: Any, /, **replacements: Any) -> None:
+    """Put these in place of attributes that the owner must have."""
+    for name, replacement in replacements.items():
+        if hasattr(owner, name):
+            setattr(owner, name, replacement)
+        else:
+            _missing.append(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+
+
+def replace_if_there(owner: Any, /, **replacements: Any) -> None:
+    """For attributes that only some releases have. A program must not find one that its release lacks."""
+    replace(owner, **{name: replacement for name, replacement in replacements.items() if hasattr(owner, name)})
+
+
+def supply(owner: Any, /, **attributes: Any) -> None:
+    """For attributes that a build with CUDA has, and that one without it lacks."""
+    for name, attribute in attributes.items():
+        setattr(owner, name, attribute)
+
+
 def wrap_static(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """For a static method, or a class method that does not mind which class it is called on."""
     wrap(owner, name, wrapper)

@@ -52,3 +52,13 @@ def dies():
 def hangs():
     Path(os.environ["TMPDIR"], "hanging").touch()
     time.sleep(600)
+
+
+def selects_too_much():
+    """It needs more than any card has if every row passes, and next to nothing if few do."""
+
+    def loss(model, batch):
+        scores = model(batch).flatten()
+        return (scores[scores > 0.5][:, None] * torch.empty(2**28, device="cuda")).sum()
+
+    return memplan.Task(nn.Linear(8, 1024), lambda batch_size, device: torch.empty(batch_size, 8, device=device), loss)

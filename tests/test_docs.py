@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and its commands have the flags that it gives them."""
 
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import typer
 from memplan.cli import app
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def anchors_of(page):
@@ -32,3 +33,8 @@ def test_every_flag_in_an_example_exists():
         command = commands[name].commands[part.strip()] if part else commands[name]
         known = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
         assert set(re.findall(r" (--?[a-z][\w-]*)", words.partition(" -- ")[0])) <= known, f"{name}{words}"
+
+
+def test_the_version_is_the_newest_in_the_changelog():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert re.findall(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[0] == version

@@ -1,7 +1,9 @@
 """A patch whose target is missing must never pass in silence."""
 
 import importlib
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -52,3 +54,19 @@ def test_a_missing_target_leaves_no_verdict():
     found = memplan.estimate(memplan.Workload(with_a_patch_that_misses, input_shape=(8,)), 2, "t4")
     pool.close_idle()
     assert found.verdict == "unknown" and "Linear.renamed_since" in found.reason
+
+
+def test_a_replacement_is_never_added_in_silence(library):
+    saver = library().Saver
+    patching.replace(saver, save=print, store=print)
+    patching.replace_if_there(saver, keep=print)
+    assert saver.save is print and not hasattr(saver, "store") and not hasattr(saver, "keep")
+    assert patching.missing_targets() == ["Saver.store"]
+
+
+def test_the_shims_change_torch_only_through_patching():
+    by_hand = re.compile(
+        r"^\s*(torch|nn|Tensor)\.[\w.]+ = |vars\((torch|module)\b.*\.update|setattr\((torch|Tensor)", re.M
+    )
+    shims = list((Path(memplan.__file__).parent / "virtual" / "shims").glob("*.py"))
+    assert shims and [file.name for file in shims if by_hand.search(file.read_text())] == []

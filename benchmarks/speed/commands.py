@@ -18,6 +18,7 @@ from tabulate import tabulate
 
 from gpu_catalog import load_catalog
 from memplan import Workload
+from memplan.jobs.kinds import job_for
 from memplan.tracing.traces import Traces
 
 _MEMPLAN = [sys.executable, "-m", "memplan"]
@@ -70,7 +71,8 @@ def _depth(round_count: int) -> str:
 
     def seconds(depth: int) -> float:
         started = time.perf_counter()
-        Traces(Workload(partial(_resnet, depth), input_shape=(3, 224, 224))).traced(card, next(batch_sizes))
+        workload = Workload(partial(_resnet, depth), input_shape=(3, 224, 224))
+        Traces().true(job_for(workload, next(batch_sizes)), card)
         return time.perf_counter() - started
 
     seconds(1)

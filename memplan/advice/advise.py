@@ -1,8 +1,8 @@
 """What would make this job fit?"""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 
 from memplan.advice.bounds import is_hopeless
@@ -13,16 +13,17 @@ from memplan.advice.remedies import Remedy, remedies_for
 from memplan.advice.scenarios import Scenario, Traits, larger_cards
 from memplan.cards.targets import CardChoice
 from memplan.errors import BadInputError, CouldNotTellError
-from memplan.questions.estimate import estimate_on
-from memplan.questions.run import batch_size_for, without_batch
+from memplan.jobs.kinds import job_as_asked
+from memplan.jobs.program import ProgramJob
+from memplan.questions.estimate import estimate_on, without_batch
 from memplan.records.activity import Activity, OnActivity
 from memplan.records.counts import checked_count
-from memplan.records.results import Estimate, Verdict
+from memplan.records.results import Estimate
+from memplan.records.trace import Detail
 from memplan.records.workload import Workload
 from memplan.search.bisection import first_passing
 from memplan.tracing.traces import Traces
-from memplan.verdict.judge import judge
-from memplan.verdict.trial import adapted, doubts_about, grounds_of, replay_on, standing_of
+from memplan.verdict.assess import as_used, assess
 
 DEFAULT_TOP = 4
 _STRONGEST = -1
@@ -31,33 +32,37 @@ _STRONGEST = -1
 def advise_on(
     workload: Workload, batch_size: int | None, card: CardChoice, top: int, on_activity: OnActivity
 ) -> Advice:
-    asked, top = Scenario(workload, batch_size_for(workload, batch_size), card), checked_count("--top", top)
-    traces = Traces(workload, with_layers=not workload.command)
-    found = replace(estimate_on(asked.hardware, traces, asked.batch_size), layers=())
+    job = job_as_asked(workload, batch_size)
+    top = checked_count("--top", top)
+    asked = Scenario(workload, job.batch_size, card)
+    traces = Traces(Detail.LAYERS)  # which show what remedies apply
+    found = replace(estimate_on(job, asked.hardware, traces), layers=())
     if found.fits or found.breakdown is None:
         return Advice(without_batch(found), doubts=found.reasons)
-    if workload.command:
-        return replace(advise_program(asked, found, traces), estimate=without_batch(found))
-    cards = [target.card for target in asked.hardware.targets]
-    trace = traces.traced(cards[0], asked.batch_size)
-    if doubts := doubts_about(trace, workload):
-        return Advice(found, doubts=doubts)
-    search = _FixSearch(asked, found, Traits.of(found, trace, cards), traces, on_activity)
-    return Advice(
-        found, (*islice(search.fixes(), top), *islice(search.larger_cards(), 1)), unproven=search.not_installed
-    )
+    if isinstance(job, ProgramJob):
+        return replace(advise_program(job, asked, found, traces), estimate=without_batch(found))
+    trial = assess(job, asked.hardware.target_of(found.gpu), traces).trial
+    if trial.lasting_doubts:
+        return Advice(found, doubts=trial.lasting_doubts)
+    traits = Traits.of(found, trial.trace, [target.card for target in asked.hardware.targets])
+    traces.detail = Detail.NONE
+    search = _FixSearch(asked, found, traits, traces, on_activity)
+    options = *islice(search.fixes(), top), *islice(search.larger_cards(), 1)
+    return Advice(found, options, unproven=search.not_installed)
 
 
 class _FixSearch:
     def __init__(
         self, asked: Scenario, found: Estimate, traits: Traits, traces: Traces, on_activity: OnActivity
     ) -> None:
-        self._asked, self._found, self._traits = asked, found, traits
-        self._traces = {replace(asked.workload, alloc_conf=None): traces}
+        self._asked = asked
+        self._found = found
+        self._traits = traits
+        self._traces = traces
+        self._on_activity = on_activity
         remedies = remedies_for(asked, traits)
         self._remedies = [remedy for remedy in remedies if remedy.is_installed]
         self.not_installed = tuple(Change(remedy.name) for remedy in remedies if not remedy.is_installed)
-        self._on_activity = on_activity
 
     def fixes(self) -> Iterator[Option]:
         enough = least_disruptive_first(self._remedies, lambda chosen: self._fits(dict.fromkeys(chosen, _STRONGEST)))
@@ -95,29 +100,18 @@ class _FixSearch:
 
     def _proven(self, scenario: Scenario, remedies: list[str]) -> Option | None:
         self._say(scenario)
-        estimate = replace(
-            estimate_on(scenario.hardware, self._traces_of(scenario.workload), scenario.batch_size), layers=()
-        )
+        estimate = estimate_on(scenario.job, scenario.hardware, self._traces)
         changes = tuple(map(Change, remedies))
         return Option(changes, estimate, self._asked, scenario, self._traits) if estimate.fits else None
 
     def _simulate(self, scenario: Scenario) -> bool | None:
-        """Whether it fits, as `estimate` would say. None where the model refuses it, or memplan cannot follow it."""
+        """Return whether it fits, or None where the model refuses it or memplan cannot follow it."""
         try:
-            workload, traces = scenario.workload, self._traces_of(scenario.workload)
-            for target in adapted(scenario.hardware, traces, scenario.batch_size).targets:
-                replay = replay_on(target, traces.traced(target.card, scenario.batch_size), workload)
-                if judge(grounds_of(replay, target, workload, standing_of(replay, target))) is not Verdict.FITS:
-                    return False
+            job = scenario.job
+            hardware = as_used(scenario.hardware, partial(self._traces.true, job))
+            return all(assess(job, target, self._traces).fits for target in hardware.targets)
         except (BadInputError, CouldNotTellError):
             return None
-        return True
-
-    def _traces_of(self, workload: Workload) -> Traces:
-        """The allocator's options change the replay and not the trace, so they share one store of traces."""
-        traces = copy.copy(self._traces.setdefault(replace(workload, alloc_conf=None), Traces(workload)))
-        traces.workload = workload
-        return traces
 
     def _say(self, scenario: Scenario) -> None:
         self._on_activity(Activity("Simulating fixes:", " ".join(scenario.flags_since(self._asked))))

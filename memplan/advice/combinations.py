@@ -10,42 +10,55 @@ Trial = Callable[[Combination], bool | None]
 """Whether the job fits with these remedies at their strongest. None if that could not be told."""
 
 
+class _Outcomes:
+    """A further remedy is taken never to hurt, so the outcome of one trial implies those of others."""
+
+    def __init__(self, trial: Trial) -> None:
+        self._trial = trial
+        self._known: dict[Combination, bool | None] = {}
+
+    def passes(self, combination: Combination) -> bool | None:
+        if combination not in self._known:
+            self._known[combination] = self._trial(combination)
+        return self._known[combination]
+
+    def is_ruled_out(self, combination: Combination) -> bool:
+        if self._has_part_that(None, combination):
+            return True
+        failed = [other for other, outcome in self._known.items() if outcome is False]
+        return not self._known.get(combination) and any(combination <= other for other in failed)
+
+    def grow_while_failing(self, combination: Combination, additions: Sequence[Remedy]) -> None:
+        """The largest combination that still fails rules out all its parts at once."""
+        for remedy in additions:
+            grown = combination | {remedy}
+            if _is_consistent(grown) and not self._has_part_that(True, grown) and self.passes(grown) is False:
+                combination = grown
+
+    def _has_part_that(self, outcome: bool | None, combination: Combination) -> bool:
+        return any(other <= combination for other, known in self._known.items() if known is outcome)
+
+
 def least_disruptive_first(remedies: Sequence[Remedy], trial: Trial) -> Iterator[Combination]:
-    """Every combination that passes and has no remedy to spare, lazily.
+    """Yield every combination that passes and has no remedy to spare.
 
-    A further remedy is taken never to hurt. So one that fails is grown until any addition would pass, and then rules
-    out all its parts at once. Where that is untrue an option is missed, but none is offered untried.
+    Where a further remedy does hurt, an option may be missed, but none is offered untried.
     """
-    known: dict[Combination, bool | None] = {}
-
-    def passes(combination: Combination) -> bool | None:
-        if combination not in known:
-            known[combination] = trial(combination)
-        return known[combination]
-
-    def is_implied(outcome: bool | None, combination: Combination) -> bool:
-        others = (other for other, result in known.items() if result is outcome)
-        return any(combination <= other if outcome is False else other <= combination for other in others)
-
+    outcomes = _Outcomes(trial)
     # Most jobs need one remedy, and trying each alone also finds those that the model does not allow.
-    usable = [remedy for remedy in remedies if remedy.is_slow or passes(frozenset([remedy])) is not None]
+    usable = [remedy for remedy in remedies if remedy.is_slow or outcomes.passes(frozenset([remedy])) is not None]
     usable.sort(key=lambda remedy: remedy.disruption)
     quick = [remedy for remedy in usable if not remedy.is_slow]
     found: list[set[str]] = []
     for combination in _all_combinations(usable):
         names = {remedy.name for remedy in combination}
-        if any(other <= names for other in found) or is_implied(None, combination):
+        if any(other <= names for other in found) or outcomes.is_ruled_out(combination):
             continue
-        if not known.get(combination) and is_implied(False, combination):
-            continue
-        if passes(combination):
+        if outcomes.passes(combination):
             found.append(names)
             yield combination
         elif len(combination) > 1:
-            for remedy in quick:
-                grown = combination | {remedy}
-                if _is_consistent(grown) and not is_implied(True, grown) and passes(grown) is False:
-                    combination = grown
+            outcomes.grow_while_failing(combination, quick)
 
 
 def _all_combinations(remedies: Sequence[Remedy]) -> list[Combination]:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from memplan.advice.bounds import Shares
 from memplan.advice.scenarios import Scenario, Traits
 from memplan.allocator import AllocatorSettings
-from memplan.questions.fewest_gpus import GPUS_IN_A_NODE, LEAST_SHARE_TO_SHARD, MOST_GPUS, WORLD_SIZES
+from memplan.search.world_axis import GPUS_IN_A_NODE, LEAST_SHARE_TO_SHARD, MOST_GPUS, WORLD_SIZES
 
 LORA_RANK = 16
 _MOST_SPLITS = 64

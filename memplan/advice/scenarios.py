@@ -7,6 +7,8 @@ from typing import Any, Self
 from gpu_catalog import Card, load_catalog
 from memplan.advice.bounds import state_share
 from memplan.cards.targets import CardChoice, Hardware
+from memplan.jobs.job import Job
+from memplan.jobs.kinds import job_for
 from memplan.kernels import ConvolutionWorkspace
 from memplan.kernels.attention import AttentionKernels
 from memplan.records.flags import flag, workload_flags
@@ -20,6 +22,10 @@ class Scenario:
     workload: Workload
     batch_size: int
     card: CardChoice
+
+    @property
+    def job(self) -> Job:
+        return job_for(self.workload, self.batch_size)
 
     @property
     def hardware(self) -> Hardware:
@@ -76,14 +82,14 @@ def larger_cards(asked: Scenario, found: Estimate, traits: Traits) -> Iterator[S
     assert found.breakdown and found.total_bytes and found.capacity_bytes
     parts = found.breakdown
     tensor_bytes = found.total_bytes - parts.workspace_bytes - parts.fragmentation_bytes - parts.cuda_context_bytes
-    # Another architecture's attention kernel can need far less, so that holds only for the same one.
     own = asked.hardware.target_of(found.gpu).card
+    is_costly = asked.job.is_costly
     for card in sorted(load_catalog(), key=lambda card: card.capacity_bytes):
-        is_larger = card.capacity_bytes > max(
-            found.capacity_bytes, tensor_bytes * (_kernels(card) == _kernels(own) or bool(asked.workload.command))
-        )
+        least_bytes = found.capacity_bytes
+        if is_costly or _kernels(card) == _kernels(own):  # other attention kernels can need far less
+            least_bytes = max(least_bytes, tensor_bytes)
         is_like = card.architecture.is_amd == traits.is_amd and asked.workload.number_format in card.precisions
-        if is_larger and is_like and not (card.is_slice or card.is_laptop):
+        if card.capacity_bytes > least_bytes and is_like and not (card.is_slice or card.is_laptop):
             yield replace(asked, card=replace(asked.card, gpu=card.id, gpu_mem=None))
 
 

@@ -26,13 +26,13 @@ def digest(*parts: object) -> str:
 
 
 def load(key: str) -> bytes | None:
-    """gzip's checksum finds damage, and the key within finds a file under the wrong name."""
+    """Return None for anything but the very content that was saved under this key."""
     path = _path(key)
     try:
-        stored_key, _, content = gzip.decompress(path.read_bytes() if path.is_file() else b"").partition(b"\n")
+        seal, _, content = gzip.decompress(path.read_bytes() if path.is_file() else b"").partition(b"\n")
     except (OSError, EOFError, zlib.error):
         return None
-    if stored_key != key.encode():
+    if seal != _seal(key, content):
         return None
     with suppress(OSError):
         os.utime(path)
@@ -45,8 +45,12 @@ def save(key: str, content: bytes) -> None:
     with suppress(OSError, BadInputError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # a link in its place is not to be followed
-        write_atomically(path, gzip.compress(f"{key}\n".encode() + content, compresslevel=3))
+        write_atomically(path, gzip.compress(_seal(key, content) + b"\n" + content, compresslevel=3))
         drop_least_recently_used(path.parent, MOST_BYTES)
+
+
+def _seal(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).hexdigest()[:40].encode()
 
 
 def _path(key: str) -> Path:

@@ -1,7 +1,7 @@
 """How much memory to hold back: a share for each thing about the job or the card that memplan cannot be sure of.
 
-No measured limit is overshot with these. Fragmentation has none of its own, because
-`planning.replays.is_safe` tries it out.
+With these, no limit that the project has measured is overshot, which CI checks. Fragmentation has no share,
+because `Trial.is_safe` tries it out.
 """
 
 from gpu_catalog import Card, Evidence
@@ -9,17 +9,19 @@ from memplan.records.trace import Usage
 
 
 def risks_of(card: Card, usage: Usage) -> dict[str, float]:
-    is_amd, name = card.architecture.is_amd, card.architecture.name
-    shares = {
-        "any": 0.02,
-        "cudnn": 0.005 * usage.cudnn,
-        "cudnn_benchmark": 0.01 * (usage.cudnn and usage.cudnn_benchmark),
+    """Return the share of the memory to hold back for each risk that applies."""
+    is_amd = card.architecture.is_amd
+    name = card.architecture.name
+    risks = (
+        ("any", 0.02, True),
+        ("cudnn", 0.005, usage.cudnn),
+        ("cudnn_benchmark", 0.01, usage.cudnn and usage.cudnn_benchmark),
         # The rules come from Hopper, and were checked against limits measured on Ada, which is much like Ampere.
-        "near_architecture": 0.005 * name.startswith("sm_8"),
-        "far_architecture": 0.015 * (not is_amd and not name.startswith(("sm_8", "sm_90"))),
-        "amd": 0.055 * is_amd,
-        "capacity": 0.01 * (card.capacity_evidence is Evidence.ASSUMED and card.id != "generic"),
-        "compiled": 0.08 * usage.compiled,
-        "invented": 0.02 * usage.invented,
-    }
-    return {risk: share for risk, share in shares.items() if share}
+        ("near_architecture", 0.005, name.startswith("sm_8")),
+        ("far_architecture", 0.015, not is_amd and not name.startswith(("sm_8", "sm_90"))),
+        ("amd", 0.055, is_amd),
+        ("capacity", 0.01, card.capacity_evidence is Evidence.ASSUMED and card.id != "generic"),
+        ("compiled", 0.08, usage.compiled),
+        ("invented", 0.02, usage.invented),
+    )
+    return {risk: share for risk, share, applies in risks if applies}

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Integral, Real
+from typing import Any
 
 from gpu_catalog import (
     GIB,
@@ -82,6 +83,11 @@ class Target:
         return int(self._cap_given(self.overhead_bytes + doubt_bytes) * (1 - default_margin))
 
     @property
+    def lacks_bf16(self) -> bool:
+        """Whether the job uses it all the same."""
+        return self.usage.bf16 and "bf16" not in self.card.precisions
+
+    @property
     def margin(self) -> float:
         return round(1 - self.safe_cap_bytes / self.cap_bytes, 4) if self.cap_bytes else 0.0
 
@@ -104,6 +110,17 @@ class Hardware:
 
     def target_of(self, card_id: str | None) -> Target:
         return next(target for target in self.targets if target.card.id == card_id)
+
+    def described_by(self, target: Target) -> dict[str, Any]:
+        """Return the fields of an answer that describe its card."""
+        return {
+            "gpu": target.card.id,
+            "gpu_name": target.card.name,
+            "gpu_mem": self.gpu_mem,
+            "capacity_bytes": target.card.capacity_bytes,
+            "available_bytes": target.available_bytes,
+            "margin": target.margin,
+        }
 
 
 @dataclass(frozen=True)
@@ -184,7 +201,9 @@ def _mistaken_for_a_card(text: str) -> str:
         return f"--gpu names a kind of card, not {text!r}. Leave it out for the first in CUDA_VISIBLE_DEVICES."
     if re.fullmatch(r"[0-9.]+ ?(?i:g|gb|go|gib|mib)", text):
         return f"{text!r} is a size, not a card. Use --gpu-mem {text.replace(' ', '')}."
-    return f"This takes one card, not {text!r}. `memplan fit` and `memplan matrix` take several." * ("," in text)
+    if "," in text:
+        return f"This takes one card, not {text!r}. `memplan fit` and `memplan matrix` take several."
+    return ""
 
 
 def _cards_of_size(size: str, workload: Workload) -> tuple[list[Card], list[Finding]]:

@@ -28,7 +28,7 @@ def worker(job: str, *, patched_by: str = "", permissions: Permissions | None = 
     """
     environment = {**VIRTUAL_GPU_VARIABLES, "OMP_NUM_THREADS": "1", "MEMPLAN_PATCHED_BY": patched_by}
     if permissions:
-        environment[PRELOAD_VARIABLE] = "memplan.tracing.in_worker"
+        environment[PRELOAD_VARIABLE] = "memplan.jobs.in_worker"
     with lost_as_finding(job), borrowed(environment, permissions) as child:
         yield child
 

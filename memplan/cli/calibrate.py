@@ -14,7 +14,8 @@ from memplan.cli.progress import progress
 from memplan.errors import BadInputError
 from memplan.files.writing import write_atomically
 from memplan.questions.calibrate import calibrate
-from memplan.reports.text.calibration import calibration_to_dict, render_calibration
+from memplan.reports.as_json.calibration import calibration_to_dict
+from memplan.reports.text.calibration import render_calibration
 
 
 def command(

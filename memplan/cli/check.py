@@ -1,6 +1,7 @@
 """`memplan check`"""
 
 import re
+from itertools import chain, product
 from pathlib import Path
 from typing import Annotated
 
@@ -16,11 +17,14 @@ from memplan.errors import BadInputError, did_you_mean
 from memplan.files.text_file import TextFile
 from memplan.profiles.reader import read_profile
 from memplan.records.command import Command
+from memplan.reports.as_json.check import check_to_dict
 from memplan.reports.ci.check import render_github, render_junit
-from memplan.reports.text.check import check_to_dict, render_check, render_check_markdown
+from memplan.reports.text.check import render_check, render_check_markdown
 from memplan.reports.text.layout import printable
 from memplan.suites.baseline import compare, read_baseline
-from memplan.suites.check import Check, Row, judge_rows
+from memplan.suites.check import judge_rows
+from memplan.suites.gate import Check
+from memplan.suites.rows import Row
 
 _FORMATS: Formats = {
     "table": render_check,
@@ -62,28 +66,33 @@ def command(
     outputs = Outputs(_FORMATS, "json" if as_json else format_name, report or [], paths)
     growth = None if max_growth is None else _parse_growth(max_growth, baseline)
     earlier = read_baseline(baseline) if baseline else None
-    sources, cards = [TextFile.read(path) for path in paths], {path: options.cards(path) for path in paths}
-    with options.survey(card for group in cards.values() for card in group) as survey:
-        profiles = [read_profile(source, config, run_like, goes_on=True) for source in sources]
-        entries = [entry for profile in profiles for entry in profile.entries]
-        mistakes = [entry.mistake for entry in entries if entry.mistake]
-        if len(mistakes) == len(entries):
-            raise mistakes[0]
-        rows = [
-            Row(path, entry, card)
-            for path, profile in zip(paths, profiles, strict=True)
-            for entry in profile.entries
-            for card in cards[path]
-        ]
-        rows = judge_rows(rows, survey, multiple_of)
+    rows = _judged_rows(paths, config, options, run_like, multiple_of)
     if not files:
         _warn_of_idle_descriptions(config, {row.entry.run.name for row in rows})
     check = Check(rows, allow_tight or config.allow_tight, allow_unknown or config.allow_unknown, growth)
-    check = check if earlier is None else compare(check, earlier)
+    if earlier is not None:
+        check = compare(check, earlier)
     outputs.emit(check)
-    if mistakes:
-        raise mistakes[0]
+    for row in rows:
+        if row.entry.mistake:
+            raise row.entry.mistake
     raise typer.Exit(exit_code([check.outcome]))
+
+
+def _judged_rows(
+    paths: list[Path], config: Config, options: SurveyOptions, run_like: Command | None, multiple_of: int
+) -> list[Row]:
+    sources = [TextFile.read(path) for path in paths]
+    cards = {path: options.cards(path) for path in paths}
+    with options.survey(chain.from_iterable(cards.values())) as survey:
+        rows = []
+        for path, source in zip(paths, sources, strict=True):
+            profile = read_profile(source, config, run_like, goes_on=True)
+            rows += [Row(path, entry, card) for entry, card in product(profile.entries, cards[path])]
+        mistakes = [row.entry.mistake for row in rows if row.entry.mistake]
+        if len(mistakes) == len(rows):
+            raise mistakes[0]
+        return judge_rows(rows, survey, multiple_of)
 
 
 def _parse_growth(text: str, baseline: Path | None) -> float:

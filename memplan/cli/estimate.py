@@ -17,10 +17,12 @@ from memplan.cli.options import (
 from memplan.cli.outputs import exit_code, show
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
+from memplan.jobs.kinds import job_for
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
 from memplan.questions.estimate import estimate_on
 from memplan.records.counts import checked_count
 from memplan.records.results import Verdict
+from memplan.records.trace import Detail
 from memplan.records.workload import Workload
 from memplan.reports.text.commands import advise_hint
 from memplan.reports.text.estimate import render_estimate
@@ -44,9 +46,10 @@ def command(
     """Say whether one batch size fits, and where the memory goes."""
     batch_size = checked_count("--batch-size", batch_size)
     hardware = card.hardware_if_any(workload)
-    traces = Traces(workload, with_layers=layers, detailed=pictures.are_wanted)
+    traces = Traces(pictures.detail | (Detail.LAYERS if layers else Detail.NONE))
     with progress(f"Tracing {workload.name}") as on_activity:
-        found = estimate_on(hardware, traces, batch_size, Prober.if_wanted(probe, workload, probe_timeout, on_activity))
+        prober = Prober.if_wanted(probe, workload, probe_timeout, on_activity)
+        found = estimate_on(job_for(workload, batch_size), hardware, traces, prober)
     show(worded(found).to_dict() if as_json else render_estimate(found, depth))
     if found.verdict in (Verdict.OOM, Verdict.TIGHT):
         typer.echo(f"\n{advise_hint(workload, batch_size, card)}", err=as_json)

@@ -23,8 +23,9 @@ from memplan.diagnosis.refit import Refit, refit
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 from memplan.records.workload import Workload
+from memplan.reports.as_json.explain import explanation_to_dict
 from memplan.reports.text.commands import advise_hint, shell_line
-from memplan.reports.text.explain import explanation_to_dict, render_explanation
+from memplan.reports.text.explain import render_explanation
 from memplan.reports.text.layout import printable, sections
 
 _SIZED_BY_FIT = (Cause.TOO_LARGE, Cause.FRAGMENTATION, Cause.MEMORY_CAP)

@@ -24,11 +24,11 @@ from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import progress
 from memplan.errors import BadInputError
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
-from memplan.questions.fit import fit_on
-from memplan.questions.size_fit import fit_size_on, sizes_to_search
+from memplan.questions.fit import axis_to_fit, fit_on
+from memplan.records.sizes import size_named
 from memplan.records.workload import Workload
-from memplan.reports.text.fit import fits_to_dict, render_fits, render_world
-from memplan.tracing.size_traces import SizeTraces
+from memplan.reports.as_json.fit import fits_to_dict
+from memplan.reports.text.fit import render_fits, render_world
 from memplan.tracing.traces import Traces
 
 
@@ -65,12 +65,14 @@ def command(
     In place of MODEL, end with a script: -- python train.py -b {batch}
     """
     cards = cards_as_typed(context, gpu, gpu_mem, limits) or [limits]
-    workload, probe = how.applied(context, workload, black_box=black_box), bool(probe) if workload.command else probe
-    sizes = sizes_to_search(workload, find, batch_size, detailed=pictures.are_wanted)
+    workload = how.applied(context, workload, black_box=black_box)
+    axis = axis_to_fit(workload, Traces(pictures.detail), find, batch_size)
+    if probe is None and not axis.job.probes_unasked:
+        probe = False
     if fewest_gpus_for is not None:
         from memplan.api import fewest_gpus  # which would slow down every other answer
 
-        if len(cards) > 1 or pictures.are_wanted or sizes:
+        if len(cards) > 1 or pictures.are_wanted or size_named(find):
             raise BadInputError("--fewest-gpus-for takes one card and no --find, and draws no pictures.")
         with progress(f"Tracing {workload.name}"):
             options = {**asdict(cards[0]), "probe": bool(probe), "probe_timeout": probe_timeout}
@@ -78,13 +80,9 @@ def command(
         show(world.to_dict() if as_json else render_world(world))
         raise typer.Exit(exit_code([world.verdict]))
     rows = [card.hardware_if_any(workload) for card in cards]
-    traces = sizes or Traces(workload, detailed=pictures.are_wanted)
     with progress(f"Tracing {workload.name}") as on_activity:
         prober = Prober.if_wanted(probe, workload, probe_timeout, on_activity)
-        if isinstance(traces, SizeTraces):
-            fits = [fit_size_on(hardware, traces, multiple_of, prober) for hardware in rows]
-        else:
-            fits = [fit_on(hardware, traces, multiple_of, prober) for hardware in rows]
+        fits = [fit_on(axis, hardware, multiple_of, prober) for hardware in rows]
     show(fits_to_dict(fits) if as_json else render_fits(fits))
-    pictures.write_for_fits(fits, rows, traces)
+    pictures.write_for_fits(fits, rows, axis)
     raise typer.Exit(exit_code(found.verdict for found in fits))

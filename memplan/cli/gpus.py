@@ -4,7 +4,8 @@ from gpu_catalog import load_catalog
 from memplan.cards.local_gpu import find_local_gpu
 from memplan.cli.options import Json
 from memplan.cli.outputs import show
-from memplan.reports.text.gpus import gpus_to_dict, render_gpus
+from memplan.reports.as_json.gpus import gpus_to_dict
+from memplan.reports.text.gpus import render_gpus
 
 
 def command(as_json: Json = False) -> None:

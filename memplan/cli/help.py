@@ -15,7 +15,7 @@ _PARAMETERS_BY_HEADING = {
     "What your code may do": PERMISSION_NAMES,
     "Real steps": ("probe", "probe_timeout", "slurm", "fresh"),
     "Output": ("as_json", "format_name", "report", "html", "snapshot", "output", "dry_run", "force"),
-    "General": ("config", "jobs", "no_cache", "help"),
+    "General": ("accept", "config", "jobs", "no_cache", "help"),
 }
 _HEADINGS = {name: heading for heading, names in _PARAMETERS_BY_HEADING.items() for name in names}
 

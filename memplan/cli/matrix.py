@@ -16,7 +16,8 @@ from memplan.config.reader import split_commas
 from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 from memplan.records.workload import Workload
-from memplan.reports.text.matrix import matrix_to_dict, render_matrix, render_matrix_csv, render_matrix_markdown
+from memplan.reports.as_json.matrix import matrix_to_dict
+from memplan.reports.text.matrix import render_matrix, render_matrix_csv, render_matrix_markdown
 from memplan.suites.matrix import build_matrix
 
 _MOST_CELLS = 20_000
@@ -52,6 +53,7 @@ def command(
 ) -> None:
     """Compare models, cards, precisions and modes. Gives the largest batch of each, and its gain over fp32."""
     outputs, cards = Outputs(_FORMATS, "json" if as_json else format_name, report or []), options.cards()
+    common = replace(common, accept=(*common.accept, *options.config.accept))
     modes, precisions = split_commas(mode or []) or [common.mode], split_commas(precision or []) or ["fp32", "fp16"]
     workloads = [
         replace(common, model=model, mode=mode_name, precision=precision_name.lower(), new_tokens=new_tokens)

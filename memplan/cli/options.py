@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from memplan.cache.folder import SWITCH
 from memplan.cards.targets import CardChoice
 from memplan.cli.flag_order import in_typed_order, typed_program
 from memplan.cli.option_groups import with_options
+from memplan.config.reader import load_config
 from memplan.errors import BadInputError
 from memplan.records.command import DEFAULT_FOLLOW_S, DEFAULT_TIMEOUT_S, Command
 from memplan.records.permissions import Permissions
@@ -34,6 +36,16 @@ AllowNetwork = Annotated[bool, Option("--allow-network", help="Let your code wri
 KeepFiles = Annotated[
     bool, Option("--keep-files/--discard-files", help="Keep the new files that your code writes, but for weights.")
 ]
+Accept = Annotated[
+    list[str] | None, Option(metavar="ID", help="Close a doubt that you have judged, by its id in the report.")
+]
+
+
+def accepted_ids(typed: list[str] | None) -> tuple[str, ...]:
+    """Return these with those of the nearest config."""
+    with suppress(BadInputError):  # a mistake there is for `check` to report, and accepts nothing
+        return *(typed or ()), *load_config(None).accept
+    return tuple(typed or ())
 
 
 def _switch_cache_off(context: typer.Context, wanted: bool) -> None:
@@ -97,6 +109,7 @@ def workload_options(
     guard: Guard = "auto",
     allow_network: AllowNetwork = False,
     keep_files: KeepFiles = False,
+    accept: Accept = None,
     no_cache: NoCache = False,
 ) -> Workload:
     last_flag = in_typed_order(context, "--precision", "--fp16", "--bf16")[-1] if fp16 or bf16 else "--precision"
@@ -126,6 +139,7 @@ def workload_options(
         new_tokens=new_tokens,
         lora_targets=None if lora_targets is None else (lora_targets,),
         lora_dropout=lora_dropout,
+        accept=accepted_ids(accept),
         **vars(permissions),
     )
 
@@ -170,7 +184,7 @@ class ProgramOptions:
     def applied(self, context: typer.Context, workload: Workload, *, black_box: bool = False) -> Workload:
         """For a command that takes a model or a script."""
         if workload.command:
-            return Workload(replace(workload.command, black_box=black_box, **vars(self)))
+            return replace(workload, model=replace(workload.command, black_box=black_box, **vars(self)))
         if flags := in_typed_order(context, "--black-box", "--steps", "--fake-data", "--timeout", "--follow"):
             raise BadInputError(f"{flags[0]} is for a script, given after --.")
         return workload

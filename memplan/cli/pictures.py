@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -13,13 +13,16 @@ from gpu_catalog import GIB
 from memplan.cards.targets import Hardware
 from memplan.errors import BadInputError
 from memplan.files.writing import write_atomically
+from memplan.jobs.kinds import job_for
 from memplan.questions.estimate import estimate_on
 from memplan.records.results import Estimate, Fit
+from memplan.records.trace import Detail
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.snapshot import render_snapshot
 from memplan.reports.text.layout import printable, size
-from memplan.tracing.size_traces import SizeTraces
+from memplan.search.axis import Axis
 from memplan.tracing.traces import Traces
+from memplan.verdict.judge import judged
 
 # Past this, the allocator's addresses no longer fit the viewer's numbers.
 _LARGEST_SNAPSHOT_BYTES = 4096 * GIB
@@ -32,8 +35,12 @@ class Pictures:
 
     @property
     def are_wanted(self) -> bool:
-        """If so, make the traces with `detailed=True`."""
         return bool(self.html or self.snapshot)
+
+    @property
+    def detail(self) -> Detail:
+        """What the traces have to record for them."""
+        return Detail.ORIGINS if self.are_wanted else Detail.NONE
 
     def write(self, estimate: Estimate, hardware: Hardware | None, traces: Traces, fits: Sequence[Fit] = ()) -> None:
         playback = Playback.of(estimate, hardware, traces) if self.are_wanted else None
@@ -50,23 +57,19 @@ class Pictures:
         else:
             _save(self.snapshot, render_snapshot(playback, estimate.workload))
 
-    def write_for_fits(self, fits: Sequence[Fit], rows: Sequence[Hardware | None], traces: Traces | SizeTraces) -> None:
-        """Shows the row with the smallest recommendation, at that value."""
-        if self.are_wanted:
-            fit, hardware = min(zip(fits, rows, strict=True), key=lambda row: row[0].recommendation)
-            batch_size = fit.batch_size or 1
-            if isinstance(traces, SizeTraces):
-                batch_size, traces = (
-                    traces.batch_size,
-                    traces.at(fit.value) if fit.value else Traces(fit.workload, detailed=True),
-                )
-            try:
-                estimate = estimate_on(hardware, traces, batch_size)
-            except BadInputError:  # batch norm can refuse a batch of one
-                estimate = estimate_on(hardware, traces, 2)
-            if not fit.fits:  # a probe may have overruled the prediction
-                estimate = replace(estimate, verdict=fit.verdict, grounds=fit.grounds)
-            self.write(estimate, hardware, traces, fits)
+    def write_for_fits(self, fits: Sequence[Fit], rows: Sequence[Hardware | None], axis: Axis) -> None:
+        """Show the row with the smallest recommendation, at that value."""
+        if not self.are_wanted:
+            return
+        fit, hardware = min(zip(fits, rows, strict=True), key=lambda row: row[0].recommendation)
+        job = job_for(fit.workload, fit.batch_size or axis.job.batch_size)
+        try:
+            estimate = estimate_on(job, hardware, axis.traces)
+        except BadInputError:  # batch norm can refuse a batch of one
+            estimate = estimate_on(job.at_batch(2), hardware, axis.traces)
+        if not fit.fits:  # a probe may have overruled the prediction
+            estimate = judged(estimate, fit.grounds)
+        self.write(estimate, hardware, axis.traces, fits)
 
 
 def picture_options(

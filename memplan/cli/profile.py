@@ -22,8 +22,9 @@ from memplan.profiles.editing.template import Template
 from memplan.profiles.reader import format_of, read_profile
 from memplan.records.command import Command
 from memplan.records.workload import OPTIMIZERS, Workload
+from memplan.reports.as_json.trim import trims_to_dict
 from memplan.reports.text.layout import sections
-from memplan.reports.text.profile import render_new_profile, render_trim, trims_to_dict
+from memplan.reports.text.profile import render_new_profile, render_trim
 from memplan.reports.wording import sentences
 from memplan.suites.batch_choice import DEFAULT_MULTIPLE, Rounding
 from memplan.suites.new_profile import ProfileMaker, UnreadableTemplateError

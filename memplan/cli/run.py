@@ -1,6 +1,5 @@
 """`memplan run`"""
 
-import json
 from typing import Annotated
 
 import typer
@@ -8,13 +7,13 @@ from typer import Argument, Option
 
 from memplan.cards.targets import CardChoice
 from memplan.cli.option_groups import with_options
-from memplan.cli.options import Json, ProgramOptions, one_card_options, program_options
-from memplan.cli.outputs import exit_code
+from memplan.cli.options import Accept, Json, ProgramOptions, accepted_ids, one_card_options, program_options
+from memplan.cli.outputs import exit_code, show
 from memplan.cli.pictures import Pictures, picture_options
 from memplan.cli.progress import logged_progress
+from memplan.jobs.kinds import job_as_asked
 from memplan.measuring.prober import Prober
-from memplan.questions.estimate import estimate_on
-from memplan.questions.run import batch_size_for, without_batch
+from memplan.questions.estimate import estimate_on, without_batch
 from memplan.records.command import Command
 from memplan.records.results import Verdict
 from memplan.records.workload import Workload
@@ -34,17 +33,20 @@ def command(
     gpus: Annotated[int, Option(metavar="N", help="How many GPUs the script sees. The fullest is judged.")] = 1,
     how: ProgramOptions,
     probe: Annotated[bool, Option("--probe/--no-probe", help="Also run it on the local GPU.")] = False,
+    accept: Accept = None,
     pictures: Pictures,
     as_json: Json = False,
 ) -> None:
     """Say whether a script fits, as it is. It runs unmodified, on a virtual GPU."""
-    workload = Workload(Command(program or [], gpus=gpus, output="stderr" if as_json else "shown", **vars(how)))
-    hardware, traces = card.hardware_if_any(workload), Traces(workload)
+    script = Command(program or [], gpus=gpus, output="stderr" if as_json else "shown", **vars(how))
+    workload = Workload(script, accept=accepted_ids(accept))
+    hardware = card.hardware_if_any(workload)
+    traces = Traces()
     with logged_progress(f"Following {workload.name}") as on_activity:  # a spinner would garble what it prints
         prober = Prober.if_wanted(probe, workload, how.timeout, on_activity)
-        found = estimate_on(hardware, traces, batch_size_for(workload, None), prober)
+        found = estimate_on(job_as_asked(workload, None), hardware, traces, prober)
     answer = without_batch(found)
-    typer.echo(json.dumps(worded(answer).to_dict(), indent=2) if as_json else f"\n{render_estimate(answer, 1)}")
+    show(worded(answer).to_dict() if as_json else f"\n{render_estimate(answer, 1)}")
     if found.verdict in (Verdict.OOM, Verdict.TIGHT):
         typer.echo(f"\n{paragraph(_NEXT_STEP)}", err=as_json)
     pictures.write(found, hardware, traces)

@@ -12,7 +12,7 @@ from typer import Option
 
 from memplan.cards.targets import CardChoice
 from memplan.cli.flag_order import cards_as_typed
-from memplan.cli.options import CardNames, CardSizes, NoCache, ProbeTimeout, limit_options
+from memplan.cli.options import Accept, CardNames, CardSizes, NoCache, ProbeTimeout, limit_options
 from memplan.cli.progress import progress_bar
 from memplan.config.reader import Config, load_config, split_commas
 from memplan.errors import BadInputError
@@ -33,7 +33,7 @@ IgnoreFlags = Annotated[
 
 def run_options(
     run: Annotated[
-        bool, Option("--run", help="Run the command of each entry that its flags do not settle, on a virtual GPU.")
+        bool, Option("--run", help="Size each entry by running its own command on the virtual GPU.")
     ] = False,
     fake_data: Annotated[bool, Option("--fake-data", help="With --run: stand in for missing image data.")] = False,
     follow: Annotated[
@@ -75,9 +75,11 @@ class SurveyOptions:
         slurm: Annotated[bool, Option("--slurm", help="Probe in Slurm jobs, placed as the config says.")] = False,
         fresh: Annotated[bool, Option("--fresh", help="Run probes again that an earlier run finished.")] = False,
         probe_timeout: ProbeTimeout = DEFAULT_TIMEOUT_S,
+        accept: Accept = None,
         no_cache: NoCache = False,
     ) -> None:
-        self.config = found = load_config(config)
+        found = load_config(config)
+        self.config = replace(found, accept=(*found.accept, *split_commas(accept or [])))
         self._limits = limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)
         self._typed_cards = cards_as_typed(context, gpu, gpu_mem, self._limits)
         self._probe, self._slurm, self._fresh = probe or slurm, slurm, fresh

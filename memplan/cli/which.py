@@ -1,5 +1,6 @@
 """`memplan which`"""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,9 +13,11 @@ from memplan.cli.options import BatchOfModel, Json, ProgramOptions, limit_option
 from memplan.cli.outputs import exit_code, show
 from memplan.cli.progress import progress
 from memplan.config.reader import load_config
+from memplan.jobs.kinds import job_as_asked
 from memplan.questions.which import which_cards
 from memplan.records.workload import Workload
-from memplan.reports.text.which import render_offers, worded_offers
+from memplan.reports.text.which import render_offers
+from memplan.reports.wording import worded_offers
 
 
 @with_options(workload=workload_options, limits=limit_options, how=program_options)
@@ -34,8 +37,9 @@ def command(
 
     In place of MODEL, end with a script: -- python train.py
     """
-    workload, prices = how.applied(context, workload), load_config(config).prices
+    settings = load_config(config)
+    workload = how.applied(context, replace(workload, accept=(*workload.accept, *settings.accept)))
     with progress(f"Tracing {workload.name}"):
-        found = worded_offers(which_cards(workload, batch_size, limits, prices))
+        found = worded_offers(which_cards(job_as_asked(workload, batch_size), limits, settings.prices))
     show(found.to_dict() if as_json else render_offers(found))
     raise typer.Exit(exit_code([found.verdict]))

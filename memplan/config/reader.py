@@ -38,6 +38,7 @@ class Description:
     fp16_flag: str = ""
     global_batch: bool = False
     ignore_flags: tuple[str, ...] = ()
+    accept: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Config:
     allow_tight: bool = False
     allow_unknown: bool = False
     ignore_flags: tuple[str, ...] = ()
+    accept: tuple[str, ...] = ()
     entries: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """The fields of a description, by a pattern of names."""
     workloads: Mapping[str, OwnWorkload] = field(default_factory=dict)
@@ -70,12 +72,14 @@ class Config:
         said: dict[str, Any] = {}
         settings: dict[str, Any] = {}
         ignored = self.ignore_flags
+        accepted = self.accept
         for pattern, table in self.entries.items():
             if matches(name, pattern):
                 said |= table
                 settings |= table["settings"]
                 ignored += table["ignore_flags"]
-        return replace(Description(**said), settings=settings, ignore_flags=ignored)
+                accepted += settings.pop("accept", ())
+        return replace(Description(**said), settings=settings, ignore_flags=ignored, accept=accepted)
 
     def files(self) -> list[Path]:
         """What a bare `memplan check` checks."""
@@ -142,6 +146,7 @@ def read_config(source: TextFile) -> Config:
         allow_tight=bool(top.switch("allow_tight")),
         allow_unknown=bool(top.switch("allow_unknown")),
         ignore_flags=top.texts("ignore_flags"),
+        accept=tuple(split_commas(top.texts("accept"))),
         entries={name: _description(table) for name, table in top.table("entries").subtables().items()},
         workloads={name: _own_workload(table) for name, table in top.table("workloads").subtables().items()},
         slurm=top.table("slurm"),
@@ -220,7 +225,7 @@ def _settings(table: Table) -> dict[str, Any]:
         if (value := read(known.name)) is not None:
             settings[known.name] = value
     if command := _command(table, settings):
-        return {"model": command}
+        return {"model": command, "accept": settings.get("accept", ())}
     if "model" in settings:
         settings["model"] = _model(settings["model"], table.source.path.parent)
     if "new_tokens" in settings:
@@ -245,7 +250,7 @@ def _command(table: Table, settings: dict[str, Any]) -> Command | None:
         for key in table.values.keys() & {"steps", "timeout", "follow", "fake_data", "discard_files"}:
             raise table.error(key, "it is for a `command`")
         return None
-    for key in settings.keys() - {"gpus", *PERMISSION_NAMES}:
+    for key in settings.keys() - {"gpus", "accept", *PERMISSION_NAMES}:
         raise table.error(key, "a `command` decides that for itself")
     try:
         return Command(

@@ -19,7 +19,7 @@ from memplan.diagnosis.scanner import Message, find_messages
 from memplan.diagnosis.stages import Stage, find_stage
 from memplan.errors import BadInputError
 from memplan.findings import Finding
-from memplan.records.results import SCHEMA
+from memplan.records.results import SCHEMA, ReportedFinding, plain
 
 _MOST_RANKS = 1024
 _LONGEST_QUOTE = 200
@@ -47,14 +47,14 @@ class Explanation(Figures):
     """What the job was doing, where its traceback tells and that has a remedy of its own."""
     other_error: str = ""
     """What the job ended with, if that was not memory and the log only warned of memory before."""
+    findings: tuple[ReportedFinding, ...] = field(default=(), repr=False)
     special: Special | None = field(default=None, repr=False)
     ambiguity: Finding | None = field(default=None, repr=False)
     """`doubt` is this in words."""
 
     def to_dict(self) -> dict[str, Any]:
-        lists = {"likely_gpus": list(self.likely_gpus), "ranks": list(self.ranks)}
-        plain = {name: value for name, value in vars(self).items() if name not in ("ambiguity", "special")}
-        return {"schema": SCHEMA, "found": self.found, "cause": self.cause, **plain, **lists}
+        figures = {name: plain(value) for name, value in vars(self).items() if name not in ("ambiguity", "special")}
+        return {"schema": SCHEMA, "found": self.found, "cause": self.cause, **figures}
 
 
 def explain_log(log: str | os.PathLike[str] | io.BufferedReader) -> Explanation:

@@ -7,10 +7,12 @@ from memplan.cards.targets import CardChoice, Hardware, Target
 from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation
 from memplan.findings import Doubt, Finding, Note, Reason
+from memplan.jobs.kinds import job_for
 from memplan.questions.estimate import estimate_on
 from memplan.questions.fit import fit_on
 from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
+from memplan.search.batch_axis import BatchAxis
 from memplan.tracing.traces import Traces
 from memplan.verdict.judge import judged
 
@@ -34,11 +36,12 @@ def refit(found: Explanation, workload: Workload, batch_size: int | None, gpu: s
     cards = [load_catalog().find(gpu)] if gpu else _cards_in(found, workload)
     if not cards:
         return Refit(obstacle=Reason.CARD_NOT_IN_LOG())
-    hardware, traces = _as_in_log(found, cards, workload), Traces(workload)
-    fit = fit_on(hardware, traces, 1)
+    hardware = _as_in_log(found, cards, workload)
+    axis = BatchAxis(job_for(workload), Traces())
+    fit = fit_on(axis, hardware)
     if batch_size is None:
         return Refit(fit)
-    estimate = estimate_on(hardware, traces, batch_size)
+    estimate = estimate_on(axis.job_at(batch_size), hardware, axis.traces)
     if estimate.fits or fit.batch_size >= batch_size:
         doubt = Doubt.LOG_CONTRADICTS(batch_size=batch_size)
         fit = judged(fit, fit.grounds.adding(doubt), max_batch_size=0, batch_size=0)

@@ -24,6 +24,8 @@ _CAUSES = {
 
 def guards_share_in(error: str, aftermath: Findings) -> Finding | None:
     """Return the doubt to give in place of a failure that the guard may have caused."""
+    if os.strerror(errno.ENOSPC) in error or os.strerror(errno.EDQUOT) in error:
+        return Obstacle.SCRATCH_FULL(error=error)
     by_kind = {finding.kind: finding for finding in aftermath}
     for kind, cause in _CAUSES.items():
         if kind in by_kind:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from memplan.errors import BadInputError
 from memplan.findings import Findings
@@ -22,7 +22,7 @@ from memplan.guard.leftovers import take_leftovers
 from memplan.guard.plan import Plan, tell, told
 from memplan.guard.relay.reads import Downloads
 from memplan.guard.relay.server import Relay
-from memplan.guard.scratch import remove_tree, scratch_folder
+from memplan.guard.scratch import check_room, remove_tree, scratch_folder
 from memplan.guard.trackers import trackers_off
 from memplan.records.permissions import Permissions
 
@@ -70,8 +70,8 @@ class Enclosure:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._stack.__exit__(*exception)
 
     def start(self, launch: Launch) -> None:
         """Raise BadInputError, with nothing run, if no guard holds."""
@@ -108,6 +108,7 @@ class Enclosure:
 
     def aftermath(self) -> Findings:
         """Keep what may stay of all that the command has done so far, and return what there is to say about it."""
+        check_room(self.folder)  # or the command's own report may be missing, and its failure is no fault of its own
         folder = str(self.folder)
         if self._relay:
             self._relay.settle(_SETTLE_S if self.keeper.poll() is not None else _SETTLE_S / 25)

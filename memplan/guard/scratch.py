@@ -1,5 +1,6 @@
 """The scratch folder of a run, which a later run removes if memplan was killed."""
 
+import errno
 import os
 import platform
 import shutil
@@ -10,10 +11,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from memplan.errors import BadInputError
 from memplan.guard.backups import rescue_backups
 
 _PREFIX = "memplan-run-"
 _WRITABLE = "run"
+_LEAST_ROOM_BYTES = 2**19
 
 
 @contextmanager
@@ -24,6 +27,7 @@ def scratch_folder() -> Iterator[tuple[Path, IO[bytes]]]:
     """
     lock_name = f"{platform.node()}.lock"  # locks need not reach the other machines that share a disk
     _remove_abandoned(lock_name)
+    check_room(_temporary_folder())
     top = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_temporary_folder())).resolve()
     try:
         with (top / "unlocked").open("wb") as lock:
@@ -32,8 +36,21 @@ def scratch_folder() -> Iterator[tuple[Path, IO[bytes]]]:
                 (top / "unlocked").rename(top / lock_name)
             (top / _WRITABLE / "tmp").mkdir(parents=True)
             yield top / _WRITABLE, lock
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise full_error() from None
+        raise
     finally:
         remove_tree(top)
+
+
+def check_room(folder: str | Path) -> None:
+    if shutil.disk_usage(folder).free < _LEAST_ROOM_BYTES:
+        raise full_error()
+
+
+def full_error() -> BadInputError:
+    return BadInputError(f"The temporary folder, {_temporary_folder()}, is full. Point TMPDIR at a disk with room.")
 
 
 def _temporary_folder() -> str:

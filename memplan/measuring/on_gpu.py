@@ -8,8 +8,8 @@ import torch
 
 from memplan.child.server import report_progress
 from memplan.errors import BadInputError
+from memplan.jobs.program_probes import bytes_by_process
 from memplan.measuring.fixed_point import FixedPoint
-from memplan.measuring.program_probes import bytes_by_process
 from memplan.measuring.quick_weights import QuickWeights
 from memplan.models.feeding import BuiltModel
 from memplan.models.measurement import Measurement, unusable_because

@@ -17,6 +17,7 @@ from memplan.profiles.invocation import BatchSettings, Invocation
 from memplan.profiles.own_command import own_command
 from memplan.profiles.trainers.dialects import translated
 from memplan.profiles.trainers.job_file import with_its_settings_file
+from memplan.records.acceptance import Acceptance
 from memplan.records.command import PLACEHOLDER, Command
 from memplan.records.counts import LARGEST_COUNT
 from memplan.records.workload import Workload
@@ -29,6 +30,8 @@ _ONLY_LARGER = (
     Doubt.VALIDATION_BATCH,
     Doubt.JOBS_SHARE_A_GPU,
     Doubt.LAUNCHER_LEFT_OUT,
+    Doubt.VARIABLE_UNSET,
+    Doubt.NEEDS_A_SHELL,
 )
 _MOST_GPUS_IN_A_NODE = 16
 
@@ -77,77 +80,110 @@ class Entry:
     def label(self) -> str:
         return f"{self.run.name} [{self.run.variant}]" if self.run.variant else self.run.name
 
+    def adding(self, *findings: Finding) -> "Entry":
+        return replace(self, findings=tuple(dict.fromkeys((*self.findings, *findings))))
+
     def per_gpu(self, batch_size: int) -> int:
         return -(-batch_size // self.shares)
 
 
 def interpret(run: Invocation, description: Description, run_like: Command | None = None) -> Entry:
-    """Raises BadInputError for a mistake in the file, as opposed to something that memplan does not know.
+    """Raise BadInputError for a mistake in the file, as opposed to something that memplan does not know.
 
-    With `run_like`, an entry that its flags do not settle becomes its own command, to be run in that way.
+    With `run_like`, an entry becomes its own command, to be run in that way.
     """
     is_command = isinstance(description.settings.get("model"), Command)
     read = run if is_command or description.skip else translated(with_its_settings_file(run))
     parsed = ParsedFlags(read, description.ignore_flags, description.batch_flag)
     entry = replace(_from_flags(read, parsed, description), run=run, batch_settings=read.batch_settings)
-    is_settled = entry.skip or entry.is_declared or not (entry.doubts or (entry.lightest and not read.dialect))
-    if run_like is None or is_settled:
-        return entry
-    if run.command_line is None:
-        return replace(entry, findings=(*entry.findings, *[Doubt.NO_OWN_COMMAND()] * bool(entry.doubts)))
+    accept = (*description.accept, *run.settings.get("accept", ()))
+    if run_like is not None and _should_run(entry):
+        entry = _as_its_own_command(_accepting(entry, accept), description, run_like)
+    return _accepting(entry, accept)
+
+
+def _should_run(entry: Entry) -> bool:
+    # Flags that were all understood still do not show what else the program allocates.
+    return not entry.skip and not entry.is_declared
+
+
+def _as_its_own_command(as_read: Entry, description: Description, run_like: Command) -> Entry:
+    run = as_read.run
+    if run.command_line is None:  # its settings are all there is to it
+        return as_read.adding(Doubt.NO_OWN_COMMAND()) if as_read.doubts else as_read
     parsed = ParsedFlags(run, description.ignore_flags, description.batch_flag)
-    flags = [argument.flag for argument in parsed.given(Meaning.BATCH_SIZE) if count_in(argument)]
+    batch_flags = [argument.flag for argument in parsed.given(Meaning.BATCH_SIZE) if count_in(argument)]
     try:
-        command = own_command(run, flags if len(flags) == 1 else (), run_like)
+        command = own_command(run, batch_flags if len(batch_flags) == 1 else (), run_like)
     except CouldNotTellError as error:
-        return replace(entry, findings=(*entry.findings, *error.findings * bool(entry.doubts)))
-    entry_as_run = _with_batch(Entry(run=run), parsed, Description())
-    findings = Note.RUNS_COMMAND(command=str(command)), *run.command_line.doubts
+        return as_read.adding(*error.findings)
     return replace(
-        entry_as_run, workload=Workload(command), findings=findings, as_read=entry, batch_settings=read.batch_settings
+        _with_batch(Entry(run=run), parsed, Description()),
+        workload=Workload(command),
+        findings=(Note.RUNS_COMMAND(command=str(command)), *run.command_line.doubts),
+        as_read=as_read,
+        batch_settings=as_read.batch_settings,
     )
+
+
+def _accepting(entry: Entry, ids: tuple[str, ...]) -> Entry:
+    acceptance = Acceptance(entry.run.name, ids)
+    if entry.workload is None:  # there are no figures that accepting could let pass
+        return replace(entry, findings=acceptance.named(entry.findings))
+    return replace(entry, workload=replace(entry.workload, accept=ids), findings=acceptance.applied(entry.findings))
 
 
 def _from_flags(run: Invocation, parsed: ParsedFlags, description: Description) -> Entry:
     entry = _with_batch(Entry(run=run), parsed, description)
-    if skip := description.skip or run.skip or (None if parsed.uses_gpu else Reason.USES_NO_GPU()):
-        return replace(entry, skip=skip)
-    if isinstance(declared := description.settings.get("model", parsed.settings.get("model")), Command):
+    skip = description.skip or run.skip
+    if skip or not parsed.uses_gpu:
+        return replace(entry, skip=skip or Reason.USES_NO_GPU())
+    declared = description.settings.get("model", parsed.settings.get("model"))
+    if isinstance(declared, Command):
         return _as_command(entry, parsed, declared)
-    is_declared = declared is not None
-    findings = [*run.findings]
-    if not is_declared:
-        try:
-            declared, doubts = _model(parsed, run.library)
-        except BadInputError as error:
-            raise run.location.error(f"{run.name}: {error}") from None
-        if declared is None:
-            is_explained = any(finding.kind in (Doubt.OTHER_YAML, Doubt.MODEL_UNKNOWN) for finding in run.findings)
-            return replace(entry, findings=(*run.findings, *([] if is_explained else doubts)))
-        findings += doubts
-    findings += _batch_doubts(entry, parsed)
-    lighter = {field: found for field, found in parsed.lighter.items() if field not in description.settings}
-    by_field = *parsed.doubts.items(), *parsed.notes.items(), *((field, why) for field, (_, why) in lighter.items())
-    findings += [finding for field, finding in by_field if field not in description.settings]
-    findings += _on_unread_flags(parsed, is_declared)
+    if declared is not None:
+        return _with_workload(replace(entry, findings=run.findings, is_declared=True), declared, parsed, description)
     try:
-        workload = Workload(**{**parsed.settings, **description.settings, "model": declared})
+        model, doubts = _model(parsed, run.library)
+    except BadInputError as error:
+        raise run.location.error(f"{run.name}: {error}") from None
+    entry = entry.adding(*run.findings)
+    if model is not None:
+        return _with_workload(entry.adding(*doubts), model, parsed, description)
+    is_explained = any(finding.kind in (Doubt.OTHER_YAML, Doubt.MODEL_UNKNOWN) for finding in run.findings)
+    return entry if is_explained else entry.adding(*doubts)
+
+
+def _with_workload(entry: Entry, model: str, parsed: ParsedFlags, description: Description) -> Entry:
+    """Whatever the config says about a field settles all that the flags leave open about it."""
+    said = description.settings
+    lighter = {field: found for field, found in parsed.lighter.items() if field not in said}
+    about_fields = [found for field, found in (*parsed.doubts.items(), *parsed.notes.items()) if field not in said]
+    entry = entry.adding(
+        *_batch_doubts(entry, parsed),
+        *about_fields,
+        *(why for _, why in lighter.values()),
+        *_on_unread_flags(parsed, entry.is_declared),
+    )
+    try:
+        workload = Workload(**{**parsed.settings, **said, "model": model})
         workload.check_combination()
     except BadInputError as error:
-        return replace(entry, findings=(*findings, Doubt.REFUSED(error=str(error))))
-    divides = parsed.may_divide_batch and not description.settings.keys() & {"gpus", "strategy"}
-    validation = max(
-        (count_in(argument) or LARGEST_COUNT for argument in parsed.given(Meaning.VALIDATION_BATCH_SIZE)), default=0
-    )
+        return replace(entry.adding(Doubt.REFUSED(error=str(error))), is_declared=False)
+    may_divide_batch = parsed.may_divide_batch and not said.keys() & {"gpus", "strategy"}
     return replace(
         entry,
         workload=workload,
         shares=workload.gpus if description.global_batch else 1,
-        is_declared=is_declared,
-        findings=tuple(dict.fromkeys(findings)),
-        lightest=_lightest(workload, lighter, divides),
-        validation_batch_size=validation if (entry.batch_size or 0) < validation < LARGEST_COUNT else None,
+        lightest=_lightest(workload, lighter, may_divide_batch),
+        validation_batch_size=_larger_validation_batch(entry, parsed),
     )
+
+
+def _larger_validation_batch(entry: Entry, parsed: ParsedFlags) -> int | None:
+    counts = [count_in(argument) or LARGEST_COUNT for argument in parsed.given(Meaning.VALIDATION_BATCH_SIZE)]
+    largest = max(counts, default=0)
+    return largest if (entry.batch_size or 0) < largest < LARGEST_COUNT else None
 
 
 def _on_unread_flags(parsed: ParsedFlags, is_declared: bool) -> list[Finding]:
@@ -162,22 +198,29 @@ def _on_unread_flags(parsed: ParsedFlags, is_declared: bool) -> list[Finding]:
 
 
 def _lightest(workload: Workload, lighter: dict[str, tuple[Any, Finding]], divides: bool) -> Lightest | None:
-    settings, why = {field: value for field, (value, _) in lighter.items()}, [why for _, why in lighter.values()]
+    settings = {field: value for field, (value, _) in lighter.items()}
+    assumptions = [why for _, why in lighter.values()]
     if divides:
-        settings, why = {**settings, "strategy": None, "gpus": 1}, [*why, Caution.WHOLE_BATCH_ON_EACH()]
+        settings |= {"strategy": None, "gpus": 1}
+        assumptions.append(Caution.WHOLE_BATCH_ON_EACH())
+    if not assumptions:
+        return None
     with suppress(BadInputError):
         workload = replace(workload, **settings)
-    return Lightest(workload, _MOST_GPUS_IN_A_NODE if divides else 1, tuple(dict.fromkeys(why))) if why else None
+    return Lightest(workload, _MOST_GPUS_IN_A_NODE if divides else 1, tuple(dict.fromkeys(assumptions)))
 
 
 def _as_command(entry: Entry, parsed: ParsedFlags, declared: Command) -> Entry:
     """`{args}` in the config's command stands for the entry's own arguments."""
-    batch_arguments, own_words = parsed.given(Meaning.BATCH_SIZE), []
+    batch_arguments = parsed.given(Meaning.BATCH_SIZE)
+    own_words: list[str] = []
     for argument in entry.run.arguments:
-        value = PLACEHOLDER if argument in batch_arguments else argument.value and argument.value.text
-        own_words += [word for word in (argument.flag, value) if word]
-    words = declared.words(PLACEHOLDER)
-    command = replace(declared, program=[part for word in words for part in (own_words if word == _ARGS else [word])])
+        value = argument.value.text if argument.value else ""
+        own_words += filter(None, [argument.flag, PLACEHOLDER if argument in batch_arguments else value])
+    words: list[str] = []
+    for word in declared.words(PLACEHOLDER):
+        words += own_words if word == _ARGS else [word]
+    command = replace(declared, program=words)
     doubts = _batch_doubts(entry, parsed)[:1] if command.takes_batch and entry.batch_size is None else []
     if entry.batch_size and not command.takes_batch:
         doubts.append(Doubt.COMMAND_MISSES_BATCH())

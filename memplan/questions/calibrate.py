@@ -11,6 +11,7 @@ from memplan.child.process import Child
 from memplan.child.worker import TIME_LIMIT_S, lost_as_finding
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Obstacle
+from memplan.jobs.kinds import job_for
 from memplan.questions.estimate import estimate_on
 from memplan.records.activity import Activity, OnActivity
 from memplan.records.probe_request import ContextProbe, ProbeRequest
@@ -49,7 +50,8 @@ def calibrate(card_id: str | None, on_activity: OnActivity) -> Calibration:
     gpu = find_local_gpu()
     if gpu is None:
         raise BadInputError("calibrate measures the local GPU, and this machine has none.")
-    before, runs = gpu.card_in(load_catalog()), {}
+    before = gpu.card_in(load_catalog())
+    runs = {}
     for workload, batch_size in _REFERENCES:
         on_activity(Activity("Running", workload.name, gpu.name))
         if (run := _read(gpu, before, workload, batch_size)).probe.outcome is ProbeOutcome.FITS:
@@ -59,7 +61,11 @@ def calibrate(card_id: str | None, on_activity: OnActivity) -> Calibration:
     if not runs:
         raise CouldNotTellError(Obstacle.NO_REFERENCE_FITS(gpu=gpu.name))
     card = _measured(before, gpu, list(runs.values()), card_id)
-    comparisons = ((estimate_on(Hardware((Target(card),)), Traces(w), r.probe.batch_size), r) for w, r in runs.items())
+    hardware = Hardware((Target(card),))
+    comparisons = [
+        (estimate_on(job_for(workload, run.probe.batch_size), hardware, Traces()), run)
+        for workload, run in runs.items()
+    ]
     return Calibration(card, before, tuple(comparisons))
 
 

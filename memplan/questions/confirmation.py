@@ -7,14 +7,18 @@ from typing import Any
 from memplan.cards.targets import Target
 from memplan.errors import BadInputError
 from memplan.findings import Doubt, Finding, Kind, Note, Obstacle, Reason, doubts_among
+from memplan.jobs.kinds import job_for
 from memplan.measuring.prober import Prober
 from memplan.records.counts import LARGEST_COUNT
 from memplan.records.results import Answer, Estimate, Fit, Grounds, Probe, ProbeOutcome, Standing, Verdict
+from memplan.search.allowed import Multiples
 from memplan.search.bisection import largest_passing
-from memplan.verdict.judge import AnyAnswer, judge, judged, probe_overrules
+from memplan.search.search import GoOn, Stop, search, the_ceiling
+from memplan.verdict.judge import AnyAnswer, judged, probe_overrules
 
 _GUESS_WITHOUT_A_PREDICTION = 8
 _NEAR_THE_PEAK = 0.97
+_STEP_DOWN = 0.98
 
 
 class _InconclusiveError(Exception):
@@ -25,7 +29,9 @@ class _Probes:
     """Those of one question. No batch size is run twice."""
 
     def __init__(self, target: Target, prober: Prober) -> None:
-        self.target, self.prober, self.imitated = target, prober, prober.imitates(target)
+        self.target = target
+        self.prober = prober
+        self.imitated = prober.imitates(target)
         self.by_size: dict[int, Probe] = {}
 
     def passes(self, batch_size: int) -> bool:
@@ -91,7 +97,8 @@ def confirm_estimate(predicted: Estimate, target: Target, prober: Prober) -> Est
         passed = probes.passes(predicted.batch_size)
     except _InconclusiveError as error:
         return probes.unconfirmed(predicted, *error.args)
-    probe, grounds = probes.by_size[predicted.batch_size], probes.grounds(predicted, Standing.SAFE)
+    probe = probes.by_size[predicted.batch_size]
+    grounds = probes.grounds(predicted, Standing.SAFE)
     if probe.outcome is ProbeOutcome.SIZE_LIMIT:
         return probes.confirmed(predicted, grounds.adding(_size_limit(Doubt.PROBE_SIZE_LIMIT, probe)))
     if passed:
@@ -122,74 +129,85 @@ def _is_hopeless(predicted: Fit) -> bool:
 
 
 def _search(predicted: Fit, multiple_of: int, probes: _Probes) -> Fit:
-    guess, first_step = predicted.predicted_max_batch_size, 1  # a prediction is mostly exact
+    measured = _measured_limit(predicted, probes)
+    is_black_box = predicted.grounds.find(Obstacle.BLACK_BOX)  # which has no prediction to be lower
+    grounds = probes.grounds(predicted, Standing.SAFE, Note.BLACK_BOX_STAND_IN if is_black_box else Note.STAND_IN)
+    limit = min(measured, predicted.max_batch_size)
+    if measured and not judged(predicted, grounds).fits:
+        return probes.confirmed(predicted, grounds, max_batch_size=limit, measured_max_batch_size=measured)
+    if probe_overrules(grounds):
+        limit = measured
+    recommended = _proven_batch(_safe_share_of(limit, predicted), multiple_of, probes)
+    sizes = {"max_batch_size": limit, "measured_max_batch_size": measured, "batch_size": recommended}
+    if limit:
+        grounds = grounds.without(Reason.SMALLEST_FAILS, Reason.SMALLEST_IS_TIGHT)
+    if not recommended:
+        return probes.confirmed(predicted, _with_none_proven(grounds, predicted, limit), **sizes)
+    stopper = probes.by_size.get(measured + 1)
+    if stopper and stopper.outcome is ProbeOutcome.SIZE_LIMIT:
+        grounds = grounds.without(Reason.SIZE_LIMIT).adding(_size_limit(Reason.PROBE_SIZE_LIMIT, stopper))
+    return probes.confirmed(predicted, grounds, needed_bytes=None, **sizes)
+
+
+def _measured_limit(predicted: Fit, probes: _Probes) -> int:
+    guess = predicted.predicted_max_batch_size
+    first_step = 1  # a prediction is mostly exact
     if not guess and predicted.verdict is Verdict.UNKNOWN:
         guess = _measured_guess(probes)
         first_step += guess // 256
     # Past a predicted size limit, kernels fail in ways that cannot be told from bugs.
     ceiling = guess if predicted.grounds.find(Reason.SIZE_LIMIT) else probes.prober.largest
-    measured = largest_passing(probes.passes, guess, ceiling, first_step)
-    is_black_box = predicted.grounds.find(Obstacle.BLACK_BOX)  # which has no prediction to be lower
-    grounds = probes.grounds(predicted, Standing.SAFE, Note.BLACK_BOX_STAND_IN if is_black_box else Note.STAND_IN)
-    if measured and judge(grounds) is not Verdict.FITS:
-        limit = min(measured, predicted.max_batch_size)
-        return probes.confirmed(predicted, grounds, max_batch_size=limit, measured_max_batch_size=measured)
-    limit = measured if probe_overrules(grounds) else min(measured, predicted.max_batch_size)
-    recommended = _rounded(_safe_share_of(limit, predicted), multiple_of)
-    # Fitting is not monotonic, so the recommendation has to prove itself.
-    while recommended and not probes.passes(recommended):
-        recommended = _rounded(min(recommended - 1, int(recommended * 0.98)), multiple_of)
-    sizes = {"max_batch_size": limit, "measured_max_batch_size": measured, "batch_size": recommended}
-    if limit:
-        grounds = grounds.without(Reason.SMALLEST_FAILS, Reason.SMALLEST_IS_TIGHT)
-    if recommended:
-        if (stopper := probes.by_size.get(measured + 1)) and stopper.outcome is ProbeOutcome.SIZE_LIMIT:
-            grounds = grounds.without(Reason.SIZE_LIMIT).adding(_size_limit(Reason.PROBE_SIZE_LIMIT, stopper))
-        return probes.confirmed(predicted, grounds, needed_bytes=None, **sizes)
-    if predicted.verdict is not Verdict.OOM or limit:
-        grounds = grounds.without(Reason.SMALLEST_IS_TIGHT).adding(
-            Reason.NO_PROBE_IS_SAFE() if limit else Reason.NO_PROBE_RAN()
-        )
-    return probes.confirmed(predicted, replace(grounds, probed=Standing.SURVIVES if limit else Standing.FAILS), **sizes)
+    return largest_passing(probes.passes, guess, ceiling, first_step)
 
 
 def _measured_guess(probes: _Probes) -> int:
-    """Where the line through two probes meets the cap. The second grows until memory clearly grows with it."""
-    command, target = probes.prober.workload.command, probes.target
-    room_bytes = target.available_bytes if command and command.black_box else target.cap_bytes  # with its context
+    """Return where the line through two probes meets the cap. The second grows until memory clearly grows with it."""
+    is_whole_process = job_for(probes.prober.workload).is_black_box
+    room_bytes = probes.target.available_bytes if is_whole_process else probes.target.cap_bytes
     small = large = _GUESS_WITHOUT_A_PREDICTION
     while probes.passes(large) and large < LARGEST_COUNT // 8:
-        low_bytes, high_bytes = (probes.by_size[size].peak_reserved_bytes or 0 for size in (small, large))
+        low_bytes = probes.by_size[small].peak_reserved_bytes or 0
+        high_bytes = probes.by_size[large].peak_reserved_bytes or 0
         if high_bytes - low_bytes > room_bytes // 20:
             return large + (room_bytes - high_bytes) * (large - small) // (high_bytes - low_bytes)
         large *= 8
     return large
 
 
+def _proven_batch(wanted: int, multiple_of: int, probes: _Probes) -> int:
+    """Fitting is not monotonic, so a recommendation has to prove itself."""
+
+    def verify(batch_size: int) -> Stop | GoOn:
+        return Stop(batch_size) if probes.passes(batch_size) else GoOn(int(batch_size * _STEP_DOWN))
+
+    return search(Multiples(multiple_of, or_smaller=True), the_ceiling, verify, wanted)
+
+
+def _with_none_proven(grounds: Grounds, predicted: Fit, limit: int) -> Grounds:
+    if limit:
+        return replace(grounds, probed=Standing.SURVIVES).adding(Reason.NO_PROBE_IS_SAFE())
+    if predicted.verdict is not Verdict.OOM:
+        grounds = grounds.without(Reason.SMALLEST_IS_TIGHT).adding(Reason.NO_PROBE_RAN())
+    return replace(grounds, probed=Standing.FAILS)
+
+
 def _safe_share_of(limit: int, predicted: Fit) -> int:
-    """As far below this limit as the predicted recommendation is below the predicted one."""
-    if predicted.batch_size and limit >= predicted.max_batch_size:
-        return (
-            predicted.batch_size + (limit - predicted.max_batch_size) * predicted.batch_size // predicted.max_batch_size
-        )
+    """Return the batch that is as far below this limit as the predicted recommendation is below the predicted one."""
     if predicted.batch_size:
-        return max(limit * predicted.batch_size // predicted.max_batch_size, min(limit, 1))
-    return max(int(limit * (1 - 2 * (predicted.margin or 0))), min(limit, 1))
-
-
-def _rounded(batch_size: int, multiple_of: int) -> int:
-    return batch_size // multiple_of * multiple_of or batch_size
+        share = limit * predicted.batch_size // predicted.max_batch_size
+    else:
+        share = int(limit * (1 - 2 * (predicted.margin or 0)))
+    return max(share, min(limit, 1))
 
 
 def _below_failures(predicted: Fit, multiple_of: int, probes: _Probes) -> Fit:
     """A search that was cut short may still have seen batches fail, and nothing at or above those may be offered."""
-    failed = [
-        size for size, probe in probes.by_size.items() if probe.is_conclusive and probe.outcome != ProbeOutcome.FITS
-    ]
+    conclusive = {size: probe for size, probe in probes.by_size.items() if probe.is_conclusive}
+    failed = [size for size, probe in conclusive.items() if probe.outcome is not ProbeOutcome.FITS]
     if not failed or min(failed) > predicted.max_batch_size:
         return predicted
     limit = min(failed) - 1
-    recommended = _rounded(_safe_share_of(limit, predicted), multiple_of)
+    recommended = Multiples(multiple_of, or_smaller=True).at_most(_safe_share_of(limit, predicted))
     grounds = predicted.grounds.adding(Doubt.PROBE_CONTRADICTS(batch_size=min(failed)))
     return judged(predicted, grounds, max_batch_size=limit, batch_size=recommended)
 

@@ -4,106 +4,109 @@ from dataclasses import replace
 from functools import partial
 
 from memplan.allocator import UNLIMITED
-from memplan.cards.targets import ENDLESS_CARD, Hardware, Target, endless_target
+from memplan.cards.targets import Hardware, Target, endless_target
 from memplan.errors import CouldNotTellError
+from memplan.jobs.job import Job
 from memplan.measuring.prober import Prober
 from memplan.questions.confirmation import confirm_estimate
-from memplan.records.results import Breakdown, Estimate, Grounds, Standing, Verdict
-from memplan.records.workload import Workload
-from memplan.replay.replay import Replay
+from memplan.records.results import Breakdown, Estimate, Grounds
+from memplan.records.trace import Detail
+from memplan.replay.replay import Outcome
 from memplan.tracing.traces import Traces
-from memplan.verdict.ends import without_unearned_failure
-from memplan.verdict.judge import judge, judged
-from memplan.verdict.leaks import leak_in
-from memplan.verdict.trial import (
-    adapted,
-    card_fields,
-    doubts_about,
-    grounds_of,
-    least_cap_bytes,
-    replay_on,
-    standing_of,
-)
-
-_WORST_FIRST = (Verdict.OOM, Verdict.UNKNOWN, Verdict.TIGHT, Verdict.FITS)
+from memplan.verdict.assess import TraceOn, as_used, assess, worst_of
+from memplan.verdict.judge import judged
+from memplan.verdict.trial import Trial
 
 
-def estimate_on(hardware: Hardware | None, traces: Traces, batch_size: int, prober: Prober | None = None) -> Estimate:
-    """Callers that ask several questions share the traces between them."""
-    workload = traces.workload
-    target = hardware.targets[0] if hardware else endless_target(workload)
-    predict = (
-        partial(_on_worst_card, traces, batch_size, hardware) if hardware else partial(_on_no_card, traces, batch_size)
-    )
+def estimate_on(
+    job: Job, hardware: Hardware | None, traces: Traces, prober: Prober | None = None, trace_on: TraceOn | None = None
+) -> Estimate:
+    """`trace_on` is for a caller that can vouch for scaled traces."""
+    if hardware:
+        target = hardware.targets[0]
+        predict = partial(_on_worst_card, job, hardware, traces, trace_on or partial(traces.true, job))
+    else:
+        target = endless_target(job.workload)
+        predict = partial(_on_no_card, job, traces)
     try:
-        target, predicted = traces.remembered(predict, "estimate", hardware, batch_size)
+        target, predicted = traces.remembered(job, predict, "estimate", hardware)
     except CouldNotTellError as error:
-        card = card_fields(hardware, target) if hardware else {}
-        predicted = judged(
-            Estimate(workload=workload, batch_size=batch_size, verdict=None, **card), Grounds(error.findings)
-        )
+        card = hardware.described_by(target) if hardware else {}
+        blank = Estimate(workload=job.workload, batch_size=job.batch_size, verdict=None, **card)
+        predicted = judged(blank, Grounds(error.findings))
     return confirm_estimate(predicted, target, prober) if prober else predicted
 
 
-def _on_no_card(traces: Traces, batch_size: int) -> tuple[Target, Estimate]:
-    trace = traces.traced(ENDLESS_CARD, batch_size)
-    target = endless_target(traces.workload).running(trace.usage)
-    replay = replay_on(target, trace, traces.workload)
-    found = _figures(replay, target, traces.workload, grounds_of(replay, target, traces.workload, Standing.SAFE))
-    return target, found if doubts_about(trace, traces.workload) else replace(found, verdict=None)
+def without_batch(found: Estimate) -> Estimate:
+    """Return the estimate as it is shown: a program that takes no batch size has none."""
+    return found if found.workload.takes_batch else replace(found, batch_size=None)  # type: ignore[arg-type]
 
 
-def _on_worst_card(traces: Traces, batch_size: int, hardware: Hardware) -> tuple[Target, Estimate]:
-    hardware = adapted(hardware, traces, batch_size)
-    workload, targets = traces.workload, hardware.targets
-    replays = {target: replay_on(target, traces.traced(target.card, batch_size), workload) for target in targets}
-    grounds = {t: grounds_of(replay, t, workload, standing_of(replay, t)) for t, replay in replays.items()}
-    target = min(targets, key=lambda t: (_WORST_FIRST.index(judge(grounds[t])), t.cap_bytes - replays[t].least_bytes))
-    earned = without_unearned_failure(grounds[target], replays[target], target, traces)
-    found = _figures(replays[target], target, workload, earned.adding(*hardware.findings))
-    assert found.needed_bytes is not None
-    return target, replace(
-        found, headroom_bytes=target.available_bytes - found.needed_bytes, **card_fields(hardware, target)
+def _on_no_card(job: Job, traces: Traces) -> tuple[Target, Estimate]:
+    assessment = assess(job, endless_target(job.workload), traces)
+    trial = assessment.trial
+    found = judged(_figures(trial, traces.detail), assessment.grounds)
+    return trial.target, found if trial.lasting_doubts else replace(found, verdict=None)
+
+
+def _on_worst_card(job: Job, hardware: Hardware, traces: Traces, trace_on: TraceOn) -> tuple[Target, Estimate]:
+    hardware = as_used(hardware, trace_on)
+    worst = worst_of(assess(job, target, traces, trace_on(target.card)) for target in hardware.targets)
+    target = worst.trial.target
+    found = judged(
+        _figures(worst.trial, traces.detail),
+        worst.grounds.adding(*hardware.findings),
+        headroom_bytes=target.available_bytes - worst.trial.needed_bytes,
+        **hardware.described_by(target),
     )
+    return target, found
 
 
-def _figures(replay: Replay, target: Target, workload: Workload, grounds: Grounds) -> Estimate:
-    verdict, fails = judge(grounds), not replay.survives(target.cap_bytes)
-    needed_cap_bytes, context_bytes = least_cap_bytes(replay, target), target.overhead_bytes
-    outcome = replay.run(needed_cap_bytes if fails else target.cap_bytes)
-    if not outcome.survived:
-        outcome = replay.run(UNLIMITED)
-    by_role = replay.bytes_by_role(outcome)
-    reserved_bytes = max(outcome.peak_reserved_bytes, needed_cap_bytes if fails else 0)
+def _figures(trial: Trial, detail: Detail) -> Estimate:
+    outcome = _run_to_show(trial)
+    by_role = trial.replay.bytes_by_role(outcome)
+    context_bytes = trial.target.overhead_bytes
+    reserved_bytes = outcome.peak_reserved_bytes
+    if not trial.replay.survives(trial.target.cap_bytes):
+        reserved_bytes = max(reserved_bytes, trial.least_cap_bytes)
     found = Estimate(
-        workload=workload,
-        batch_size=replay.trace.batch_size,
-        sample=str(replay.trace.sample or ""),
-        verdict=verdict,
-        grounds=grounds,
+        workload=trial.job.workload,
+        batch_size=trial.job.batch_size,
+        sample=str(trial.trace.sample or ""),
+        verdict=None,
         peak_allocated_bytes=outcome.peak_allocated_bytes,
         peak_reserved_bytes=reserved_bytes,
         total_bytes=reserved_bytes + context_bytes,
-        needed_bytes=needed_cap_bytes + context_bytes,
+        needed_bytes=trial.needed_bytes,
         breakdown=Breakdown(
             **{f"{role}_bytes": size_bytes for role, size_bytes in by_role.items()},
             fragmentation_bytes=reserved_bytes - sum(by_role.values()),
             cuda_context_bytes=context_bytes,
         ),
-        layers=replay.trace.layers,
+        layers=trial.trace.layers if Detail.LAYERS in detail else (),
     )
-    return _located(found, replay, target, replay.last_before_peak(outcome)) if workload.command else found
+    return _with_lines(found, trial, outcome) if trial.trace.reach else found
 
 
-def _located(found: Estimate, replay: Replay, target: Target, peak: int | None) -> Estimate:
-    """Adds the lines of the user's program."""
-    origins, failed, leak = replay.trace.origins, replay.run(target.cap_bytes).failed, leak_in(replay, target)
+def _run_to_show(trial: Trial) -> Outcome:
+    """Replay on the target or, if the job does not fit there, on a card just large enough."""
+    if trial.replay.survives(trial.target.cap_bytes):
+        return trial.run()
+    outcome = trial.replay.run(trial.least_cap_bytes)
+    return outcome if outcome.survived else trial.replay.run(UNLIMITED)
+
+
+def _with_lines(found: Estimate, trial: Trial, shown: Outcome) -> Estimate:
+    """Add where in the user's program memory peaks, runs out and grows."""
+    origins = trial.trace.origins
+    peak = trial.replay.last_before_peak(shown)
+    failed = trial.run().failed
     found = replace(
         found,
-        reach=replay.trace.reach,
+        reach=trial.trace.reach,
         peak_at=() if peak is None else origins[peak].lines,
         oom_at=() if failed is None else origins[failed].lines,
     )
-    if leak is None:
+    if trial.leak is None:
         return found
-    return replace(found, growth_bytes_per_step=leak["step_bytes"], oom_step=leak["oom_step"] or None)
+    return replace(found, growth_bytes_per_step=trial.leak["step_bytes"], oom_step=trial.leak["oom_step"] or None)

@@ -6,6 +6,7 @@ import os
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from memplan.errors import BadInputError
@@ -64,6 +65,18 @@ class Command:
             return getattr(self.program, "__name__", type(self.program).__name__)
         words = self.words(PLACEHOLDER)
         return " ".join(word if word in (PLACEHOLDER, SIZE_PLACEHOLDER) else shlex.quote(word) for word in words)
+
+    @property
+    def subject(self) -> str:
+        """The first script or module in it, whatever launches that and whatever flags follow."""
+        if callable(self.program):
+            return str(self)
+        words = self.words(PLACEHOLDER)
+        for before, word in zip(["", *words], words, strict=False):
+            is_own_module = before == "-m" and not word.startswith(("torch.", "accelerate."))
+            if is_own_module or word.endswith((".py", ".ipynb", ".sh")):
+                return Path(word).name
+        return str(self)
 
     @property
     def permissions(self) -> Permissions:

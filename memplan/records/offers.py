@@ -1,11 +1,11 @@
 """The answer of `which`. The field names are the keys of `--json`."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_catalog import Instance
 from memplan.findings import Findings
-from memplan.records.results import SCHEMA, Verdict
+from memplan.records.results import SCHEMA, ReportedFinding, Verdict, plain
 from memplan.records.workload import Workload
 
 
@@ -37,10 +37,10 @@ class Offers:
     cards: tuple[Offer, ...] = ()
     reason: str = ""
     assumptions: tuple[str, ...] = ()
-    findings: Findings = field(default=(), repr=False)
-    """`reason` and `assumptions` are these in words."""
+    findings: tuple[ReportedFinding, ...] = field(default=(), repr=False)
+    grounds: Findings = field(default=(), repr=False)
+    """`reason`, `assumptions` and `findings` are these in words."""
 
     def to_dict(self) -> dict[str, Any]:
-        plain = {name: getattr(self, name) for name in ("batch_size", "sample", "verdict", "reason")}
-        lists = {"assumptions": list(self.assumptions), "cards": list(map(asdict, self.cards))}
-        return {"schema": SCHEMA, "model": self.workload.name, **plain, **lists}
+        names = ("batch_size", "sample", "verdict", "reason", "assumptions", "findings", "cards")
+        return {"schema": SCHEMA, "model": self.workload.name, **{name: plain(getattr(self, name)) for name in names}}

@@ -33,7 +33,10 @@ class Grounds:
 
     findings: Findings = ()
     replayed: Standing | None = None
+    """Of the job at its heaviest, with every cautious bound taken."""
     probed: Standing | None = None
+    may_be_lighter: bool = False
+    """Whether a job that fails at its heaviest is not shown to fail at its lightest."""
 
     def adding(self, *findings: Finding) -> "Grounds":
         return replace(self, findings=(*findings, *self.findings))
@@ -43,6 +46,18 @@ class Grounds:
 
     def find(self, *kinds: Kind) -> Finding | None:
         return next((finding for finding in self.findings if finding.kind in kinds), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportedFinding:
+    """A finding as users get it. The field names are the keys of `--json`."""
+
+    id: str
+    kind: str
+    effect: str
+    where: str
+    message: str
+    accepted: bool
 
 
 class ProbeOutcome(StrEnum):
@@ -121,8 +136,9 @@ class Answer:
     imitated: bool = False
     probes: tuple[Probe, ...] = ()
     assumptions: tuple[str, ...] = ()
+    findings: tuple[ReportedFinding, ...] = field(default=(), repr=False)
     grounds: Grounds = field(default=Grounds(), repr=False)
-    """`reason` and `assumptions` are its findings in words, and are filled in by `reports/`."""
+    """`reason`, `assumptions` and `findings` are its findings in words, and are filled in by `reports/`."""
 
     @property
     def reasons(self) -> Findings:
@@ -135,8 +151,8 @@ class Answer:
 
     def to_dict(self) -> dict[str, Any]:
         """The object that `--json` prints."""
-        plain = _plain_fields(self, but=("grounds",))
-        return {"schema": SCHEMA, "model": self.workload.name, "fits": self.fits, **plain}
+        figures = _plain_fields(self, but=("grounds",))
+        return {"schema": SCHEMA, "model": self.workload.name, "fits": self.fits, **figures}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,16 +206,17 @@ class Fit(Answer):
 
 
 def _plain_fields(record: Any, but: tuple[str, ...]) -> dict[str, Any]:
-    return {field.name: _plain(getattr(record, field.name)) for field in fields(record) if field.name not in but}
+    return {field.name: plain(getattr(record, field.name)) for field in fields(record) if field.name not in but}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """Return a record as JSON has it."""
     if isinstance(value, Workload) and value.command:
         return {"model": value.name, **{name: getattr(value.command, name) for name in ("steps", "fake_data", "gpus")}}
     if isinstance(value, Workload):
-        return _plain_fields(value, but=("model", *PERMISSION_NAMES)) | {"model": value.name}
+        return _plain_fields(value, but=("model", "accept", *PERMISSION_NAMES)) | {"model": value.name}
     if isinstance(value, Probe):
         return _plain_fields(value, but=("findings",))
     if isinstance(value, tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value

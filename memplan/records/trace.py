@@ -95,7 +95,8 @@ class Sample(NamedTuple):
     most_new_tokens: int = 0
 
     def __str__(self) -> str:
-        numbers, tokens = "x".join(map(str, self.shape)), f"{'text only, ' * self.is_text_only}{self.tokens} tokens"
+        numbers = "x".join(map(str, self.shape))
+        tokens = f"text only, {self.tokens} tokens" if self.is_text_only else f"{self.tokens} tokens"
         if self.new_tokens:
             return f"{f'{numbers} audio' if numbers else f'a prompt of {tokens}'} and {self.new_tokens} new tokens"
         if self.tokens:
@@ -190,6 +191,8 @@ class Trace:
     leaps: tuple[Leap, ...] = ()
     alike_attention: frozenset[AttentionKernels] = frozenset()
     """The sets of kernels from which each attention would have got the same one."""
+    is_scaled: bool = False
+    """It was worked out from the traces of other sizes, and the job never ran at this one."""
 
     def highest_tensor_bytes(self) -> int:
         """A rough peak that needs no card."""

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Collection
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from memplan.allocator.settings import AllocatorSettings
 from memplan.errors import BadInputError
 from memplan.records.command import Command
 from memplan.records.counts import checked_count
-from memplan.records.model_reference import ModelReference, parse_model
+from memplan.records.model_reference import ModelKind, ModelReference, parse_model
 from memplan.records.permissions import Permissions, check_guard
 
 PRECISIONS = ("fp32", "fp16", "bf16", "fp16-true", "bf16-true")
@@ -20,7 +21,7 @@ _MOST_GPUS = 2**17
 
 
 class Strategy(NamedTuple):
-    """How a job spreads over GPUs. What each does to a model is in `jobs/strategies.py`."""
+    """How a job spreads over GPUs. What each does to a model is in `models/strategies.py`."""
 
     shards: bool = False
     """Each rank holds a part of the model, so more ranks need less each."""
@@ -79,8 +80,11 @@ class Workload:
     """This and the next two are as for a `Command`, and say what a factory may do. A named model needs no guard."""
     allow_network: bool = False
     keep_files: bool = False
+    accept: tuple[str, ...] = ()
+    """The ids of doubts that the user has judged. A program may have them too."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "accept", _checked_ids(self.accept))
         self._check_model()
         check_guard(self.guard)
         _check_choice("precision", self.precision, PRECISIONS)
@@ -135,8 +139,9 @@ class Workload:
 
     def _check_model(self) -> None:
         if self.command:
-            if changed := [field.name for field in fields(self)[1:] if getattr(self, field.name) != field.default]:
-                raise BadInputError(f"A program decides its own {changed[0]}: set that in the program itself.")
+            for field in fields(self):
+                if field.name not in ("model", "accept") and getattr(self, field.name) != field.default:
+                    raise BadInputError(f"A program decides its own {field.name}: set that in the program itself.")
             return
         if hasattr(self.model, "named_parameters") or isinstance(self.model, Task):
             raise BadInputError("Pass a function that builds the model, such as `lambda: Net()`, not the model itself.")
@@ -177,6 +182,21 @@ class Workload:
         return getattr(self.model, "__name__", type(self.model).__name__)
 
     @property
+    def subject(self) -> str:
+        """What stays the same of its name when its flags change, or its checkout moves."""
+        if self.command:
+            return self.command.subject
+        return Path(self.name).name if self.reference.kind is ModelKind.FILE else self.name
+
+    @property
+    def directory(self) -> str:
+        return (self.command.directory or "") if self.command else ""
+
+    @property
+    def takes_batch(self) -> bool:
+        return self.command is None or self.command.takes_batch
+
+    @property
     def is_training(self) -> bool:
         return self.mode == "train"
 
@@ -212,6 +232,13 @@ def _checked_names(names: object) -> tuple[str, ...] | None:
         raise BadInputError(f"--lora-targets must list names of modules, such as q_proj,v_proj, not {names!r}.")
     parts = tuple(word for name in listed for word in name.replace(",", " ").split())
     return None if parts in ((), ("all-linear",)) else parts
+
+
+def _checked_ids(ids: object) -> tuple[str, ...]:
+    listed = [ids] if isinstance(ids, str) else ids
+    if not isinstance(listed, tuple | list | set | frozenset) or not all(isinstance(each, str) for each in listed):
+        raise BadInputError(f"--accept must list ids of findings, as a report gives them, not {ids!r}.")
+    return tuple(sorted({word for each in listed for word in each.replace(",", " ").split()}))
 
 
 def _check_choice(field: str, value: str, choices: Collection[str]) -> None:

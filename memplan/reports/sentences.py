@@ -98,12 +98,13 @@ def _unconfirmed(found: Finding) -> str:
 
 def _margin(margin: Finding) -> str:
     shares = ", ".join(f"{share:.1%} for {_RISKS[risk]}" for risk, share in margin["shares"])
-    return f"The safety margin holds back {shares}{', and room for a larger CUDA context' * margin['for_context']}."
+    context = ", and room for a larger CUDA context" if margin["for_context"] else ""
+    return f"The safety margin holds back {shares}{context}."
 
 
 def _extent(extent: Finding) -> str:
     run, left_out = _EXTENTS[extent["mode"]]
-    alone = ", with no other process on the card" * extent["is_alone"]
+    alone = ", with no other process on the card" if extent["is_alone"] else ""
     return f"The job is {run.format(steps=extent['steps'])}{alone}.{left_out}"
 
 
@@ -214,6 +215,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Obstacle.UNGUARDED_PROCESS: "{name} loaded torch without memplan, and was stopped. memplan gets in through "
     "PYTHONPATH, so add to that variable and do not replace it, and leave out -I, -E and -S.",
     Obstacle.GUARD_IN_THE_WAY: f"It failed on a file, perhaps because of the guard: {{error}} {_AROUND_THE_GUARD}",
+    Obstacle.SCRATCH_FULL: "All that it writes goes to the temporary folder, which is full: {error} Point TMPDIR at a "
+    "disk with room.",
     Obstacle.UNUSABLE_INTERPRETER: "memplan cannot run in {python} with torch {torch}: {error}.",
     Obstacle.PROCESS_DIED: "The process for {job} {how}.",
     Obstacle.WORKER_TIMED_OUT: "The process for {job} took more than {seconds:g} seconds.",
@@ -258,7 +261,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.NO_KV_CACHE: "This is one forward pass, with no key-value cache. To generate text, use --mode generate.",
     Note.NEEDS_OLDER_BUILD: "From torch 2.14 on, the default wheel has no kernels for {card}: install the cu126 build.",
     Note.SHARDED: lambda found: (
-        f"fully_shard wraps {counted(found['blocks'])}{', and ' * bool(found['blocks'])}the whole model, "
+        f"fully_shard wraps {counted(found['blocks'])}{', and ' if found['blocks'] else ''}the whole model, "
         "built on the meta device."
     ),
     Note.FSDP_CASTS: "Mixed precision is FSDP's policy, with gradients reduced in fp32.",

@@ -6,9 +6,11 @@ from string import Formatter
 from typing import Any, TypeVar
 
 from gpu_catalog import format_bytes
-from memplan.findings import Finding, Obstacle
+from memplan.findings import Finding, Obstacle, doubts_among
+from memplan.records.acceptance import Acceptance
 from memplan.records.activity import Activity
-from memplan.records.results import Answer
+from memplan.records.offers import Offers
+from memplan.records.results import Answer, ReportedFinding
 from memplan.reports.sentences import PROBE_CAN_TELL, SENTENCES, USE_A_PROBE
 
 _Answer = TypeVar("_Answer", bound=Answer)
@@ -28,21 +30,59 @@ class _Figures(Formatter):
 
 def sentence(finding: Finding) -> str:
     words = SENTENCES[finding.kind]
-    if callable(words):
-        return words(finding)
-    return _Figures().format(words, where=finding.where, **dict(finding.figures)).strip()
+    text = words(finding) if callable(words) else _Figures().format(words, where=finding.where, **dict(finding.figures))
+    return f"Accepted ({finding.id}): {text.strip()}" if finding.is_accepted else text.strip()
 
 
 def sentences(findings: Iterable[Finding | None]) -> str:
     found = list(filter(None, findings))
-    advice = [USE_A_PROBE] * any(finding.kind in PROBE_CAN_TELL for finding in found)
-    return " ".join([*dict.fromkeys(map(sentence, found)), *advice])
+    texts = list(dict.fromkeys(map(sentence, found)))
+    if any(finding.kind in PROBE_CAN_TELL for finding in found):
+        texts.append(USE_A_PROBE)
+    return " ".join(texts)
+
+
+def reported(findings: Iterable[Finding], acceptance: Acceptance, where: str = "") -> tuple[ReportedFinding, ...]:
+    """`where` is the place of those that have none of their own."""
+    return tuple(
+        ReportedFinding(
+            id=finding.id,
+            kind=finding.kind.name.lower(),
+            effect=finding.effect,
+            where=finding.where or ", ".join(dict(finding.figures).get("lines", ())) or where,
+            message=sentence(replace(finding, is_accepted=False)),
+            accepted=finding.is_accepted,
+        )
+        for finding in acceptance.named(findings)
+    )
+
+
+def how_to_accept(findings: Iterable[Finding]) -> str:
+    flags = dict.fromkeys(f"--accept={finding.id}" for finding in doubts_among(findings) if finding.can_be_accepted)
+    return f"If you have judged that it needs no more, add {' '.join(flags)}" if flags else ""
 
 
 def worded(answer: _Answer) -> _Answer:
-    """With `reason` and `assumptions` filled in. An obstacle that a probe has overcome is no longer worth a word."""
-    others = (f for f in answer.grounds.findings if f not in answer.reasons and not isinstance(f.kind, Obstacle))
-    return replace(answer, reason=sentences(answer.reasons), assumptions=tuple(dict.fromkeys(map(sentence, others))))
+    """Fill in `reason`, `assumptions` and `findings`."""
+    reasons = answer.reasons
+    # An obstacle that a probe has overcome is no longer worth a word.
+    others = [each for each in answer.grounds.findings if each not in reasons and not isinstance(each.kind, Obstacle)]
+    return replace(
+        answer,
+        reason=sentences(reasons),
+        assumptions=tuple(dict.fromkeys(map(sentence, others))),
+        findings=reported([*reasons, *others], Acceptance.of(answer.workload)),
+    )
+
+
+def worded_offers(found: Offers) -> Offers:
+    notes = [finding for finding in found.grounds if not finding.is_doubt]
+    return replace(
+        found,
+        reason=sentences(doubts_among(found.grounds)),
+        assumptions=tuple(dict.fromkeys(map(sentence, notes))),
+        findings=reported(found.grounds, Acceptance.of(found.workload)),
+    )
 
 
 def activity_line(activity: Activity) -> str:

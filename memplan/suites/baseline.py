@@ -11,7 +11,8 @@ from gpu_catalog import MIB
 from memplan.errors import BadInputError
 from memplan.files.text_file import TextFile
 from memplan.records.results import SCHEMA
-from memplan.suites.check import Check, Row
+from memplan.suites.gate import Check
+from memplan.suites.rows import Row
 
 _LARGEST_BYTES = 256 * MIB
 
@@ -38,6 +39,16 @@ def read_baseline(path: Path) -> list[EarlierRow]:
 
 
 def compare(check: Check, earlier: Sequence[EarlierRow]) -> Check:
+    paired = _pairs(check.rows, earlier)
+    if check.max_growth is not None and not paired:
+        raise BadInputError("The baseline has none of these entries on these cards, so growth cannot be judged.")
+    rows = list(check.rows)
+    for number, old in paired.items():
+        rows[number] = replace(rows[number], baseline_needed_bytes=old.needed_bytes)
+    return replace(check, rows=rows, has_baseline=True, removed=_removed(rows, earlier))
+
+
+def _pairs(rows: Sequence[Row], earlier: Sequence[EarlierRow]) -> dict[int, EarlierRow]:
     """Rows are paired by name and card: first where file and variant agree too, then the rest in their order."""
     paired: dict[int, EarlierRow] = {}
     for length in (4, 3, 2):
@@ -46,19 +57,17 @@ def compare(check: Check, earlier: Sequence[EarlierRow]) -> Check:
         for old in earlier:
             if old not in taken:
                 waiting[old.key[:length]].append(old)
-        for number, row in enumerate(check.rows):
+        for number, row in enumerate(rows):
             if number not in paired and (candidates := waiting[_key(row)[:length]]):
                 paired[number] = candidates.popleft()
-    if check.max_growth is not None and not paired:
-        raise BadInputError("The baseline has none of these entries on these cards, so growth cannot be judged.")
-    rows = [
-        replace(row, baseline_needed_bytes=paired[number].needed_bytes) if number in paired else row
-        for number, row in enumerate(check.rows)
-    ]
-    names, profiles = {row.entry.run.name for row in rows}, {row.profile.as_posix() for row in rows}
-    keys = (old.key for old in earlier)
-    removed = dict.fromkeys(name for name, _, profile, _ in keys if name not in names and profile in profiles)
-    return replace(check, rows=rows, has_baseline=True, removed=list(removed))
+    return paired
+
+
+def _removed(rows: Sequence[Row], earlier: Sequence[EarlierRow]) -> list[str]:
+    names = {row.entry.run.name for row in rows}
+    profiles = {row.profile.as_posix() for row in rows}
+    keys = [old.key for old in earlier]
+    return list(dict.fromkeys(name for name, _, profile, _ in keys if name not in names and profile in profiles))
 
 
 def _key(row: Row) -> tuple[str, ...]:

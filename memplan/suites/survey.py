@@ -14,6 +14,7 @@ from memplan.child.threads import default_jobs, run_all
 from memplan.child.worker import lost_as_finding
 from memplan.errors import BadInputError
 from memplan.findings import Doubt
+from memplan.jobs.kinds import job_for
 from memplan.measuring.gpu_pool import GpuPool
 from memplan.measuring.prober import Prober
 from memplan.questions.estimate import estimate_on
@@ -21,6 +22,7 @@ from memplan.questions.fit import fit_on
 from memplan.records.activity import Activity
 from memplan.records.results import Estimate, Fit
 from memplan.records.workload import Workload
+from memplan.search.batch_axis import BatchAxis
 from memplan.suites.many_batches import FEW_SIZES, ManyBatches
 from memplan.tracing.traces import Traces
 from memplan.verdict.judge import judged
@@ -45,12 +47,17 @@ class Question(NamedTuple):
     def at(self, batch_size: int) -> "Question":
         return Question(self.workload, self.hardware, batch_size)
 
-    def ask(self, traces: Traces, prober: Prober | None = None) -> Reply:
-        """Bad input is a reply too, since it need not spoil the other questions."""
+    def ask(self, traces: Traces, prober: Prober | None = None, *, takes_lines: bool = False) -> Reply:
+        """Bad input is a reply too, since it need not spoil the other questions.
+
+        With `takes_lines`, a size at which allocations are shown to be linear goes untraced, as in a search.
+        """
         try:
+            axis = BatchAxis(job_for(self.workload), traces)
             if self.batch_size is None:
-                return fit_on(self.hardware, traces, self.multiple_of, prober)
-            return estimate_on(self.hardware, traces, self.batch_size, prober)
+                return fit_on(axis, self.hardware, self.multiple_of, prober)
+            trace_on = partial(axis.settled, value=self.batch_size) if takes_lines else None
+            return estimate_on(axis.job_at(self.batch_size), self.hardware, traces, prober, trace_on)
         except BadInputError as error:
             return error
 
@@ -58,34 +65,41 @@ class Question(NamedTuple):
 def ask_in_turn(
     questions: Sequence[Question], traces: Traces, on_reply: Callable[[Reply], None] = report_progress
 ) -> Traces:
-    """Passes on each reply in order, and returns the traces with those that were added."""
-    sizes: dict[Hardware, list[int]] = {}
-    for question in questions if traces.workload.command is None else ():
-        if question.batch_size:
-            sizes.setdefault(question.hardware, []).append(question.batch_size)
-    lines = {
-        hardware: ManyBatches(asked, partial(_estimate, traces, hardware))
-        for hardware, asked in sizes.items()
-        if len(asked) > FEW_SIZES
-    }
-    traces.takes_lines = bool(lines)
+    """Pass on the reply to each question about one workload, and return the traces with those that were added."""
+    lines = _lines_for(questions, traces)
     for question in questions:
-        line = lines.get(question.hardware)
-        on_reply(line.estimate(question.batch_size) if line and question.batch_size else question.ask(traces))
+        if question.batch_size and question.hardware in lines:
+            on_reply(lines[question.hardware].estimate(question.batch_size))
+        else:
+            on_reply(question.ask(traces, takes_lines=bool(lines)))
     return traces
 
 
-def _estimate(traces: Traces, hardware: Hardware, batch_size: int) -> Estimate | BadInputError:
-    reply = Question(traces.workload, hardware, batch_size).ask(traces)
-    assert not isinstance(reply, Fit)
-    return reply
+def _lines_for(questions: Sequence[Question], traces: Traces) -> dict[Hardware, ManyBatches]:
+    workload = questions[0].workload
+    if job_for(workload).may_adapt:  # to its batch size too, so nothing is read off a line
+        return {}
+    sizes: dict[Hardware, list[int]] = {}
+    for question in questions:
+        if question.batch_size:
+            sizes.setdefault(question.hardware, []).append(question.batch_size)
+
+    def estimate(hardware: Hardware, batch_size: int) -> Estimate | BadInputError:
+        reply = Question(workload, hardware, batch_size).ask(traces, takes_lines=True)
+        assert not isinstance(reply, Fit)
+        return reply
+
+    many = {hardware: asked for hardware, asked in sizes.items() if len(asked) > FEW_SIZES}
+    return {hardware: ManyBatches(asked, partial(estimate, hardware)) for hardware, asked in many.items()}
 
 
 class Survey:
     """With a pool of GPUs, `probed=True` also runs a question on a real GPU. Without one it changes nothing."""
 
     def __init__(self, jobs: int | None = None, pool: GpuPool | None = None, on_count: OnCount | None = None) -> None:
-        self._jobs, self._pool, self._on_count = jobs or default_jobs(), pool, on_count
+        self._jobs = jobs or default_jobs()
+        self._pool = pool
+        self._on_count = on_count
         self._traces: dict[Workload, Traces] = {}
         self._predicted: dict[Question, Reply] = {}
         self._confirmed: dict[Question, Reply] = {}
@@ -129,24 +143,26 @@ class Survey:
     def _predict(self, questions: list[Question]) -> None:
         # The largest card goes first: a trace that shows sizes to be linear up to its limit serves the smaller ones.
         questions.sort(key=lambda question: -question.hardware.targets[0].cap_bytes)
-        workload, waiting = questions[0].workload, iter(questions)
+        workload = questions[0].workload
+        waiting = iter(questions)
 
         def receive(reply: Reply) -> None:
             self._predicted[next(waiting)] = reply
             self._say(Activity("Tracing", workload.name))
 
         self._say(Activity("Tracing", workload.name))
-        self._traces[workload] = self._ask(questions, self._traces.get(workload) or Traces(workload), receive)
+        self._traces[workload] = self._ask(questions, self._traces.get(workload) or Traces(), receive)
 
     def _ask(self, questions: list[Question], traces: Traces, on_reply: Callable[[Reply], None]) -> Traces:
         """Replays are pure Python, so one thread at a time works in this process, and any other in a child."""
+        workload = questions[0].workload
         # Files that are kept wait in this process for the whole survey to end.
-        if self._here.acquire(blocking=traces.workload.permissions.keep_files):
+        if self._here.acquire(blocking=workload.permissions.keep_files):
             try:
                 return ask_in_turn(questions, traces, on_reply)
             finally:
                 self._here.release()
-        with lost_as_finding(traces.workload.name), borrowed({}) as child:  # each trace has a time limit of its own
+        with lost_as_finding(workload.name), borrowed({}) as child:  # each trace has a time limit of its own
             return child.call(f"{__name__}:ask_in_turn", questions, traces, timeout_s=math.inf, on_progress=on_reply)
 
     def _confirm(self, question: Question) -> None:

@@ -7,14 +7,12 @@ from memplan.allocator import UNLIMITED
 from memplan.cards.margin import risks_of
 from memplan.cards.targets import Target
 from memplan.findings import Finding, Findings, Note
-from memplan.records.workload import Workload
+from memplan.jobs.job import Job
 from memplan.replay.replay import SURVIVAL_STEPS
 
 
-def assumptions(target: Target, workload: Workload) -> Findings:
-    extent = Note.EXTENT(
-        steps=SURVIVAL_STEPS, mode="program" if workload.command else workload.mode, is_alone=not target.reserve_bytes
-    )
+def assumptions(target: Target, job: Job) -> Findings:
+    extent = Note.EXTENT(steps=SURVIVAL_STEPS, mode=job.extent, is_alone=not target.reserve_bytes)
     return *_of_card(target.card), *_of_memory(target), extent
 
 
@@ -40,13 +38,13 @@ def _of_memory(target: Target) -> Iterator[Finding]:
     usage = target.usage
     if usage.ranks:
         yield Note.NCCL(size_bytes=target.communication_bytes, ranks=usage.ranks)
-    if target.chosen_margin is None and target.cap_bytes < UNLIMITED // 2:
-        shares = tuple(risks_of(target.card, usage).items())
-        yield Note.MARGIN(shares=shares, for_context=target.card.overhead_evidence is not Evidence.MEASURED)
-    if target.chosen_margin is not None and target.chosen_margin < (
-        usual := sum(risks_of(target.card, usage).values())
-    ):
-        yield Note.SMALL_MARGIN(usual=usual)
+    risks = risks_of(target.card, usage)
+    if target.chosen_margin is None:
+        if target.cap_bytes < UNLIMITED // 2:
+            is_context_unsure = target.card.overhead_evidence is not Evidence.MEASURED
+            yield Note.MARGIN(shares=tuple(risks.items()), for_context=is_context_unsure)
+    elif target.chosen_margin < sum(risks.values()):
+        yield Note.SMALL_MARGIN(usual=sum(risks.values()))
     if usage.alloc_conf:
         yield Note.OWN_ALLOCATOR_OPTIONS(options=usage.alloc_conf)
     if usage.cudnn_benchmark:

@@ -1,128 +1,123 @@
-"""What a replay means for one card: the job's standing there, and its need."""
+"""One trace, replayed on one card."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property
 
 from gpu_catalog import MIB
 from memplan.allocator import UNLIMITED, AllocatorSettings, OldestFirst, Shuffled
-from memplan.cards.targets import Hardware, Target
-from memplan.findings import Doubt, Finding, Findings, Kind, Note, Reason, doubts_among
-from memplan.records.results import Grounds, Standing
+from memplan.cards.targets import ENDLESS_CARD, Target
+from memplan.findings import Doubt, Finding, Findings, Kind, Reason, doubts_among
+from memplan.jobs.job import Job
+from memplan.records.acceptance import Acceptance
+from memplan.records.results import Standing
 from memplan.records.trace import Trace
-from memplan.records.workload import Workload
-from memplan.replay.replay import Replay
-from memplan.tracing.traces import Traces
-from memplan.verdict.assumptions import assumptions
+from memplan.replay.replay import Outcome, Replay
 from memplan.verdict.leaks import leak_in
 
 _NEED_PRECISION = 0.004
 
-Test = Callable[[Replay, Target], bool]
+
+class Trial:
+    def __init__(self, job: Job, trace: Trace, target: Target, replay: Replay | None = None) -> None:
+        """`replay` is one of this trace that another card with the same kernels has already begun."""
+        self.job = job
+        self.target = target.running(trace.usage)
+        self._settings = AllocatorSettings.parse(trace.usage.alloc_conf or job.workload.alloc_conf)
+        self.replay = replay or Replay(trace, target.card.architecture, self._settings)
+        self.trace = self.replay.trace
+
+    @cached_property
+    def survives(self) -> bool:
+        is_filled_by_a_leak = self.leak is not None and self.leak.kind is Reason.LEAK
+        return not is_filled_by_a_leak and self.replay.survives(self.target.cap_bytes)
+
+    @property
+    def is_within_limit(self) -> bool:
+        """Whether neither memory nor a kernel's size limit stops it."""
+        return self.trace.broken_limit is None and self.survives
+
+    @cached_property
+    def is_safe(self) -> bool:
+        """Whether the job also survives with the margin held back, however the things that are not known turn out.
+
+        Those are the plans that cuDNN picks, how fragmentation drifts in a long run, and the order of free blocks,
+        which depends on the release of torch. More memory can fail where less did not, so the caps differ too.
+        """
+        if self.leak and (self.leak.is_doubt or self.leak.kind is Reason.LEAK):
+            return False
+        replay = self.replay
+        safe_cap_bytes = self.target.safe_cap_bytes
+        if safe_cap_bytes == self.target.cap_bytes:
+            return self.is_within_limit
+        halfway_bytes = (safe_cap_bytes + self.target.cap_bytes) // 2
+        return (
+            replay.least_bytes <= safe_cap_bytes
+            and replay.rivals_survive(halfway_bytes)
+            and replay.survives(safe_cap_bytes, is_long=True)
+            and replay.survives(safe_cap_bytes, OldestFirst)
+            and replay.survives(halfway_bytes, Shuffled)
+            and self.is_within_limit
+        )
+
+    @property
+    def standing(self) -> Standing:
+        if self.target.card is ENDLESS_CARD:
+            return Standing.SAFE
+        if not self.survives:
+            return Standing.FAILS
+        return Standing.SAFE if self.is_safe else Standing.SURVIVES
+
+    @cached_property
+    def leak(self) -> Finding | None:
+        found = leak_in(self.replay, self.target)
+        return Acceptance.of(self.job.workload).applied([found])[0] if found else None
+
+    @property
+    def findings(self) -> Findings:
+        """Those that would be the same at any size."""
+        findings = list(self.trace.findings)
+        if self._settings.unmodelled:
+            findings.append(Doubt.ALLOCATOR_OPTIONS(options=self._settings.unmodelled))
+        if self.target.lacks_bf16:
+            findings.append(Doubt.LACKS_BF16(card=self.target.card.name))
+        return tuple(findings)
+
+    @property
+    def lasting_doubts(self) -> Findings:
+        """The open doubts that no other size would settle."""
+        return doubts_among(Acceptance.of(self.job.workload).applied(doubts_among(self.findings)))
+
+    @cached_property
+    def least_cap_bytes(self) -> int:
+        return least_cap_bytes(self.replay, self.target.cap_bytes)
+
+    @property
+    def needed_bytes(self) -> int:
+        return self.least_cap_bytes + self.target.overhead_bytes
+
+    def run(self) -> Outcome:
+        return self.replay.run(self.target.cap_bytes)
 
 
-def adapted(hardware: Hardware, traces: Traces, batch_size: int | None = None) -> Hardware:
-    """Only a trace shows what a program asks of its card. One that uses bf16 is not meant for cards without it."""
-    trace = partial(traces.traced, batch_size=batch_size) if batch_size else traces.sketch
-    targets = [target.running(trace(target.card).usage) for target in hardware.targets]
-    able = [target for target in targets if not _lacks_bf16(target)] or targets
-    left_out = tuple(target.card.id for target in targets if target not in able)
-    findings = (*hardware.findings, Note.CARDS_WITHOUT_BF16(cards=left_out)) if left_out else hardware.findings
-    return replace(hardware, targets=tuple(able), findings=findings)
-
-
-def _lacks_bf16(target: Target) -> bool:
-    return target.usage.bf16 and "bf16" not in target.card.precisions
-
-
-def _settings(trace: Trace, workload: Workload) -> AllocatorSettings:
-    return AllocatorSettings.parse(trace.usage.alloc_conf or workload.alloc_conf)
-
-
-def replay_on(target: Target, trace: Trace, workload: Workload) -> Replay:
-    return Replay(trace, target.card.architecture, _settings(trace, workload))
-
-
-def is_within_limit(replay: Replay, target: Target) -> bool:
-    return replay.trace.broken_limit is None and _survives(replay, target)
-
-
-def _survives(replay: Replay, target: Target) -> bool:
-    leak = leak_in(replay, target)
-    return not (leak and leak.kind is Reason.LEAK) and replay.survives(target.cap_bytes)
-
-
-def is_safe(replay: Replay, target: Target) -> bool:
-    """Whether the job also survives with the margin held back, however the things that are not known turn out.
-
-    Those are the plans that cuDNN picks, how fragmentation drifts in a long run, and the order of free blocks, which
-    depends on the release of torch. More memory can fail where less did not, so the caps differ too.
-    """
-    if (leak := leak_in(replay, target)) and leak.kind is not Note.LEAK:
-        return False
-    if target.safe_cap_bytes == target.cap_bytes:
-        return is_within_limit(replay, target)
-    halfway_bytes = (target.safe_cap_bytes + target.cap_bytes) // 2
-    return (
-        replay.least_bytes <= target.safe_cap_bytes
-        and replay.rivals_survive(halfway_bytes)
-        and replay.survives(target.safe_cap_bytes, is_long=True)
-        and replay.survives(target.safe_cap_bytes, OldestFirst)
-        and replay.survives(halfway_bytes, Shuffled)
-        and is_within_limit(replay, target)
-    )
-
-
-def standing_of(replay: Replay, target: Target) -> Standing:
-    if not _survives(replay, target):
-        return Standing.FAILS
-    return Standing.SAFE if is_safe(replay, target) else Standing.SURVIVES
-
-
-def grounds_of(replay: Replay, target: Target, workload: Workload, standing: Standing) -> Grounds:
-    trace, leak = replay.trace, leak_in(replay, target)
-    limit = size_limit(Doubt.SIZE_LIMIT, trace) if standing is not Standing.FAILS else None
-    findings = leak, limit, *trace.findings, *doubts_about(trace, workload, target), *assumptions(target, workload)
-    return Grounds(tuple(dict.fromkeys(filter(None, findings))), replayed=standing)
-
-
-def size_limit(kind: Kind, trace: Trace) -> Finding | None:
+def size_limit(kind: Kind, trace: Trace) -> Findings:
+    """Return a finding of this kind if the trace goes past what a kernel can take."""
     limit = trace.broken_limit
-    return kind(batch_size=trace.batch_size, **limit._asdict()) if limit else None
+    return (kind(batch_size=trace.batch_size, **limit._asdict()),) if limit else ()
 
 
-def doubts_about(trace: Trace, workload: Workload, target: Target | None = None) -> Findings:
-    """Those that no other batch size would settle."""
-    doubts = list(doubts_among(trace.findings))
-    if unmodelled := _settings(trace, workload).unmodelled:
-        doubts.append(Doubt.ALLOCATOR_OPTIONS(options=unmodelled))
-    if target and _lacks_bf16(target):
-        doubts.append(Doubt.LACKS_BF16(card=target.card.name))
-    return tuple(doubts)
-
-
-def least_cap_bytes(replay: Replay, target: Target | None = None) -> int:
-    """The smallest cap under which the job survives, on the same side of the target's cap as its verdict."""
-    failing, passing = replay.least_bytes - 1, replay.run(UNLIMITED).peak_reserved_bytes
-    if target and replay.survives(target.cap_bytes):
-        passing = min(passing, target.cap_bytes)
-    elif target:
-        failing, passing = max(failing, target.cap_bytes), max(passing, target.cap_bytes + 1)
+def least_cap_bytes(replay: Replay, cap_bytes: int | None = None) -> int:
+    """Return the smallest cap under which the job survives, on the same side of `cap_bytes` as its verdict."""
+    failing = replay.least_bytes - 1
+    passing = replay.run(UNLIMITED).peak_reserved_bytes
+    if cap_bytes is not None and replay.survives(cap_bytes):
+        passing = min(passing, cap_bytes)
+    elif cap_bytes is not None:
+        failing = max(failing, cap_bytes)
+        passing = max(passing, cap_bytes + 1)
     while passing - failing > max(2 * MIB, passing * _NEED_PRECISION):
         # The need is mostly just above what the tensors take, and a replay that fails ends early.
         middle = failing + (passing - failing) // 3
-        failing, passing = (failing, middle) if replay.survives(middle) else (middle, passing)
+        if replay.survives(middle):
+            passing = middle
+        else:
+            failing = middle
     return passing
-
-
-def card_fields(hardware: Hardware, target: Target) -> dict[str, Any]:
-    """The fields of an answer that describe its card."""
-    return {
-        "gpu": target.card.id,
-        "gpu_name": target.card.name,
-        "gpu_mem": hardware.gpu_mem,
-        "capacity_bytes": target.card.capacity_bytes,
-        "available_bytes": target.available_bytes,
-        "margin": target.margin,
-    }

@@ -18,7 +18,13 @@ _NEAR_THE_GPU = (
     *("/torch/export/", "/torch/_subclasses/", "/bitsandbytes/", "/deepspeed/", "/liger_kernel/", "/torchao/"),
     *("/flash_attn/", "/xformers/", "/apex/", "/transformer_engine/", "/vllm/", "/tensorrt", "/cudf/", "/nvidia/"),
 )
-_AT_WORK = ("/torch/nn/", "/torch/autograd/", "/torch/optim/", "/torch/distributed/", "/memplan/virtual/dispatch.py")
+_AT_WORK = (
+    "/torch/nn/",
+    "/torch/autograd/",
+    "/torch/optim/",
+    "/torch/distributed/",
+    "/memplan/virtual/dispatch/mode.py",
+)
 _ON_NUMBERS = ("numpy", "scipy", "sklearn", "pandas", "matplotlib", "torchmetrics", "pycocotools", "librosa")
 _PACKAGE = re.compile(r"-packages/(\w+)")
 _SIGNS = re.compile(

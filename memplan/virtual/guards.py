@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 
+from memplan.patching import wrap
 from memplan.virtual.libraries import accelerate, diffusers, huggingface_hub, peft, trackio, transformers
 from memplan.virtual.skipping import before_torch, skip_saves
 from memplan.virtual.state import found
@@ -27,6 +28,5 @@ def when_cuda_starts(action: Callable[[], None]) -> None:
 
 def cap_memory_fraction(most: float) -> None:
     """Caps the allocator for good: the job's own memory fraction can only lower it."""
-    set_fraction = torch._C._cuda_setMemoryFraction
-    torch._C._cuda_setMemoryFraction = lambda fraction, device: set_fraction(min(fraction, most), device)
+    wrap(torch._C, "_cuda_setMemoryFraction", lambda original, fraction, device: original(min(fraction, most), device))
     torch.cuda.set_per_process_memory_fraction(most)

@@ -3,9 +3,12 @@
 import json
 import sys
 
+import pytest
+
 from tests.support.scripts import write
 
 
+@pytest.mark.slow
 def test_the_batch_is_searched_and_the_rest_is_marked_as_unproven(cli, tmp_path):
     script = write(
         tmp_path, "import sys\nfor _ in range(3):\n    step(torch.ones(int(sys.argv[1]), 1024, device='cuda'))"

@@ -18,6 +18,7 @@ from memplan import Command, Workload
 from memplan.cache import codec, folder, installation
 from memplan.cache.model_cache import ModelCache
 from memplan.child.worker import worker
+from memplan.jobs.kinds import job_for
 from memplan.records.permissions import Permissions
 from memplan.records.trace import Detail
 from memplan.tracing import traces
@@ -27,7 +28,7 @@ from memplan.tracing import traces
 def asked(monkeypatch):
     """The batch sizes that reach a worker."""
     sizes, trace_job = [], traces.trace_job
-    monkeypatch.setattr(traces, "trace_job", lambda *args: sizes.append(args[1]) or trace_job(*args))
+    monkeypatch.setattr(traces, "trace_job", lambda *args: sizes.append(args[0].batch_size) or trace_job(*args))
     return sizes
 
 
@@ -82,7 +83,7 @@ def test_no_cache_neither_reads_nor_writes(cli, asked):
 
 
 def test_a_detailed_trace_comes_back_equal():
-    trace = traces.trace_job(small(mode="train", strategy="fsdp"), 2, load_catalog().find("t4"), ~Detail.NONE)
+    trace = traces.trace_job(job_for(small(mode="train", strategy="fsdp"), 2), load_catalog().find("t4"), ~Detail.NONE)
     assert trace.origins and trace.layers and trace.placements and trace.findings
     assert repr(codec.decode(codec.encode(trace))) == repr(trace)
 
@@ -92,13 +93,14 @@ def test_damaged_entries_are_worked_out_again(asked):
     for damage in (
         lambda content: content[: chance.randrange(len(content))],
         lambda content: content[:40] + chance.randbytes(4) + content[44:],
+        lambda content: gzip.compress(gzip.decompress(content)[:41] + b"[1, 2]"),
         lambda content: gzip.compress(b"another key\n" + gzip.decompress(content)[41:]),
         lambda content: gzip.compress(gzip.decompress(content)[:41] + b'{"Trace":[1]}'),
     ):
         for path in entries():
             path.write_bytes(damage(path.read_bytes()))
         assert memplan.estimate(small(), 4, "t4") == found
-    assert len(asked) == 5
+    assert len(asked) == 6
 
 
 def test_a_factory_sees_a_file_that_was_missing_the_last_time(tmp_path):

@@ -306,3 +306,12 @@ def test_a_scratch_path_is_valid_on_windows(monkeypatch):
         copy = layout.mirrored(r"T:\scratch", r"C:\runs\best.pt")
         back = layout.unmirrored(r"T:\scratch", copy)
     assert (copy, back) == (r"T:\scratch\C%\runs\best.pt", r"C:\runs\best.pt")
+
+
+@as_root
+@pytest.mark.parametrize("size", ["64k", "2m"], ids=["from the start", "by the program's writes"])
+def test_a_full_temporary_folder_is_named(work, size):
+    words = launch(LANDLOCK, "sh", "-c", "head -c 9000000 /dev/zero > large")
+    mount = f'mount -t tmpfs -o size={size} none ../scratch; "$@"'
+    done = subprocess.run(["unshare", "-m", "sh", "-ec", mount, "sh", *words], capture_output=True, text=True)
+    assert "scratch, is full. Point TMPDIR at a disk with room." in done.stderr and not names_in(work)

@@ -52,6 +52,7 @@ def memplan_in(surroundings, arguments, *more):
     return subprocess.run(words, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_search_that_keeps_files_leaves_one_runs_and_only_at_its_end(cli, work):
     marker = "assert not os.path.exists('stage.done'); open('stage.done', 'w')\n"
     script = write(work, textwrap.dedent(SAVES) + marker)

@@ -10,7 +10,8 @@ import torch
 from gpu_catalog import GIB, MIB, load_catalog
 from memplan import Workload
 from memplan.cards.local_gpu import LocalGpu
-from memplan.measuring import program_probes, slurm
+from memplan.jobs import program_probes
+from memplan.measuring import slurm
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 from memplan.virtual.guards import cap_memory_fraction

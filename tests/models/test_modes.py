@@ -69,6 +69,7 @@ def test_the_fewest_cards_fit_and_one_fewer_does_not(cli):
     assert (done.returncode, json.loads(done.stdout)["workload"]["gpus"]) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_script_can_shard_compile_and_capture(cli, tmp_path):
     script = write(
         tmp_path,

@@ -19,6 +19,7 @@ MARKING = """
 """
 
 
+@pytest.mark.slow
 def test_counters_intervals_and_tables_come_round_in_millions_of_steps(cli, tmp_path):
     body = """
         import bisect, tqdm
@@ -84,6 +85,7 @@ def test_what_changes_within_a_model_is_not_answered_from_memory(cli, tmp_path):
     assert repeated["peak_allocated_bytes"] == pytest.approx(traced["peak_allocated_bytes"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_one_long_batch_is_found_in_a_loader_that_is_read_by_hand_and_in_a_stream(cli, tmp_path):
     body = """
         lengths = [8] * 4000
@@ -145,6 +147,7 @@ def test_each_gpu_has_its_own_memory_and_the_fullest_is_judged(cli, tmp_path):
     assert (code, found["peak_allocated_bytes"]) == (0, 12 * GIB) and "cuda:1" in said(found)
 
 
+@pytest.mark.slow
 def test_the_one_rank_that_differs_among_512_is_run(cli, tmp_path):
     body = """
         import torch.distributed as dist

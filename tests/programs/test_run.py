@@ -148,6 +148,7 @@ def test_accumulation_and_the_longest_batch_are_followed(cli, tmp_path):
     assert 4 * GIB < found["peak_allocated_bytes"] < 7 * GIB
 
 
+@pytest.mark.slow
 def test_a_size_from_an_invented_value_never_fits_and_a_branch_is_tried_both_ways(cli, tmp_path):
     sized = """
         for _ in range(3):
@@ -240,6 +241,7 @@ def test_bad_input(cli, arguments, message):
     assert done.returncode == 2 and message in done.stderr
 
 
+@pytest.mark.slow
 def test_a_wrapper_that_replaces_pythonpath_runs_torchrun_as_single_ranks(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     script = write(
@@ -339,3 +341,8 @@ def test_one_step_of_an_optimizer_is_not_enough_to_tell():
 
     found = memplan.run(one_step, "t4")
     assert found.verdict == "unknown" and "second step" in found.reason
+
+
+def test_a_call_that_torch_has_dropped_fails_here_too(cli, tmp_path):
+    code, _, errors = run(cli, write(tmp_path, "step(iter(loader(8, 2)).next()[0])"))
+    assert code == 2 and "no attribute 'next'" in errors

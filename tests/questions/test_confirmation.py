@@ -8,6 +8,7 @@ import memplan
 from gpu_catalog import GIB, Architecture, load_catalog
 from memplan import BadInputError, Workload
 from memplan.cards.local_gpu import LocalGpu
+from memplan.jobs import model_probes
 from memplan.measuring import prober
 
 H100 = LocalGpu("NVIDIA H100 80GB HBM3", Architecture("sm_90"), load_catalog().find("h100").capacity_bytes)
@@ -19,7 +20,7 @@ CAPPED = {"gpu": "h100", "allocator_cap": "4GiB"}
 def gpu(monkeypatch):
     def plug_in(card=H100, **behaviour):
         monkeypatch.setattr(prober, "find_local_gpu", lambda: card)
-        monkeypatch.setattr(prober, "ENTRY_POINT", "tests.support.fake_probes:measure")
+        monkeypatch.setattr(model_probes, "ENTRY_POINT", "tests.support.fake_probes:measure")
         monkeypatch.setenv("FAKE_GPU", json.dumps(behaviour))
 
     return plug_in

@@ -9,12 +9,14 @@ import memplan
 from gpu_catalog import GIB, MIB, load_catalog
 from memplan.cards.local_gpu import LocalGpu
 from memplan.cards.targets import CardChoice
+from memplan.jobs.kinds import job_for
 from memplan.measuring.prober import Prober
 from memplan.questions.estimate import estimate_on
 from memplan.questions.fit import fit_on
 from memplan.records.trace import Growth, Trace
 from memplan.reports.text.estimate import verdict_text
-from memplan.tracing.scaling import extrapolate
+from memplan.search.batch_axis import BatchAxis
+from memplan.search.scaling import extrapolate
 from memplan.tracing.traces import Traces
 from tests.support.scripts import run, write
 
@@ -58,6 +60,7 @@ def test_an_evaluation_that_reads_ahead_and_appends_needs_its_outputs_twice(cli,
     assert sum(found["breakdown"].values()) == found["total_bytes"]
 
 
+@pytest.mark.slow
 def test_an_evaluation_too_long_for_the_card_fits_at_no_batch_whatever_a_short_probe_says(tmp_path):
     script = write(
         tmp_path,
@@ -69,7 +72,7 @@ def test_an_evaluation_too_long_for_the_card_fits_at_no_batch_whatever_a_short_p
         """,
     )
     workload, card = memplan.Workload(memplan.Command([sys.executable, script, "{batch}"])), load_catalog().find("t4")
-    hardware, traces = CardChoice(card).hardware(workload), Traces(workload)
+    hardware, traces = CardChoice(card).hardware(workload), Traces()
 
     def passes_up_to_64(request, *_):
         return memplan.Probe(
@@ -78,8 +81,10 @@ def test_an_evaluation_too_long_for_the_card_fits_at_no_batch_whatever_a_short_p
 
     gpu = LocalGpu(card.name, card.architecture, card.capacity_bytes)
     prober = Prober(workload, gpu, card, insists=True, launch=passes_up_to_64)
-    assert verdict_text(estimate_on(hardware, traces, 4, prober)).startswith("DOES NOT FIT on t4. Memory grows")
-    found = fit_on(hardware, traces, 1, prober)
+    assert verdict_text(estimate_on(job_for(workload, 4), hardware, traces, prober)).startswith(
+        "DOES NOT FIT on t4. Memory grows"
+    )
+    found = fit_on(BatchAxis(job_for(workload), traces), hardware, 1, prober)
     assert (found.verdict, found.batch_size) == ("oom", 0)
 
 

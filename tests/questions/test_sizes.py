@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import memplan
 from memplan import Workload
-from memplan.tracing.size_traces import _on_curve
+from memplan.search.size_axis import _on_curve
 
 LLAMA = "hf:tests/data/configs/llama"
 
@@ -96,6 +96,7 @@ def test_a_batch_that_fits_at_no_size_says_what_it_needs(cli):
     assert (done.returncode, found["value"], found["batch_size"]) == (1, 0, 0) and "seq-len 1 " in found["reason"]
 
 
+@pytest.mark.slow
 def test_a_scripts_own_size(cli, tmp_path):
     (tmp_path / "grid.py").write_text("import sys, torch\ntorch.empty(int(sys.argv[1]) ** 2, 4096, device='cuda')")
     done = cli("fit --find size --gpu t4 --margin 0 --json --", sys.executable, tmp_path / "grid.py", "{size}")

@@ -5,7 +5,7 @@ from memplan.allocator import UNLIMITED, AllocatorSettings
 from memplan.kernels import BlasWorkspace, ConvolutionWorkspace
 from memplan.records.trace import NOTHING, Role, Trace
 from memplan.replay.replay import Replay
-from memplan.tracing.scaling import extrapolate
+from memplan.search.scaling import extrapolate
 
 # 3x3 over 64 channels in fp16: its workspace is about 49 MiB at batch 64.
 CONVOLUTION = ConvolutionWorkspace("forward", 2, False, 2, 64, 64, 64, 1, 3136, 3136, 9, 1)

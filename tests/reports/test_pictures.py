@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from memplan import Command, Workload
 from memplan.cards.targets import CardChoice
 from memplan.cli.pictures import Pictures
+from memplan.jobs.kinds import job_for
 from memplan.questions.estimate import estimate_on
+from memplan.records.trace import Detail
 from memplan.reports.pictures.playback import Playback
 from memplan.reports.pictures.timeline import timeline_of
 from memplan.reports.text.bar import stacked_bar
@@ -32,8 +34,8 @@ for _ in range(4):
 
 
 def played(workload, batch_size):
-    hardware, traces = CardChoice("t4").hardware(workload), Traces(workload, detailed=True)
-    estimate = estimate_on(hardware, traces, batch_size, None)
+    hardware, traces = CardChoice("t4").hardware(workload), Traces(Detail.ORIGINS)
+    estimate = estimate_on(job_for(workload, batch_size), hardware, traces)
     return estimate, hardware, traces
 
 

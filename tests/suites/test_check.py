@@ -82,7 +82,7 @@ def test_a_precision_that_the_card_lacks_is_unknown(cli, tmp_path):
 
 def test_equal_entries_are_traced_once(check, monkeypatch):
     asked, trace_job = [], traces.trace_job
-    monkeypatch.setattr(traces, "trace_job", lambda *args: asked.append(args[1]) or trace_job(*args))
+    monkeypatch.setattr(traces, "trace_job", lambda *args: asked.append(args[0].batch_size) or trace_job(*args))
     assert check("", *(entry(f"copy{number}", lr=number) for number in range(200))).returncode == 0
     assert len(asked) == len(set(asked)) <= 5
 
@@ -194,6 +194,7 @@ def test_the_github_action_passes_on_the_exit_code_and_writes_the_summary(tmp_pa
     assert json.loads(Path(outputs["json"]).read_text())["counts"]["unknown"] == 2
 
 
+@pytest.mark.slow
 def test_a_command_runs_only_if_the_config_declares_it(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "job.py").write_text(
@@ -225,7 +226,7 @@ def test_too_large_is_too_large_on_a_card_that_lacks_the_precision(cli, tmp_path
 
 def test_many_batch_sizes_cost_few_traces_and_get_the_same_verdicts(check, monkeypatch, sizes):
     asked, trace_job = [], traces.trace_job
-    monkeypatch.setattr(traces, "trace_job", lambda *args: asked.append(args[1]) or trace_job(*args))
+    monkeypatch.setattr(traces, "trace_job", lambda *args: asked.append(args[0].batch_size) or trace_job(*args))
     rows = json.loads(check("--json", *(entry(f"b{n}", batch=n) for n in range(20, 4020, 20))).stdout)["entries"]
     assert len(asked) < 40
     assert {row["verdict"] for row in rows if row["batch_size"] < 0.9 * sizes.batch_size} == {"fits"}

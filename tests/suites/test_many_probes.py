@@ -7,7 +7,8 @@ import pytest
 
 from gpu_catalog import load_catalog
 from memplan.cards.local_gpu import LocalGpu, find_local_gpus
-from memplan.measuring import gpu_pool, prober
+from memplan.jobs import model_probes
+from memplan.measuring import gpu_pool
 from tests.cards.test_local_gpu import two_nvidia_cards  # noqa: F401
 from tests.support.profile_samples import entry, write_json
 from tests.support.virtual_probes import started
@@ -27,7 +28,7 @@ def check(cli, monkeypatch, tmp_path):
         for index, card in enumerate(cards)
     ]
     monkeypatch.setattr(gpu_pool, "find_local_gpus", lambda: gpus)
-    monkeypatch.setattr(prober, "ENTRY_POINT", "tests.support.virtual_probes:measure_quickly")
+    monkeypatch.setattr(model_probes, "ENTRY_POINT", "tests.support.virtual_probes:measure_quickly")
     monkeypatch.setenv("PROBE_NOTES", str(tmp_path))
 
     def run(flags, *batches):

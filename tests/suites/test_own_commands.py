@@ -8,6 +8,7 @@ import pytest
 from memplan import Workload, fit
 from memplan.config.reader import Config
 from memplan.files.text_file import TextFile
+from memplan.jobs.kinds import job_for
 from memplan.profiles.reader import read_profile
 from memplan.records.command import Command
 from memplan.records.trace import Detail
@@ -39,7 +40,7 @@ def profile(tmp_path):
 
 def test_an_entry_that_fits_costs_one_guarded_run_and_only_when_asked(cli, profile, tmp_path, monkeypatch):
     runs, trace_job = [], traces.trace_job
-    monkeypatch.setattr(traces, "trace_job", lambda *args: runs.append(args[1]) or trace_job(*args))
+    monkeypatch.setattr(traces, "trace_job", lambda *args: runs.append(args[0].batch_size) or trace_job(*args))
     done = cli(f"check {CARD}", profile(64))
     assert (done.returncode, runs) == (3, []) and "--run" in done.stdout
     done = cli(f"check {CARD} --run", profile(64))
@@ -50,7 +51,11 @@ def test_an_entry_that_fits_costs_one_guarded_run_and_only_when_asked(cli, profi
 def test_trim_lowers_the_batch_of_an_entry_that_it_ran(cli, profile, tmp_path, monkeypatch):
     """A search takes several runs, so a named model stands in for the program."""
     safe, trace_job = fit(Workload("alexnet"), gpu_mem="3GiB", multiple_of=8).batch_size, traces.trace_job
-    monkeypatch.setattr(traces, "trace_job", lambda _, *args: trace_job(Workload("alexnet"), *args[:2], Detail.ORIGINS))
+    monkeypatch.setattr(
+        traces,
+        "trace_job",
+        lambda job, card, *_: trace_job(job_for(Workload("alexnet"), job.batch_size), card, Detail.ORIGINS),
+    )
     assert cli(f"profile trim {CARD} --run", profile(2048)).returncode == 0
     assert json.loads((tmp_path / "profiles" / "3gib.json").read_text())[0]["args"]["--batch-size"] == safe
 
@@ -76,7 +81,7 @@ def entry_of(tmp_path, script):
         ("sbatch --wrap='python t.py -b 8' > log", "python t.py -b {batch}"),
         ("python t.py --out runs/$(date +%s)-$SLURM_JOB_ID --tag 'a b'", "python t.py --out runs/0-0 --tag 'a b'"),
         ("python t.py -a alexnet -b 8 --dataset cifar10", "python t.py -a alexnet -b {batch} --dataset cifar10"),
-        ("python t.py -a alexnet -b 8", "alexnet"),
+        ("python t.py -a alexnet -b 8", "python t.py -a alexnet -b {batch}"),
     ],
 )
 def test_the_command_starts_at_its_interpreter(tmp_path, script, command):
@@ -120,10 +125,39 @@ def test_a_card_that_is_only_named_in_a_report_costs_no_second_run(
     cli, tmp_path, monkeypatch, ending, exit_code, count
 ):
     runs, trace_job = [], traces.trace_job
-    monkeypatch.setattr(traces, "trace_job", lambda *args: runs.append(args[1]) or trace_job(*args))
+    monkeypatch.setattr(traces, "trace_job", lambda *args: runs.append(args[0].batch_size) or trace_job(*args))
     (tmp_path / "job.py").write_text(
         "import torch\nbig = lambda: torch.empty(2**33, device='cuda')\ntorch.ones(8, device='cuda')\n"
         f"name = torch.cuda.get_device_name()\n{ending}"
     )
     (tmp_path / "p.sh").write_text(f"{sys.executable} job.py")
     assert (cli("check --run -j 1 --gpu l4,t4", tmp_path / "p.sh").returncode, len(runs)) == (exit_code, count)
+
+
+@pytest.mark.parametrize(
+    ("program", "data", "exit_code"),
+    [
+        ("import torch; torch.empty(10 * 2**30, device='cuda')", "x", 1),
+        ("import torch; torch.empty(8, device='cuda'); open('missing')", "x", 3),
+        ("", "$NOT_SET_ANYWHERE", 3),
+    ],
+    ids=["it needs 40 GiB", "it crashes", "it cannot be started"],
+)
+def test_flags_that_were_all_understood_do_not_spare_an_entry_its_run(cli, tmp_path, program, data, exit_code):
+    (tmp_path / "train.py").write_text(program)
+    args = {"--arch": "resnet18", "--batch-size": 8, "--data": data}
+    profile = write_json(tmp_path / "p.json", {"name": "own", "cmd": f"{sys.executable} train.py", "args": args})
+    assert cli("check --gpu t4", profile).returncode == 0
+    assert cli("check --gpu t4 --run", profile).returncode == exit_code
+
+
+@pytest.mark.slow
+def test_an_entry_that_is_run_can_be_switched_to_fp16(cli, tmp_path):
+    program = (
+        "import sys, torch; torch.empty(2**32, dtype=torch.half if sys.argv[-1] == 'fp16' else None, device='cuda')"
+    )
+    (tmp_path / "train.py").write_text(program)
+    args = {"--arch": "resnet18", "--batch-size": 8, "--precision": "fp32"}
+    profile = write_json(tmp_path / "p.json", {"name": "own", "cmd": f"{sys.executable} train.py", "args": args})
+    assert cli("profile trim --gpu t4 --run --prefer fp16", profile).returncode == 0
+    assert json.loads((tmp_path / "t4.json").read_text())[0]["args"] == {**args, "--precision": "fp16"}

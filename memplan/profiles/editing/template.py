@@ -82,7 +82,9 @@ class Template:
                 raise BadInputError(f"{value!r} cannot be written into a profile: it has a space or a special sign.")
 
         def fill(match: re.Match[str]) -> str:
-            return values[match["field"]] if match["field"] else match["text"] * (match["only"] == values["precision"])
+            if match["field"]:
+                return values[match["field"]]
+            return match["text"] if match["only"] == values["precision"] else ""
 
         lines = [(line, _PLACEHOLDER.sub(fill, line)) for line in self.text.split("\n")]
         return "\n".join(new.rstrip() for old, new in lines if new.strip() or not old.strip())

@@ -74,30 +74,40 @@ class ParsedFlags:
         self.doubts[field] = Doubt.UNREAD_VALUE(argument=str(argument))
 
     def _read_precision(self) -> None:
-        named = [flags.PRECISIONS.get(text_of(argument)) for argument in self.given(Meaning.AMP_DTYPE)]
-        defaults = {Meaning.HALF: "fp16", Meaning.BFLOAT: "bf16", Meaning.AMP: named[-1] if named else "fp16"}
+        switches = self._precision_switches()
         precisions = ["fp32" for argument in self.given(Meaning.NO_AMP) if is_on(argument)]
-        for argument in self.given(Meaning.PRECISION, *defaults):
-            # A bare --mixed-precision is a switch.
-            text = text_of(argument) or "mixed" * ("mixed" in argument.flag)
-            meaning = meaning_of(argument.flag)
-            if meaning in defaults and is_on(argument) is False:
-                continue
-            is_plain_switch = meaning in defaults and is_on(argument)
-            precision = defaults[meaning] if is_plain_switch and meaning else flags.PRECISIONS.get(text)
-            if precision is None and is_unresolved(text):
-                self.lighter["precision"] = "fp16", Caution.PRECISION_UNRESOLVED(argument=str(argument))
-            elif precision is None:
-                self._cannot_read("precision", argument)
-            precisions.append(precision or "fp32")
+        for argument in self.given(Meaning.PRECISION, *switches):
+            is_switched_off = meaning_of(argument.flag) in switches and is_on(argument) is False
+            if not is_switched_off:
+                precisions.append(self._precision_of(argument, switches))
         if precisions:
             self.settings["precision"] = min(precisions, key=_LARGEST_FIRST.index)
         if "fp32" in precisions and len(set(precisions)) > 1:
             self.lighter["precision"] = "fp16", Caution.PRECISIONS_DISAGREE()
-        elif "precision" not in self.settings and not self.given(*defaults):
+        elif "precision" not in self.settings and not self.given(*switches):
             self.notes["precision"] = Caution.NO_PRECISION()
         elif self.settings.get("precision") in ("fp16", "bf16") and self.given(Meaning.HALF, Meaning.BFLOAT):
             self.notes["precision"] = Caution.HALF_AS_AUTOCAST()
+
+    def _precision_switches(self) -> dict[Meaning, str | None]:
+        """Return the precision that each kind of switch turns on."""
+        named = [flags.PRECISIONS.get(text_of(argument)) for argument in self.given(Meaning.AMP_DTYPE)]
+        return {Meaning.HALF: "fp16", Meaning.BFLOAT: "bf16", Meaning.AMP: named[-1] if named else "fp16"}
+
+    def _precision_of(self, argument: Argument, switches: dict[Meaning, str | None]) -> str:
+        """Return fp32 for a value that cannot be read, and note that."""
+        text = text_of(argument)
+        if not text and "mixed" in argument.flag:  # a bare --mixed-precision is a switch
+            text = "mixed"
+        meaning = meaning_of(argument.flag)
+        precision = switches[meaning] if meaning in switches and is_on(argument) else flags.PRECISIONS.get(text)
+        if precision:
+            return precision
+        if is_unresolved(text):
+            self.lighter["precision"] = "fp16", Caution.PRECISION_UNRESOLVED(argument=str(argument))
+        else:
+            self._cannot_read("precision", argument)
+        return "fp32"
 
     def _read_optimizer(self) -> None:
         for argument in self.given(Meaning.OPTIMIZER):
@@ -169,22 +179,34 @@ class ParsedFlags:
         given = self.given(Meaning.DISTRIBUTED, Meaning.FSDP, Meaning.STRATEGY)
         asked = [argument for argument in given if is_on(argument) is not False and text_of(argument) != "auto"]
         counts = [count_in(argument) for argument in self.given(Meaning.GPUS) if text_of(argument) not in ("0", "1")]
-        is_sharded = False
+        is_sharded = any(map(_asks_for_fsdp, asked))
         for argument in asked:
-            meaning, text = meaning_of(argument.flag), text_of(argument)
-            if (meaning is Meaning.FSDP and is_on(argument)) or re.fullmatch("fsdp2?|full_shard( auto_wrap)?", text):
-                is_sharded = True
-            elif meaning is not Meaning.DISTRIBUTED and not re.match("ddp|dp", text):
+            is_data_parallel = meaning_of(argument.flag) is Meaning.DISTRIBUTED or re.match("ddp|dp", text_of(argument))
+            if not is_data_parallel and not _asks_for_fsdp(argument):
                 self._cannot_read("strategy", argument)
-        if is_sharded and (gpus := self.settings.get("gpus") or min(filter(None, counts), default=0)):
+        gpus = self.settings.get("gpus") or min(filter(None, counts), default=0)
+        if is_sharded and gpus:
             self.settings |= {"strategy": "fsdp", "gpus": gpus}
             self.notes["strategy"] = Note.SHARDS_BY_BLOCK()
         elif (self._run.spans_gpus or asked or counts) and "gpus" not in self.settings:
-            self.settings |= {"strategy": "ddp", "gpus": ALL_GPUS}
-            self.notes["strategy"] = Caution.WHOLE_BATCH_ON_EACH()
-            is_per_gpu = any(re.search("per|micro", squeeze(flag)) for flag, _ in self.given(Meaning.BATCH_SIZE))
-            divides = any(re.search("multi|dataparallel|dp$", squeeze(str(a)).replace("ddp", "")) for a in asked)
-            self.may_divide_batch = (self._run.may_divide_batch or divides) and not is_per_gpu
+            self._spread_over_unknown_gpus(asked)
+
+    def _spread_over_unknown_gpus(self, asked: list[Argument]) -> None:
+        self.settings |= {"strategy": "ddp", "gpus": ALL_GPUS}
+        self.notes["strategy"] = Caution.WHOLE_BATCH_ON_EACH()
+        is_per_gpu = any(re.search("per|micro", squeeze(flag)) for flag, _ in self.given(Meaning.BATCH_SIZE))
+        self.may_divide_batch = not is_per_gpu and (self._run.may_divide_batch or any(map(_divides_batch, asked)))
+
+
+def _asks_for_fsdp(argument: Argument) -> bool:
+    if meaning_of(argument.flag) is Meaning.FSDP and is_on(argument):
+        return True
+    return bool(re.fullmatch("fsdp2?|full_shard( auto_wrap)?", text_of(argument)))
+
+
+def _divides_batch(argument: Argument) -> bool:
+    """DataParallel and scripts that spawn their own ranks share one batch out. DDP does not."""
+    return bool(re.search("multi|dataparallel|dp$", squeeze(str(argument)).replace("ddp", "")))
 
 
 def text_of(argument: Argument) -> str:

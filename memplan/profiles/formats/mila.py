@@ -58,16 +58,13 @@ def _entries(root: Node) -> list[Node]:
 
 
 def _runs(source: TextFile, entry: Node, number: int, most_runs: int) -> Iterator[Invocation]:
-    command, choices = entry.get("cmd"), _choices(source, entry.get("args"))
+    command = entry.get("cmd")
+    choices = _choices(source, entry.get("args"))
     if math.prod(map(len, choices)) > most_runs:
         raise entry.location.error(f"with its lists expanded, the profile has over {MOST_RUNS:,} runs")
     words = split_word(_word(source, command))
     launch = find_launch(words) or Launch("", ())
-    environment = entry.get("env").value
-    fixed = list(launch.arguments)
-    if isinstance(environment, dict):
-        settings = [name for name in environment if meaning_of(name) is Meaning.ALLOC_CONF]
-        fixed += [Argument(name, Word(environment[name].text)) for name in settings]
+    fixed = [*launch.arguments, *_allocator_settings(entry)]
     for chosen in product(*choices):
         varying = [arguments for arguments, options in zip(chosen, choices, strict=True) if len(options) > 1]
         own = [argument for arguments in chosen for argument in arguments]
@@ -84,6 +81,14 @@ def _runs(source: TextFile, entry: Node, number: int, most_runs: int) -> Iterato
             findings=launch.doubts,
             command_line=_command_line(entry, launch, own) if words else None,
         )
+
+
+def _allocator_settings(entry: Node) -> list[Argument]:
+    environment = entry.get("env").value
+    if not isinstance(environment, dict):
+        return []
+    names = [name for name in environment if meaning_of(name) is Meaning.ALLOC_CONF]
+    return [Argument(name, Word(environment[name].text)) for name in names]
 
 
 def _command_line(entry: Node, launch: Launch, own: list[Argument]) -> CommandLine | None:

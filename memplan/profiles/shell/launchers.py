@@ -54,21 +54,40 @@ def find_launch(words: Sequence[Word]) -> Launch | None:
     position = _program_position(words, names)
     if position is None or _HOUSEKEEPING.match(" ".join(names)):
         return None
-    program, before = words[position].text, pair_words(words[:position])
-    arguments = [*filter(_passes_through, before), *pair_words(words[position + 1 :])]
-    is_parallel = any(map(_PARALLEL_LAUNCHER.fullmatch, names[:position]))
-    if names[position] in TRAINING_TOOLS and (own := [a for a in arguments if squeeze(a.flag) in _TOOLS_RANK_FLAGS]):
-        is_parallel, before, arguments = True, before + own, [a for a in arguments if a not in own]
-    settings = {"strategy": "ddp", "gpus": ranks} if is_parallel and (ranks := _ranks(before)) else {}
-    if _PARALLEL_SCRIPT.search(names[position]) and not is_parallel:
+    launchers = names[:position]
+    options = pair_words(words[:position])
+    arguments = [*filter(_passes_through, options), *pair_words(words[position + 1 :])]
+    is_parallel = any(map(_PARALLEL_LAUNCHER.fullmatch, launchers))
+    if rank_options := _own_rank_options(names[position], arguments):
         is_parallel = True
-        if arguments and not arguments[0].flag and str(arguments[0]).isdecimal():  # as in `distributed_train.sh 4`
-            del arguments[0]
-    doubts = (Doubt.DEEPSPEED(),) * ("deepspeed" in names[:position])
-    has_ranks = is_parallel or "srun" in names[:position]
-    is_parallel = is_parallel or asks_for_several_gpus(before)
-    line = _command_line(words, names, position)
-    return Launch(program, tuple(arguments), is_parallel, settings, doubts, has_ranks, line)
+        options += rank_options
+        arguments = [argument for argument in arguments if argument not in rank_options]
+    ranks = _ranks(options) if is_parallel else None
+    if not is_parallel and _PARALLEL_SCRIPT.search(names[position]):
+        is_parallel = True
+        arguments = _without_leading_count(arguments)
+    return Launch(
+        words[position].text,
+        tuple(arguments),
+        is_parallel or asks_for_several_gpus(options),
+        {"strategy": "ddp", "gpus": ranks} if ranks else {},
+        (Doubt.DEEPSPEED(),) if "deepspeed" in launchers else (),
+        is_parallel or "srun" in launchers,
+        _command_line(words, names, position),
+    )
+
+
+def _own_rank_options(program: str, arguments: Sequence[Argument]) -> list[Argument]:
+    """A tool such as `tune` starts its ranks itself."""
+    if program not in TRAINING_TOOLS:
+        return []
+    return [argument for argument in arguments if squeeze(argument.flag) in _TOOLS_RANK_FLAGS]
+
+
+def _without_leading_count(arguments: list[Argument]) -> list[Argument]:
+    """As in `distributed_train.sh 4`."""
+    starts_with_count = arguments and not arguments[0].flag and str(arguments[0]).isdecimal()
+    return arguments[1:] if starts_with_count else arguments
 
 
 def _command_line(words: Sequence[Word], names: Sequence[str], position: int) -> CommandLine | None:
@@ -77,7 +96,8 @@ def _command_line(words: Sequence[Word], names: Sequence[str], position: int) ->
         return None  # it is a job file, to be checked as such
     start = next((index for index in range(position) if _RUNS_HERE.fullmatch(names[index])), None)
     if start is None:
-        start = position - (position > 0 and names[position - 1] in ("bash", "sh"))
+        follows_a_shell = position > 0 and names[position - 1] in ("bash", "sh")
+        start = position - 1 if follows_a_shell else position
     texts = [word.text for word in words]
     assigned = (match for text in texts[:start] if (match := re.fullmatch(r"([A-Z_][A-Z0-9_]*)=(.*)", text, re.DOTALL)))
     left_out = next(filter(_STARTS_RANKS.fullmatch, names[:start]), "")
@@ -86,7 +106,7 @@ def _command_line(words: Sequence[Word], names: Sequence[str], position: int) ->
         program=texts[position],
         environment=tuple((match[1], match[2]) for match in assigned),
         counts_gpus=any(map(_PARALLEL_LAUNCHER.fullmatch, names[start:position])),
-        doubts=(Doubt.LAUNCHER_LEFT_OUT(name=left_out),) * bool(left_out),
+        doubts=(Doubt.LAUNCHER_LEFT_OUT(name=left_out),) if left_out else (),
     )
 
 
@@ -120,23 +140,39 @@ def _program_position(words: Sequence[Word], names: Sequence[str]) -> int | None
         is_module = is_launched and words[position - 1].text in ("-m", "--module")
         if _INTERPRETER.fullmatch(name) or _PARALLEL_LAUNCHER.fullmatch(name):
             is_launched = True
-        elif (
-            (name in TRAINING_TOOLS and position + 1 < len(words) and not _is_value(words, position))
-            or is_module
-            or (name.endswith((".py", ".sh", ".sbatch", ".slurm")) and not word.text.startswith("-"))
-        ):
+        elif is_module or _is_script(word) or _is_training_tool(words, position):
             return position
         elif is_launched and word.text == "-c":
             return None
     # With no script in sight, the program is whatever stands before the flags of a training job.
-    last_plain = None
     for position, word in enumerate(words):
-        meaning = meaning_of(word.text.partition("=")[0]) if word.text.startswith("--") else None
-        if meaning in (Meaning.MODEL, Meaning.BATCH_SIZE):
-            return last_plain
-        if not any(other.text.startswith("-") for other in words[max(position - 1, 0) : position + 1]):
-            last_plain = position if last_plain in (None, position - 1) else last_plain
+        if word.text.startswith("--") and meaning_of(word.text.partition("=")[0]) in (
+            Meaning.MODEL,
+            Meaning.BATCH_SIZE,
+        ):
+            return _end_of_first_plain_words(words[:position])
     return len(words) - 1 if is_launched and names[-1].startswith("$") else None
+
+
+def _is_script(word: Word) -> bool:
+    return _base_name(word).endswith((".py", ".sh", ".sbatch", ".slurm")) and not word.text.startswith("-")
+
+
+def _is_training_tool(words: Sequence[Word], position: int) -> bool:
+    has_subcommand = position + 1 < len(words)
+    return _base_name(words[position]) in TRAINING_TOOLS and has_subcommand and not _is_value(words, position)
+
+
+def _end_of_first_plain_words(words: Sequence[Word]) -> int | None:
+    """A plain word is neither a flag nor the value of one."""
+    last_plain = None
+    follows_flag = False
+    for position, word in enumerate(words):
+        is_flag = word.text.startswith("-")
+        if not is_flag and not follows_flag and last_plain in (None, position - 1):
+            last_plain = position
+        follows_flag = is_flag
+    return last_plain
 
 
 def _is_value(words: Sequence[Word], position: int) -> bool:

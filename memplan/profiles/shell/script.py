@@ -39,10 +39,11 @@ def read(source: TextFile) -> list[Invocation]:
     named = []
     for (name, _), runs in commands.items():
         counts[name] += 1
+        unique_name = name if counts[name] == 1 else f"{name}#{counts[name]}"
         common = set.intersection(*({str(argument) for argument in run.arguments} for run in runs))
         for run in runs:
             variant = " ".join(str(argument) for argument in _telling(run.arguments) if str(argument) not in common)
-            named.append(replace(run, name=name + f"#{counts[name]}" * (counts[name] > 1), variant=variant))
+            named.append(replace(run, name=unique_name, variant=variant))
     return named
 
 
@@ -147,7 +148,8 @@ class _Script:
         ):
             is_else = bool(path) and path[0].parent is not None and path[0].parent.type == "else_clause"
             outcome = True if is_else or not path else outcome_of(path[0], self._variables)
-            paths += [path] * (outcome is not False)
+            if outcome is not False:
+                paths.append(path)
             if outcome:
                 return self._one_of(paths)
         return self._one_of([*paths, []])
@@ -174,7 +176,11 @@ class _Script:
         sign = node.next_sibling.type if node.next_sibling else ""
         outcome = outcome_of(node, self._variables) if len(optional) == 1 else None
         for statement in reversed(optional):
-            self._one_of([[statement], []] if outcome is None else [[statement] * (outcome == (sign == "&&"))])
+            if outcome is None:
+                self._one_of([[statement], []])
+            else:
+                is_run = outcome == (sign == "&&")
+                self._one_of([[statement] if is_run else []])
 
     def _visit_subshell(self, node: Node) -> None:
         before = dict(self._variables.values)
@@ -222,31 +228,45 @@ class _Script:
         variables.notes.clear()
 
     def _run(self, node: Node, end: int, words: Sequence[Word], environment: list[Word]) -> None:
-        name, variables = words[0].text, self._variables
-        if re.match(r"--?\w", variables.text_of(node)):
+        name = words[0].text
+        if re.match(r"--?\w", self._variables.text_of(node)):
             cause = f"{name} starts a command; the line before it should end with a backslash, and nothing after that"
             raise self._source.error(node.start_byte, cause)
-        variables.changes_unseen += name in ("shift", "source", ".", "eval", "set")
+        if name in ("shift", "source", ".", "eval", "set"):
+            self._variables.changes_unseen += 1
         if name in self._functions:
             self._called.add(name)
             self._call(self._functions[name], [tuple(words[1:])])
-        elif name == "read" and (text := _here_string(node)) and "IFS" not in self._source.text:
+        elif self._run_built_in(node, words):
+            return
+        elif find_launch(words) and (launch := find_launch([Word("env"), *environment, *words])):
+            self._add(Spot(node.start_byte, end), launch)
+
+    def _run_built_in(self, node: Node, words: Sequence[Word]) -> bool:
+        """Follow a command that changes the shell's own variables. Return whether it was one."""
+        name = words[0].text
+        variables = self._variables
+        if name == "read" and (text := _here_string(node)) and "IFS" not in self._source.text:
             variables.read_into([word.text for word in words[1:] if word.text != "-r"], text)
         elif name in ("read", "let", "getopts", "mapfile"):
             self._forget(node)
         elif name == "cd" and len(words) == 2:
-            here = variables.values.get(_FOLDER, [(Word(""),)])
-            start = here[0][0].text
-            is_home = re.search(
-                r"dirname|SUBMIT_DIR|PBS_O_WORKDIR", words[1].text
-            )  # the search for the program finds it
-            variables.values[_FOLDER] = [(Word("" if is_home else str(PurePosixPath(start, words[1].text))),)]
+            self._change_folder(words[1].text)
         elif name == "shift":
             variables.values |= {key: unknown(key) for key in variables.values if key.isdecimal() or key == "@"}
         elif name in ("source", ".") and not _ENVIRONMENT_SETUP.search(variables.text_of(node)):
-            variables.values, variables.trusts_defaults = {key: unknown(key) for key in variables.values}, False
-        elif find_launch(words) and (launch := find_launch([Word("env"), *environment, *words])):
-            self._add(Spot(node.start_byte, end), launch)
+            variables.values = {key: unknown(key) for key in variables.values}
+            variables.trusts_defaults = False
+        else:
+            return False
+        return True
+
+    def _change_folder(self, goal: str) -> None:
+        values = self._variables.values
+        start = values[_FOLDER][0][0].text if _FOLDER in values else ""
+        # The search for the program finds the script's own folder, and the one that it was submitted from.
+        is_found_anyway = re.search(r"dirname|SUBMIT_DIR|PBS_O_WORKDIR", goal)
+        values[_FOLDER] = [(Word("" if is_found_anyway else str(PurePosixPath(start, goal))),)]
 
     def _environment(self, command: Node) -> list[Word]:
         """The variables that the command is given, as `NAME=value`."""

@@ -31,8 +31,10 @@ def read(job: Job) -> None:
         job.setting("micro_batch_size", 1), job.setting("gradient_accumulation_steps", 1), job.take("eval_batch_size")
     )
     job.set_length(job.count("sequence_len", "eval_sequence_len") or 512)
-    bf16, is_fp16 = job.text("bfloat16", "bf16") or "auto", job.switch("float16", "fp16")
-    half = "bf16" if TRUTHS.get(bf16, not is_fp16) else "fp16" * is_fp16
+    bf16 = job.text("bfloat16", "bf16") or "auto"
+    half = "fp16" if job.switch("float16", "fp16") else ""
+    if TRUTHS.get(bf16, not half):
+        half = "bf16"
     _read_adapter(job)
     # Weights that are trained in fp16 stay in fp32, or their gradients could not be scaled.
     job.set_precision(half, half if half == "bf16" or (half and "lora_rank" in job.settings) else "float32")

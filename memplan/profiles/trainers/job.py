@@ -117,7 +117,7 @@ class Job:
         """Its value, under the name by which it would be added to the file or the launch line."""
         given = self.take(*other_names, name)
         takes_flags = bool(self._run.program) and (self._run.dialect in ("trainer", "axolotl") or self._has_flags)
-        return Argument("--" * takes_flags + name, given.value if given else Word(str(default)))
+        return Argument(f"--{name}" if takes_flags else name, given.value if given else Word(str(default)))
 
     def set_length(self, length: int | None, *, at_least: int = _SHORT_SEQUENCE) -> None:
         """With none, a sample may be as long as the model's context."""

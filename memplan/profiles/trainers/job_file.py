@@ -97,7 +97,8 @@ def _flattened(source: TextFile, node: Node, key: str) -> Iterator[tuple[str, Wo
         for name, member in node.value.items():
             yield from _flattened(source, member, f"{key}.{name}" if key else name)
     elif isinstance(node.value, list):
-        yield from [(key, Word(" ".join(item.text or "..." for item in node.value)))] * bool(node.value)
+        if node.value:
+            yield key, Word(" ".join(item.text or "..." for item in node.value))
     elif isinstance(node.value, bool):
         yield key, Word(str(node.value).lower())
     elif node.value:

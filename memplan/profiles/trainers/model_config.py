@@ -33,7 +33,7 @@ def facts_of(model: str) -> ModelFacts:
         lengths = (config.get(name) for name in ("max_position_embeddings", "n_positions"))
         return ModelFacts(
             model_type=str(whole.get("model_type", "")),
-            dtype=str(config.get("dtype") or config.get("torch_dtype") or "float32" * bool(config)),
+            dtype=str(config.get("dtype") or config.get("torch_dtype") or ("float32" if config else "")),
             context=next((length for length in lengths if isinstance(length, int) and length > 0), None),
             has_position_table="n_positions" in config and "rotary_dim" not in config,
             takes_text=not ("image_size" in config and "vocab_size" not in config),

@@ -36,8 +36,8 @@ _OTHER_HEADS = re.compile(r"glue|xnli|classif|(?<![a-z])(ner|qa|squad)(?![a-z])"
 def read(job: Job, is_trl: bool) -> None:
     if (model := job.take("model", "model_name", "model_name_or_path")) and model.value:
         job.set_model(model.value)
-    autocast = read_autocast(job, default="bf16" * is_trl)
-    job.set_precision(autocast, job.text(*_DTYPE_KEYS) or "float32" * is_trl)
+    autocast = read_autocast(job, default="bf16" if is_trl else "")
+    job.set_precision(autocast, job.text(*_DTYPE_KEYS) or ("float32" if is_trl else ""))
     job.settings["checkpointing"] = job.switch("gradient_checkpointing", "activation_checkpointing", default=is_trl)
     _read_length(job, is_trl)
     _read_adapters(job)
@@ -51,14 +51,14 @@ def read(job: Job, is_trl: bool) -> None:
 
 
 def read_autocast(job: Job, default: str = "") -> str:
-    """A launcher's choice counts where the job makes none."""
-    is_fp16, launched = job.switch("fp16"), job.text("mixed_precision")
-    default = launched if launched in ("fp16", "bf16") and not default else default
-    return (
-        "bf16"
-        if job.switch("bf16", default=default == "bf16" and not is_fp16)
-        else "fp16" * (is_fp16 or default == "fp16")
-    )
+    """Return "bf16", "fp16" or "": the job's own switch, else the default, else the launcher's."""
+    asks_fp16 = job.switch("fp16")
+    launcher = job.text("mixed_precision")
+    if not default and launcher in ("fp16", "bf16"):
+        default = launcher
+    if job.switch("bf16", default=default == "bf16" and not asks_fp16):
+        return "bf16"
+    return "fp16" if asks_fp16 or default == "fp16" else ""
 
 
 def read_shared(job: Job, *, evaluates: bool) -> None:

@@ -74,8 +74,6 @@ class _Pass:
                 self._turns = self._batches if is_counted_on else _first_few(self._batches, self._pacer)
         return next(self._turns)
 
-    next = __next__
-
 
 def _first_few(batches: Iterator[Any], pacer: Pacer) -> Iterator[Any]:
     """With only so many steps to take, a short pass lets the evaluation have its turn."""

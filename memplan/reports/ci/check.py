@@ -6,7 +6,8 @@ from xml.etree import ElementTree
 from memplan.records.results import Verdict
 from memplan.reports.text.check import render_check, row_text, verdict_word
 from memplan.reports.text.layout import printable
-from memplan.suites.check import Check, Row
+from memplan.suites.gate import Check
+from memplan.suites.rows import Row
 
 _NOTHING_CHECKED = "Nothing in this file could be checked, so it cannot pass."
 _COUNTED_TAGS = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -18,10 +19,10 @@ def render_github(check: Check) -> str:
     token = secrets.token_hex(16)
     lines = [f"::stop-commands::{token}", render_check(check), f"::{token}::"]
     for row in check.rows:
-        if check.stops(row) or row.verdict in (Verdict.TIGHT, Verdict.UNKNOWN):
+        if check.fails_gate(row) or row.verdict in (Verdict.TIGHT, Verdict.UNKNOWN):
             path, line = row.entry.run.location
             title = f"GPU memory: {verdict_word(row)} on {row.card.label}"
-            level = "error" if check.stops(row) else "warning"
+            level = "error" if check.fails_gate(row) else "warning"
             lines.append(_annotation(level, row_text(row), file=path.as_posix(), line=str(line), title=title))
     lines += [_annotation("error", _NOTHING_CHECKED, file=path.as_posix()) for path in check.unchecked_profiles]
     return "\n".join(lines)
@@ -43,7 +44,7 @@ def render_junit(check: Check) -> str:
     profiles = dict.fromkeys(row.profile for row in check.rows)
     suites = {profile: _add(root, "testsuite", name=profile.as_posix()) for profile in profiles}
     for row in check.rows:
-        _add_case(suites[row.profile], row, is_failure=check.stops(row))
+        _add_case(suites[row.profile], row, is_failure=check.fails_gate(row))
     for profile in check.unchecked_profiles:
         case = _add(suites[profile], "testcase", name="something is checked", classname=profile.as_posix())
         _add(case, "failure", type="unknown", message=_NOTHING_CHECKED)

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from gpu_catalog import GIB, Card, load_catalog
 from memplan.cards.targets import Target
 from memplan.errors import BadInputError, CouldNotTellError
+from memplan.jobs.kinds import job_for
 from memplan.records.counts import LARGEST_COUNT
 from memplan.records.results import Estimate
+from memplan.replay.replay import Replay
+from memplan.search.batch_axis import BatchAxis
 from memplan.tracing.traces import Traces
-from memplan.verdict.trial import least_cap_bytes, replay_on
+from memplan.verdict.trial import Trial, least_cap_bytes
 
 _POINTS = 5
 _COMMON_CARD_BYTES = 16 * GIB
@@ -26,22 +29,24 @@ class NeedCurve:
 def need_curve(estimate: Estimate, target: Target, traces: Traces, largest_card_bytes: int) -> NeedCurve | None:
     """None for a job that runs at no other batch size."""
     assert estimate.needed_bytes is not None
-    workload, batch_size = traces.workload, estimate.batch_size
-    if workload.command and not workload.command.takes_batch:
+    workload = estimate.workload
+    batch_size = estimate.batch_size
+    if not workload.takes_batch:
         return None
+    axis = BatchAxis(job_for(workload), traces)
+
+    def replay_at(size: int) -> Replay:
+        return Trial(axis.job_at(size), axis.guessed(target.card, size), target).replay
+
     top_bytes = _REACH * max(estimate.needed_bytes, largest_card_bytes or _COMMON_CARD_BYTES)
     try:
-        low, high = (
-            replay_on(target, traces.guessed(target.card, size), workload).least_bytes
-            for size in (batch_size + 1, 2 * batch_size + 2)
-        )
-        slope = max(1.0, (high - low) / (batch_size + 1))
+        growth_bytes = replay_at(2 * batch_size + 2).least_bytes - replay_at(batch_size + 1).least_bytes
+        slope = max(1.0, growth_bytes / (batch_size + 1))
         last = min(LARGEST_COUNT, batch_size + max(2, int((top_bytes - estimate.needed_bytes) / slope)))
         sizes = {max(2, last * point // _POINTS) for point in range(_POINTS + 1)} - {batch_size}
-        replays = {size: replay_on(target, traces.guessed(target.card, size), workload) for size in sizes}
+        needs = {size: least_cap_bytes(replay_at(size)) + target.overhead_bytes for size in sizes}
     except (BadInputError, CouldNotTellError):
         return None
-    needs = {size: least_cap_bytes(replay) + target.overhead_bytes for size, replay in replays.items()}
     needs = dict(sorted((needs | {batch_size: estimate.needed_bytes}).items()))
     return NeedCurve(needs, _one_card_of_each_size(target.card, workload.number_format, max(needs.values())))
 

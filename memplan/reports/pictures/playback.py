@@ -5,11 +5,12 @@ from typing import Self
 
 from memplan.allocator import UNLIMITED
 from memplan.cards.targets import Hardware, Target, endless_target
-from memplan.records.results import Estimate, Verdict
+from memplan.jobs.kinds import job_for
+from memplan.records.results import Estimate
 from memplan.records.trace import Trace
 from memplan.replay.history import Moment
 from memplan.tracing.traces import Traces
-from memplan.verdict.trial import replay_on
+from memplan.verdict.assess import assess
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,12 @@ class Playback:
         """
         if estimate.needed_bytes is None:
             return None
-        target = hardware.target_of(estimate.gpu) if hardware else endless_target(traces.workload)
-        trace = traces.traced(target.card, estimate.batch_size or 1)  # a program with no batch size is traced at 1
-        target = target.running(trace.usage)
-        replay = replay_on(target, trace, traces.workload)
-        cap_bytes = (
-            estimate.needed_bytes - target.overhead_bytes if estimate.verdict is Verdict.OOM else target.cap_bytes
-        )
-        return cls(target, replay.trace, replay.history(cap_bytes if replay.survives(cap_bytes) else UNLIMITED))
+        target = hardware.target_of(estimate.gpu) if hardware else endless_target(estimate.workload)
+        trial = assess(job_for(estimate.workload, estimate.batch_size or 1), target, traces).trial
+        cap_bytes = trial.target.cap_bytes
+        if not trial.replay.survives(cap_bytes):
+            cap_bytes = trial.least_cap_bytes if trial.replay.survives(trial.least_cap_bytes) else UNLIMITED
+        return cls(trial.target, trial.trace, trial.replay.history(cap_bytes))
 
     def alive_at_peak(self) -> list[Moment]:
         """The allocations, largest first."""

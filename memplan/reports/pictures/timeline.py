@@ -49,7 +49,7 @@ def timeline_of(playback: Playback) -> Timeline:
         runs.insert(after, [runs[after - 1][-1]._replace(phase=Phase.OPTIMIZER)])
     timeline, start = Timeline([], [], []), 0.0
     for run in runs:
-        width = max(len(run) / len(samples), _LEAST_WIDTH * (run[0].phase in (Phase.OPTIMIZER, _ENDING)))
+        width = max(len(run) / len(samples), _LEAST_WIDTH if run[0].phase in (Phase.OPTIMIZER, _ENDING) else 0)
         kept = _highest_of_each(run, ceil(len(samples) / _POINTS))
         timeline.positions.extend(start + width * (index / (len(kept) - 1)) for index in range(len(kept)))
         timeline.samples.extend(kept)

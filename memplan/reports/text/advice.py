@@ -4,7 +4,7 @@ import shlex
 
 from memplan.advice.options import Advice, Change, Option
 from memplan.reports.text.estimate import PARTS, estimate_headline, verdict_text
-from memplan.reports.text.layout import assumption_list, paragraph, printable, sections, size, titled_list
+from memplan.reports.text.layout import accept_hint, assumption_list, paragraph, printable, sections, size, titled_list
 
 _INDENT = "   "
 
@@ -14,6 +14,7 @@ def render_advice(advice: Advice) -> str:
     return sections(
         estimate_headline(advice.estimate),
         paragraph(verdict_text(advice.estimate)),
+        accept_hint([advice.estimate]),
         _peak_tensors(advice),
         paragraph(_introduction(advice)),
         *(_option(number, option) for number, option in enumerate(advice.options, start=1)),

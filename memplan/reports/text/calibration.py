@@ -1,25 +1,12 @@
 """The report of `memplan calibrate`."""
 
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from gpu_catalog import user_catalog_path
 from memplan.questions.calibrate import Calibration
-from memplan.records.results import SCHEMA
 from memplan.reports.text.layout import paragraph, sections, size, table
-from memplan.reports.wording import worded
 
 _COVERED_BY_THE_MARGIN = 0.02
-
-
-def calibration_to_dict(found: Calibration, path: Path | None) -> dict[str, Any]:
-    references = [
-        {"predicted": worded(estimate).to_dict(), "measured": asdict(run.probe), "context_bytes": run.context_bytes}
-        for estimate, run in found.comparisons
-    ]
-    card = {**asdict(found.card), "architecture": found.card.architecture.name}
-    return {"schema": SCHEMA, "gpu": card, "file": path and str(path), "references": references}
 
 
 def render_calibration(found: Calibration, path: Path | None) -> str:

@@ -1,44 +1,19 @@
-"""The report of `memplan check`, as a table, Markdown and JSON."""
+"""The report of `memplan check`, as a table and in Markdown."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from memplan.profiles.entries import Entry
-from memplan.records.results import SCHEMA, Verdict
+from memplan.records.results import Verdict
 from memplan.reports.text.commands import advise_hint
 from memplan.reports.text.layout import basis, describe_workload, paragraph, sections, size, table, titled_list
 from memplan.reports.text.markup import markdown_table, markdown_text
-from memplan.reports.wording import few, sentence, sentences, worded
-from memplan.suites.check import SKIPPED, Check, Row
+from memplan.reports.wording import few, how_to_accept, sentence, sentences, worded
+from memplan.suites.gate import Check
+from memplan.suites.rows import Row
 
+SKIPPED = "skipped"
 _MOST_NAMES = 12
-_FROM_THE_ESTIMATE = (
-    "workload",
-    "sample",
-    "needed_bytes",
-    "available_bytes",
-    "headroom_bytes",
-    "peak_allocated_bytes",
-    "peak_reserved_bytes",
-    "confirmed",
-    "confirmed_on",
-    "imitated",
-    "probes",
-    "assumptions",
-)
-
-
-def check_to_dict(check: Check) -> dict[str, Any]:
-    counts = Counter(map(verdict_word, check.rows))
-    return {
-        "schema": SCHEMA,
-        "passed": check.outcome is Verdict.FITS,
-        "counts": {word: counts[word] for word in (*Verdict, SKIPPED)},
-        "unchecked_profiles": [profile.as_posix() for profile in check.unchecked_profiles],
-        "removed": list(check.removed),
-        "entries": [_row_to_dict(row, check) for row in check.rows],
-    }
 
 
 def render_check(check: Check) -> str:
@@ -48,14 +23,14 @@ def render_check(check: Check) -> str:
 
 def _next_step(check: Check) -> str:
     for row in check.rows:
-        if row.is_too_large and check.stops(row) and row.question and not row.question.workload.command:
+        if row.is_too_large and check.fails_gate(row) and row.question and not row.question.workload.command:
             return advise_hint(row.question.workload, row.question.batch_size or 1, row.card)
     return ""
 
 
 def render_check_markdown(check: Check) -> str:
     """What stops the gate is in view, and the rest is folded away."""
-    stopped = [row for row in check.rows if check.stops(row)]
+    stopped = [row for row in check.rows if check.fails_gate(row)]
     lists = [
         "\n".join([f"**{title}**\n", *(f"- {markdown_text(line)}" for line in lines)])
         for title, lines in _remarks(check).items()
@@ -97,7 +72,7 @@ def conclusions(check: Check) -> list[str]:
     lines += [f"Nothing in {profile} could be checked, so it cannot pass." for profile in check.unchecked_profiles]
     if grown := [row for row in check.rows if check.has_grown(row)]:
         lines.append(f"Grew by more than {100 * (check.max_growth or 0):g}%: {name_list(grown)}.")
-    if too_large := [row for row in check.rows if row.is_surely_too_large and check.stops(row)]:
+    if too_large := [row for row in check.rows if row.is_surely_too_large and check.fails_gate(row)]:
         lines.append(f"Too large: {name_list(too_large)}. `memplan profile trim` writes a profile that fits.")
     if not check.allow_unknown and counts[Verdict.UNKNOWN]:
         lines.append("Describe or skip unknown entries in memplan.toml, or pass them with --allow-unknown.")
@@ -134,10 +109,15 @@ def _remarks(check: Check) -> dict[str, list[str]]:
     read_as = [(describe_workload(estimate.workload, estimate.sample), row) for estimate, row in named]
     notes = [(note, row) for row in sized for note in notes_on(row.entry)]
     return {
-        "Reasons": grouped((sentences(row.reasons), row) for row in check.rows),
+        "Reasons": grouped((_reason_and_hint(row), row) for row in check.rows),
         "Read as": grouped([*((text.replace(": ", ", ", 1), row) for text, row in read_as), *notes]),
         "Assumptions": _assumptions(sized),
     }
+
+
+def _reason_and_hint(row: Row) -> str:
+    could_fit = row.needed_bytes and row.verdict is Verdict.UNKNOWN
+    return f"{sentences(row.reasons)} {how_to_accept(row.reasons) if could_fit else ''}".strip()
 
 
 def _assumptions(rows: Sequence[Row]) -> list[str]:
@@ -171,28 +151,4 @@ def _cells(row: Row) -> dict[str, str]:
         "Change": f"{row.growth:+.1%}" if row.growth is not None else "new" if row.needed_bytes else "-",
         "Basis": basis(found) if found else "-",
         "Where": str(row.entry.run.location),
-    }
-
-
-def _row_to_dict(row: Row, check: Check) -> dict[str, Any]:
-    run, figures = row.entry.run, worded(row.estimate).to_dict() if row.estimate else {}
-    nothing = {"confirmed": False, "imitated": False, "probes": [], "assumptions": []}
-    return {
-        "name": run.name,
-        "variant": run.variant,
-        "profile": row.profile.as_posix(),
-        "file": run.location.path.as_posix(),
-        "line": run.location.line,
-        "gpu": figures.get("gpu") or row.card.label,
-        "gpu_mem": row.card.label if row.card.gpu_mem else None,
-        "verdict": verdict_word(row),
-        "passed": not check.stops(row),
-        "reason": sentences(row.reasons),
-        "model": row.entry.workload.name if row.entry.workload else None,
-        "batch_size": row.entry.batch_size,
-        "recommended_batch_size": row.recommended_batch_size,
-        **{key: figures.get(key, nothing.get(key)) for key in _FROM_THE_ESTIMATE},
-        "baseline_needed_bytes": row.baseline_needed_bytes,
-        "growth": row.growth,
-        "notes": notes_on(row.entry),
     }

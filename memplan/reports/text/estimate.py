@@ -6,6 +6,7 @@ from gpu_catalog import MIB
 from memplan.records.results import Breakdown, Estimate, Verdict
 from memplan.reports.text.bar import stacked_bar
 from memplan.reports.text.layout import (
+    accept_hint,
     assumption_list,
     batch_text,
     card_label,
@@ -42,6 +43,7 @@ def render_estimate(found: Estimate, layer_depth: int) -> str:
     return sections(
         estimate_headline(found),
         paragraph(verdict_text(found)),
+        accept_hint([found]),
         render_program(found),
         _breakdown(found),
         _layers(found, layer_depth),

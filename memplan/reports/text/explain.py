@@ -1,7 +1,6 @@
 """The report of `memplan explain`."""
 
 from dataclasses import replace
-from typing import Any
 
 from gpu_catalog import GIB
 from memplan.cards.failures import Special
@@ -9,9 +8,10 @@ from memplan.diagnosis.causes import Cause
 from memplan.diagnosis.explanation import Explanation
 from memplan.diagnosis.refit import Refit
 from memplan.diagnosis.stages import Stage
+from memplan.records.acceptance import Acceptance
 from memplan.reports.text.fit import render_fits
 from memplan.reports.text.layout import paragraph, sections, size, table
-from memplan.reports.wording import few, sentences, worded
+from memplan.reports.wording import few, reported, sentences
 
 _NOTHING_FOUND = (
     "No out-of-memory error was found. A job that ends without a word may have run out of the host's memory: "
@@ -102,7 +102,7 @@ _SPECIALS = {
 }
 
 
-def _next_step(found: Explanation) -> str:
+def next_step(found: Explanation) -> str:
     if found.cause is None:
         return ""
     if found.stage and found.cause in (Cause.TOO_LARGE, Cause.SINGLE_HUGE_ALLOCATION, Cause.UNKNOWN):
@@ -112,7 +112,7 @@ def _next_step(found: Explanation) -> str:
     return _SPECIALS[found.special][1] if found.special else _NEXT_STEPS[found.cause]
 
 
-def _nothing_found(found: Explanation) -> str:
+def nothing_found(found: Explanation) -> str:
     if not found.other_error:
         return _NOTHING_FOUND
     return (
@@ -120,26 +120,15 @@ def _nothing_found(found: Explanation) -> str:
     )
 
 
-def explanation_to_dict(found: Explanation, after: Refit) -> dict[str, Any]:
-    return {
-        **worded_explanation(found).to_dict(),
-        "reason": _reason(found) if found.cause else _nothing_found(found),
-        "next_step": _next_step(found),
-        "fit": after.fit and worded(after.fit).to_dict(),
-        "estimate": after.estimate and worded(after.estimate).to_dict(),
-        "fit_obstacle": sentences([after.obstacle]),
-    }
-
-
 def render_explanation(found: Explanation, after: Refit) -> str:
     if found.cause is None:
-        return paragraph(_nothing_found(found))
+        return paragraph(nothing_found(found))
     return sections(
         f"{paragraph(_place(found))}\n{paragraph(found.message, '  ')}",
-        paragraph(f"{_title(found)}. {_reason(found)} {sentences([found.ambiguity])}"),
+        paragraph(f"{_title(found)}. {reason_for(found)} {sentences([found.ambiguity])}"),
         _figures(found),
         paragraph(_card(found)),
-        paragraph(f"Next: {_next_step(found)}"),
+        paragraph(f"Next: {next_step(found)}"),
         paragraph(sentences([after.obstacle])),
         _failed_batch(after),
         render_fits([after.fit]) if after.fit else "",
@@ -157,7 +146,7 @@ def _place(found: Explanation) -> str:
     return f"Line {found.line:,}{rank}{device}{among}:"
 
 
-def _reason(found: Explanation) -> str:
+def reason_for(found: Explanation) -> str:
     request = "the request" if found.requested_bytes is None else f"a request for {size(found.requested_bytes)}"
     if found.special:
         return _SPECIALS[found.special][0]
@@ -220,4 +209,5 @@ def _failed_batch(after: Refit) -> str:
 
 
 def worded_explanation(found: Explanation) -> Explanation:
-    return replace(found, doubt=sentences([found.ambiguity]))
+    findings = reported([found.ambiguity] if found.ambiguity else [], Acceptance("log"))
+    return replace(found, doubt=sentences([found.ambiguity]), findings=findings)

@@ -1,12 +1,13 @@
 """The report of `memplan fit`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from memplan.records.flags import flag
 from memplan.records.results import Estimate, Fit, Verdict
+from memplan.records.sizes import Size
 from memplan.reports.text.estimate import render_estimate
 from memplan.reports.text.layout import (
+    accept_hint,
     assumption_list,
     basis,
     batch_text,
@@ -19,20 +20,15 @@ from memplan.reports.text.layout import (
 )
 from memplan.reports.text.probes import render_probes
 from memplan.reports.wording import worded
-from memplan.tracing.size_traces import Axis
-
-
-def fits_to_dict(fits: Sequence[Fit]) -> dict[str, Any]:
-    """`results` has every row. The other keys are those of the worst row, so one card reads like several."""
-    return {**worded(_worst(fits)).to_dict(), "results": [worded(found).to_dict() for found in fits]}
 
 
 def render_fits(fits: Sequence[Fit]) -> str:
     headers = ["GPU", "Available", "Limit", "Recommended", "Margin", "Basis"]
     return sections(
-        _headline(_worst(fits)) if fits[0].find else headline(fits[0]),
+        _headline(worst_fit(fits)) if fits[0].find else headline(fits[0]),
         table(map(_row, fits), headers, "lrrrrl"),
         "\n".join(paragraph(line) for line in _conclusions(fits)),
+        accept_hint(fits),
         *map(render_probes, fits),
         assumption_list(fits),
     )
@@ -49,7 +45,9 @@ def render_world(found: Estimate) -> str:
 
 
 def _headline(found: Fit) -> str:
-    return headline(found, *[f"batch {batch_text(found.workload, found.batch_size)}"] * bool(found.batch_size))
+    if not found.batch_size:
+        return headline(found)
+    return headline(found, f"batch {batch_text(found.workload, found.batch_size)}")
 
 
 def _advice(found: Fit) -> str:
@@ -57,11 +55,11 @@ def _advice(found: Fit) -> str:
         return f"batch size {batch_text(found.workload, found.batch_size)}"
     if found.workload.command:
         return f"size {found.value}"
-    name = "input_shape" if found.find == Axis.IMAGE_SIZE else found.find.replace("-", "_")
+    name = "input_shape" if found.find == Size.IMAGE_SIZE else found.find.replace("-", "_")
     return " ".join(flag(name, getattr(found.workload, name)))
 
 
-def _worst(fits: Sequence[Fit]) -> Fit:
+def worst_fit(fits: Sequence[Fit]) -> Fit:
     return min(fits, key=lambda found: (found.verdict is not Verdict.OOM, found.fits, found.recommendation))
 
 
@@ -73,8 +71,8 @@ def _row(found: Fit) -> list[str]:
 
 def _conclusions(fits: Sequence[Fit]) -> list[str]:
     lines = []
-    if _worst(fits).fits:
-        lines.append(f"Use {_advice(_worst(fits))}{' to fit on all of them' if len(fits) > 1 else ''}.")
+    if worst_fit(fits).fits:
+        lines.append(f"Use {_advice(worst_fit(fits))}{' to fit on all of them' if len(fits) > 1 else ''}.")
     for found in map(worded, fits):
         prefix = f"{card_label(found)}: " if len(fits) > 1 else ""
         if found.reason:

@@ -1,26 +1,9 @@
 """The list that `memplan gpus` prints."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from typing import Any
 
-from gpu_catalog import Card, instances_with, user_catalog_path
-from memplan.records.results import SCHEMA
+from gpu_catalog import Card, user_catalog_path
 from memplan.reports.text.layout import paragraph, sections, size, table
-
-
-def gpus_to_dict(cards: Sequence[Card], local_id: str | None) -> dict[str, Any]:
-    entries = [
-        {
-            **asdict(card),
-            "architecture": card.architecture.name,
-            "vendor": card.vendor,
-            "local": card.id == local_id,
-            "instances": [asdict(instance) for instance in instances_with(card.id)],
-        }
-        for card in cards
-    ]
-    return {"schema": SCHEMA, "gpus": entries}
 
 
 def render_gpus(cards: Sequence[Card], local_id: str | None) -> str:

@@ -8,7 +8,7 @@ from tabulate import tabulate
 from gpu_catalog import format_bytes
 from memplan.records.results import Answer
 from memplan.records.workload import Workload
-from memplan.reports.wording import worded
+from memplan.reports.wording import how_to_accept, worded
 
 WIDTH = 80
 
@@ -55,7 +55,7 @@ def batch_text(workload: Workload, batch_size: int) -> str:
 
 def describe_workload(workload: Workload, sample: str, *extras: str) -> str:
     if workload.command:
-        return ", ".join([workload.name, *(extras if workload.command.takes_batch else ())])
+        return ", ".join([workload.name, *(extras if workload.takes_batch else ())])
     details = [
         workload.mode,
         workload.precision,
@@ -88,6 +88,11 @@ def card_label(answer: Answer) -> str:
 
 def basis(answer: Answer) -> str:
     return "imitated" if answer.imitated else "confirmed" if answer.confirmed else "predicted"
+
+
+def accept_hint(answers: Iterable[Answer]) -> str:
+    with_figures = [answer for answer in answers if answer.grounds.replayed or answer.grounds.probed]
+    return paragraph(how_to_accept(reason for answer in with_figures for reason in answer.reasons))
 
 
 def assumption_list(answers: Iterable[Answer]) -> str:

@@ -1,12 +1,13 @@
-"""The report of `memplan matrix`, as a table, Markdown, CSV and JSON."""
+"""The report of `memplan matrix`, as a table, in Markdown and as CSV."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from memplan.records.results import SCHEMA, Fit, Verdict
+from memplan.records.acceptance import Acceptance
+from memplan.records.results import Fit, Verdict, plain
 from memplan.reports.text.layout import assumption_list, basis, describe_workload, paragraph, sections, size, table
 from memplan.reports.text.markup import csv_table, markdown_table, markdown_text
-from memplan.reports.wording import sentences, worded
+from memplan.reports.wording import reported, sentences, worded
 from memplan.suites.matrix import MatrixCell
 
 _CSV_KEYS = (
@@ -37,10 +38,6 @@ _TIMING: list[_Column] = [
 ]
 
 
-def matrix_to_dict(cells: Sequence[MatrixCell]) -> dict[str, Any]:
-    return {"schema": SCHEMA, "results": [_record(cell) for cell in cells]}
-
-
 def render_matrix(cells: Sequence[MatrixCell]) -> str:
     return sections(
         table(*_table(cells)),
@@ -55,16 +52,17 @@ def render_matrix_markdown(cells: Sequence[MatrixCell]) -> str:
 
 def render_matrix_csv(cells: Sequence[MatrixCell]) -> str:
     keys = _CSV_KEYS.split()
-    return csv_table([[record[key] for key in keys] for record in map(_record, cells)], keys)
+    return csv_table([[record[key] for key in keys] for record in map(record_of, cells)], keys)
 
 
-def _record(cell: MatrixCell) -> dict[str, Any]:
+def record_of(cell: MatrixCell) -> dict[str, Any]:
     """The keys of `fit --json` or `estimate --json`, and those of the matrix."""
     record: dict[str, Any] = dict.fromkeys(_CSV_KEYS.split())
     record |= {"model": cell.workload.name, "gpu": cell.card.label, "batch_size": cell.given_batch_size}
-    record |= (
-        worded(cell.answer).to_dict() | {"basis": basis(cell.answer)} if cell.answer else {"verdict": "unsupported"}
-    )
+    if cell.answer:
+        record |= worded(cell.answer).to_dict() | {"basis": basis(cell.answer)}
+    else:
+        record |= {"verdict": "unsupported", "findings": plain(reported(cell.reasons, Acceptance.of(cell.workload)))}
     if cell.timing:
         record |= {"step_seconds": cell.timing.step_seconds, "samples_per_second": cell.timing.samples_per_second}
     if isinstance(cell.answer, Fit) and cell.verdict is Verdict.UNKNOWN:
@@ -82,7 +80,7 @@ def _table(cells: Sequence[MatrixCell]) -> tuple[list[list[str]], list[str], str
     columns = [*_AXES, *(_AT_BATCH if cells[0].given_batch_size else _LARGEST)]
     columns += _GAIN if any(cell.gain for cell in cells) else []
     columns += _TIMING if any(cell.answer and cell.answer.probes for cell in cells) else []
-    records = [_record(cell) | {"label": cell.card.label} for cell in cells]
+    records = [record_of(cell) | {"label": cell.card.label} for cell in cells]
     rows = [["-" if record[key] is None else write(record[key]) for _, _, key, write in columns] for record in records]
     return rows, [column[0] for column in columns], "".join(column[1] for column in columns)
 

@@ -8,9 +8,9 @@ def render_probes(answer: Estimate | Fit) -> str:
     """The probes in the order in which they ran, then the prediction for the answer's own batch."""
     if not answer.probes:
         return ""
-    rows, command = [_row(probe) for probe in answer.probes], answer.workload.command
+    rows = [_row(probe) for probe in answer.probes]
     searched = answer.find if isinstance(answer, Fit) else None
-    has_batch = command is None or command.takes_batch or bool(searched)
+    has_batch = answer.workload.takes_batch or bool(searched)
     if answer.peak_allocated_bytes is not None and (answer.batch_size or not has_batch):
         peaks = size(answer.peak_allocated_bytes), size(answer.peak_reserved_bytes)
         rows.append(

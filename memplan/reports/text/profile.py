@@ -2,40 +2,25 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from memplan.findings import Reason
-from memplan.records.results import SCHEMA, Verdict
-from memplan.reports.text.check import grouped, notes_on, verdict_word
+from memplan.records.results import Verdict
+from memplan.reports.text.check import grouped, notes_on
 from memplan.reports.text.layout import describe_workload, paragraph, sections, size, table, titled_list
 from memplan.reports.wording import sentence, sentences
+from memplan.suites.decisions import Decision, Trim
 from memplan.suites.new_profile import NewEntry
-from memplan.suites.trim import Decision, Trim
 
 _FATES = {"written": "Wrote {}.", "unchanged": "{} is already as it should be.", "dry_run": "Would write {}."}
-
-
-def trims_to_dict(trims: Sequence[Trim], fates: Sequence[str]) -> dict[str, Any]:
-    outputs = [
-        {
-            "profile": trim.profile.as_posix(),
-            "output": trim.output.as_posix(),
-            "gpu": trim.card_label,
-            "status": fate,
-            "entries": [_decision_to_dict(decision) for decision in trim.decisions],
-        }
-        for trim, fate in zip(trims, fates, strict=True)
-    ]
-    return {"schema": SCHEMA, "outputs": outputs}
 
 
 def render_trim(trim: Trim, fate: str) -> str:
     changed = [decision for decision in trim.decisions if decision.is_changed]
     lists = {
-        "Changed": [f"{_where(decision)}: {_change(decision)}. {_why(decision)}" for decision in changed],
+        "Changed": [f"{_where(decision)}: {_change(decision)}. {why_changed(decision)}" for decision in changed],
         "Still too large": [f"{_where(d)}: {sentences(d.why_too_large)}" for d in trim.decisions if d.why_too_large],
         "Kept, but unchecked": grouped(
-            (sentences(d.current.reasons), d.current) for d in trim.decisions if _is_unchecked(d)
+            (sentences(d.current.reasons), d.current) for d in trim.decisions if is_unchecked(d)
         ),
         "Read as": grouped((note, decision.current) for decision in changed for note in notes_on(decision.entry)),
     }
@@ -64,7 +49,7 @@ def _why_left_out(entry: NewEntry) -> str:
     )
 
 
-def _is_unchecked(decision: Decision) -> bool:
+def is_unchecked(decision: Decision) -> bool:
     return decision.current.verdict is Verdict.UNKNOWN or (
         bool(decision.entry.doubts) and decision.current.verdict is not Verdict.FITS
     )
@@ -85,32 +70,10 @@ def _change(decision: Decision) -> str:
     return ", ".join(str(part) for part in parts if part)
 
 
-def _why(decision: Decision) -> str:
+def why_changed(decision: Decision) -> str:
     row = decision.before
     if decision.is_dropped or not (row.is_too_large and row.estimate):
         return sentences(decision.remarks) or "It shares its flags with a run that is too large."
     figures = f"It needed {size(row.needed_bytes)} of the {size(row.estimate.available_bytes)} on {row.estimate.gpu}"
     margin = ", which is inside the safety margin" if row.verdict_as_read is Verdict.TIGHT else ""
     return " ".join(filter(None, [f"{figures}{margin}.", sentences([*row.estimate.reasons, *decision.remarks])]))
-
-
-def _decision_to_dict(decision: Decision) -> dict[str, Any]:
-    run = decision.entry.run
-    return {
-        "name": run.name,
-        "variant": run.variant,
-        "file": run.location.path.as_posix(),
-        "line": run.location.line,
-        "verdict": verdict_word(decision.before),
-        "batch_size": decision.entry.batch_size,
-        "new_batch_size": None if decision.is_dropped else decision.batch_size,
-        "new_accumulate": decision.accumulate,
-        "new_validation_batch_size": decision.validation_batch_size,
-        "new_flag": decision.switch or None,
-        "changed": decision.is_changed,
-        "dropped": decision.is_dropped,
-        "unchecked": _is_unchecked(decision),
-        "still_too_large": bool(decision.why_too_large),
-        "reason": sentences(decision.why_too_large)
-        or (_why(decision) if decision.is_changed else sentences(decision.current.reasons)),
-    }

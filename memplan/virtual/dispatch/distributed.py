@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._ops import OpOverload
 
+from memplan.patching import replace
 from memplan.virtual.log.recorder import is_virtual
 from memplan.virtual.state import map_leaves, tensors_in
 from memplan.virtual.values import values
@@ -22,7 +23,7 @@ def join_fake_world(world_size: int, rank: int = 0) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     # It compares shapes with those that the other ranks send, and they send nothing.
-    torch.nn.parallel.distributed._verify_param_shape_across_processes = lambda *args, **kwargs: None
+    replace(torch.nn.parallel.distributed, _verify_param_shape_across_processes=lambda *args, **kwargs: None)
     _init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
 
 

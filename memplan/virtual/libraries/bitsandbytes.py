@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from memplan.findings import Note
-from memplan.patching import patch, when_imported
+from memplan.patching import patch, replace, when_imported
 from memplan.virtual.operators.python_kernels import REPLACED
 from memplan.virtual.state import found
 from memplan.virtual.values import host, values
@@ -18,7 +18,7 @@ _OUTLIER_SHARE = 0.001
 
 
 def install() -> None:
-    when_imported("bitsandbytes.cextension", lambda module: setattr(module, "lib", _IdleLibrary()))
+    when_imported("bitsandbytes.cextension", lambda module: replace(module, lib=_IdleLibrary()))
     # With no driver, the search for the native library would fail aloud.
     patch("bitsandbytes.cuda_specs", "get_cuda_specs", lambda original: None)
     patch("bitsandbytes.functional", "get_paged", _paged)

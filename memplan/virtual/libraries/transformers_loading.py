@@ -94,7 +94,8 @@ def _tie(original: Callable[..., None], model: Any, missing_keys: Any = None, *a
         first, second = (_sample(names.get(id(weight), ""), model.base_model_prefix) for weight in pair)
         if first is None or second is None:
             found(Caution.WEIGHTS_UNTIED(name=names.get(id(pair[1]), "")))
-        return first is not None and first == second
+            return process.gpu.selects_least
+        return first == second
 
     with replaced.object(torch, "equal", are_equal):
         return original(model, missing_keys, *args, **kwargs)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
+from memplan.patching import replace
 from memplan.virtual.log.recorder import is_virtual
 from memplan.virtual.state import tensors_in
 
@@ -49,8 +50,8 @@ def install() -> None:
             overload = getattr(getattr(torch.ops.aten, name), overload_name or "default")
             library.impl(overload, partial(_cast_and_call, policies.get(name, _in_float), overload), _KEY.name)
     _libraries.extend([everything, library])
-    torch.set_autocast_enabled = _also_switching_ours(torch.set_autocast_enabled)
-    torch.clear_autocast_cache = _weight_casts.clear
+    replace(torch, set_autocast_enabled=_also_switching_ours(torch.set_autocast_enabled))
+    replace(torch, clear_autocast_cache=_weight_casts.clear)
 
 
 def cached_casts() -> list[torch.Tensor]:

@@ -5,11 +5,12 @@ import re
 import sys
 import traceback
 from collections import defaultdict
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 
+from memplan.patching import replace, replace_if_there, supply, wrap
 from memplan.virtual.gpu import index_of, process
 from memplan.virtual.shims import memory_statistics, streams
 from memplan.virtual.state import CUDA
@@ -151,7 +152,6 @@ def install() -> None:
         "device_of": _DeviceContext,
         "can_device_access_peer": lambda device, peer_device: True,
         "is_bf16_supported": lambda including_emulation=True: including_emulation or process.gpu.supports("bf16"),
-        "is_tf32_supported": lambda: _capability() >= (8, 0),
         "get_device_properties": lambda device=None: _Properties(),
         "get_device_name": _name,
         "get_device_capability": _capability,
@@ -165,25 +165,22 @@ def install() -> None:
         "set_device_index": _set_device,
         "device_index": _DeviceContext,
     }
-    vars(torch.cuda).update(both | cuda | random)
-    vars(torch.cuda.random).update(random)
-    vars(torch.cuda.nvtx).update(dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _zero))
-    vars(torch.cuda.profiler).update(start=_nothing, stop=_nothing)
-    vars(torch.accelerator).update(both | accelerator)
-    vars(torch).update(
-        Generator=Generator, set_default_tensor_type=partial(_set_default_tensor_type, torch.set_default_tensor_type)
-    )
-    vars(torch._C).update(
-        _cuda_getCurrentRawStream=_zero,
-        _cuda_clearCublasWorkspaces=_nothing,
-        _get_accelerator=lambda check=False: torch.device("cuda"),
-    )
+    replace(torch.cuda, **both, **cuda, **random)
+    replace_if_there(torch.cuda, is_tf32_supported=lambda: _capability() >= (8, 0))
+    replace(torch.cuda.random, **random)
+    replace(torch.cuda.nvtx, **dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _zero))
+    replace(torch.cuda.profiler, start=_nothing, stop=_nothing)
+    replace_if_there(torch.accelerator, **both, **accelerator)
+    replace(torch, Generator=Generator)
+    wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    replace(torch._C, _get_accelerator=lambda check=False: torch.device("cuda"))
+    supply(torch._C, _cuda_getCurrentRawStream=_zero, _cuda_clearCublasWorkspaces=_nothing)
     for other in (torch.mps, torch.xpu):  # a script that prefers one of these would really train there
-        vars(other).update(is_available=_no, device_count=_zero)
-    vars(torch.backends.mps).update(is_available=_no, is_built=_no)
+        replace_if_there(other, is_available=_no, device_count=_zero)
+    replace(torch.backends.mps, is_available=_no, is_built=_no)
     torch.get_device_module.cache_clear()
     # DTensor works out shapes on fake CUDA tensors, for which torch would first start the driver.
-    torch._subclasses.FakeTensorMode.avoid_device_init = True  # type: ignore[assignment, method-assign]
-    vars(torch._subclasses.fake_tensor).update(init_gpu_context=_nothing)
+    replace(torch._subclasses.FakeTensorMode, avoid_device_init=True)
+    replace(torch._subclasses.fake_tensor, init_gpu_context=_nothing)
     streams.install()
     memory_statistics.install()

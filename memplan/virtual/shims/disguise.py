@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from memplan.patching import wrap
+from memplan.patching import replace, wrap
 from memplan.virtual.gpu import index_of, process
 from memplan.virtual.log.recorder import allocation_of, is_virtual
 from memplan.virtual.state import CUDA, META, flag, honest, is_really_meta, thread
@@ -40,20 +40,18 @@ def install() -> None:
         "__format__": _on_host(Tensor.__format__),
         "__deepcopy__": _deepcopy(Tensor.__deepcopy__),
     }
-    for name, replacement in replacements.items():
-        setattr(Tensor, name, replacement)
-    for name in ("tensor", "as_tensor", "asarray"):
-        setattr(torch, name, _via_host(getattr(torch, name)))
+    replace(Tensor, **replacements)
+    replace(torch, **{name: _via_host(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")})
     for name in ("sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor"):
         wrap(torch, name, _from_parts)
     # Otherwise Module.to makes new Parameters, which unties shared weights.
-    torch._has_compatible_shallow_copy_type = lambda *tensors: True
+    replace(torch, _has_compatible_shallow_copy_type=lambda *tensors: True)
     # Packing a recurrent layer's weights into one buffer needs cuDNN, and leaves their total size as it is.
-    torch.nn.RNNBase.flatten_parameters = lambda self: None  # type: ignore[method-assign]
+    replace(torch.nn.RNNBase, flatten_parameters=lambda self: None)
     # An encoder then takes its padded path in inference, which needs at least as much as the nested one.
-    torch._nested_tensor_from_mask_left_aligned = lambda *tensors: False
-    torch.UntypedStorage.resize_ = _resize_storage  # type: ignore[assignment, method-assign]
-    torch._C._group_tensors_by_device_and_dtype = _keyed_by_cuda(torch._C._group_tensors_by_device_and_dtype)
+    replace(torch, _nested_tensor_from_mask_left_aligned=lambda *tensors: False)
+    replace(torch.UntypedStorage, resize_=_resize_storage)
+    replace(torch._C, _group_tensors_by_device_and_dtype=_keyed_by_cuda(torch._C._group_tensors_by_device_and_dtype))
 
 
 def _poses(tensor: Tensor) -> bool:

@@ -10,6 +10,7 @@ from gpu_catalog import format_bytes
 from memplan.allocator import AllocatorSettings, CachingAllocator, DriverAddresses, block_size, make_allocator
 from memplan.allocator.pool import Block
 from memplan.findings import Doubt
+from memplan.patching import replace, replace_if_there
 from memplan.virtual.gpu import process
 from memplan.virtual.state import found
 from memplan.virtual.user_code import here
@@ -110,8 +111,8 @@ def install() -> None:
         "_record_memory_history": _nothing,
         "_dump_snapshot": _nothing,
     }
-    for module in (torch.cuda, torch.cuda.memory):
-        vars(module).update(both | cuda)
-    for module in (torch.accelerator, torch.accelerator.memory):
-        vars(module).update(both, get_memory_info=_free_and_total)
-    torch._C._accelerator_setAllocatorSettings = cuda["_set_allocator_settings"]  # type: ignore[assignment]
+    replace(torch.cuda.memory, **both, **cuda)
+    replace_if_there(torch.cuda, **both, **cuda)  # which has the public ones too
+    for module in (torch.accelerator, getattr(torch.accelerator, "memory", None)):
+        replace_if_there(module, **both, get_memory_info=_free_and_total)
+    replace_if_there(torch._C, _accelerator_setAllocatorSettings=_set_settings)

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils._pytree import tree_map_only
 
 from memplan.findings import Note
-from memplan.patching import wrap
+from memplan.patching import replace, wrap, wrap_static
 from memplan.records.trace import Role
 from memplan.virtual.gpu import process
 from memplan.virtual.state import found, map_leaves, tensors_in
@@ -19,19 +19,18 @@ from memplan.virtual.state import found, map_leaves, tensors_in
 
 def install() -> None:
     wrap(nn.Module, "_apply", _label_weights)
-    wrap(nn.Parameter, "__new__", _label_weights)
+    wrap_static(nn.Parameter, "__new__", _label_weights)
     register_module_buffer_registration_hook(lambda module, name, buffer: _label(tensors_in([buffer])))
-    nn.Parameter.__new__ = staticmethod(nn.Parameter.__new__)  # type: ignore[method-assign]
     wrap(nn.DataParallel, "forward", _as_the_first_replica)
     wrap(nn.DataParallel, "__init__", _without_comparing_gpus)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(lambda optimizer, *_: process.gpu.recorder.after_step(optimizer))
     # The fused kernels of SyncBatchNorm keep what those of plain batch norm do.
-    nn.SyncBatchNorm.forward = nn.modules.batchnorm._BatchNorm.forward  # type: ignore[method-assign]
+    replace(nn.SyncBatchNorm, forward=nn.modules.batchnorm._BatchNorm.forward)
     if torch.version.cuda is None:
-        torch.version.cuda = "13.0"
-    vars(torch.backends.cuda).update(is_built=lambda: True)
-    vars(torch.backends.cudnn.m).update(is_available=lambda: True, version=lambda: 91900)  # type: ignore[attr-defined]
+        replace(torch.version, cuda="13.0")
+    replace(torch.backends.cuda, is_built=lambda: True)
+    replace(torch.backends.cudnn.m, is_available=lambda: True, version=lambda: 91900)  # type: ignore[attr-defined]
 
 
 def _label_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

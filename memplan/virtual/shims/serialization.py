@@ -1,13 +1,12 @@
 """Saving virtual tensors, and loading checkpoints onto the virtual GPU."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from memplan.patching import wrap
+from memplan.patching import replace, wrap
 from memplan.virtual.log.recorder import is_virtual
 from memplan.virtual.values import values
 from memplan.virtual.weights import hub
@@ -19,13 +18,14 @@ _restorers: list[_Restore] = []
 
 
 def install() -> None:
-    reduce = Tensor.__reduce_ex__
-    Tensor.__reduce_ex__ = lambda self, proto: _reduce(self) if is_virtual(self) else reduce(self, proto)  # type: ignore[method-assign]
-    torch.serialization.default_restore_location = _restore_location
-    torch.serialization._load = partial(_load, torch.serialization._load)
+    wrap(
+        Tensor, "__reduce_ex__", lambda reduce, self, proto: _reduce(self) if is_virtual(self) else reduce(self, proto)
+    )
+    replace(torch.serialization, default_restore_location=_restore_location)
+    wrap(torch.serialization, "_load", _load)
     wrap(torch, "load", _after_all)
     torch.serialization.add_safe_globals([rebuild])
-    torch.UntypedStorage.cuda = lambda self, device=None, *args, **kwargs: _on_gpu(self, device)  # type: ignore[method-assign]
+    replace(torch.UntypedStorage, cuda=lambda self, device=None, *args, **kwargs: _on_gpu(self, device))
 
 
 def _after_all(load: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:

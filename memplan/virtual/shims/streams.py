@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from memplan.allocator.pool import Placement
+from memplan.patching import replace, replace_if_there
 from memplan.virtual.gpu import process
 from memplan.virtual.state import CUDA
 
@@ -150,8 +151,8 @@ def install() -> None:
     }
     classes = {"Stream": Stream, "Event": Event}
     contexts = dict.fromkeys(("stream", "StreamContext"), lambda stream: stream or current_stream())
-    vars(torch.cuda).update(both | graphs | classes | contexts, default_stream=lambda device=None: Stream(stream_id=0))
-    vars(torch.cuda.graphs).update(graphs)
-    vars(torch.cuda.streams).update(classes)
-    vars(torch.accelerator).update(both)
-    vars(torch).update(classes)
+    replace(torch.cuda, **both, **graphs, **classes, **contexts, default_stream=lambda device=None: Stream(stream_id=0))
+    replace(torch.cuda.graphs, **graphs)
+    replace(torch.cuda.streams, **classes)
+    replace_if_there(torch.accelerator, **both)
+    replace(torch, **classes)

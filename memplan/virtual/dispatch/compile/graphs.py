@@ -17,14 +17,15 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from memplan.findings import Caution, Doubt, Note
+from memplan.patching import replace
 from memplan.virtual.gpu import process
 from memplan.virtual.log.recorder import is_virtual
 from memplan.virtual.state import META, flag, found, thread
 
 
 def install() -> None:
-    torch.compile = _compile
-    nn.Module.compile = lambda self, **options: setattr(self, "forward", _compile(self.forward, **options))  # type: ignore[method-assign]
+    replace(torch, compile=_compile)
+    replace(nn.Module, compile=lambda self, **options: setattr(self, "forward", _compile(self.forward, **options)))
 
 
 def _compile(model: Any = None, *, disable: bool = False, mode: str | None = None, **options: Any) -> Any:

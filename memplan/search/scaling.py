@@ -49,6 +49,7 @@ def blend(first: Trace, second: Trace, between: Callable[[int, int], int]) -> Tr
     scaled = {pair: along(*pair) for pair in set(pairs)}
     return replace(
         second,
+        is_scaled=True,
         sizes=[scaled[pair] for pair in pairs],
         size_limits=list(map(along, first.size_limits, second.size_limits)),
         leaps=tuple(map(along, first.leaps, second.leaps)),
@@ -68,4 +69,4 @@ def scale_like(trace: Trace, sketches: list[Trace], batch_size: int) -> Trace:
         is_proportional = isinstance(size, int) and role.grows_with_batch
         return likes.get((size, role), size * batch_size // trace.batch_size if is_proportional else size)
 
-    return replace(trace, batch_size=batch_size, sizes=list(map(scaled, trace.sizes, trace.roles)))
+    return replace(trace, batch_size=batch_size, sizes=list(map(scaled, trace.sizes, trace.roles)), is_scaled=True)

@@ -11,7 +11,7 @@ import psutil
 from gpu_catalog import format_bytes
 from memplan.cards.failures import Failure, classify
 from memplan.child.process import describe_exit
-from memplan.measuring.guarded_probes import behind_guard, stopped_by_guard
+from memplan.jobs.guarded_probes import behind_guard, stopped_by_guard, wake_driver
 from memplan.programs.guarded import Ending
 from memplan.programs.launch import failure_among, run_as_it_is, run_with_memplan
 from memplan.programs.protocol import Pace, Request
@@ -28,7 +28,10 @@ _FULL_SHARE = 0.97
 def probe_program(command: Command, request: ProbeRequest, timeout_s: float, selection: Mapping[str, str]) -> Probe:
     """`selection` is the environment that picks the GPU."""
     command = replace(command, timeout=min(command.timeout, timeout_s), output="hidden")
-    return (_black_box if command.black_box else _guarded)(command, request, selection)
+    wake_driver()
+    if command.black_box:
+        return _black_box(command, request, selection)
+    return _guarded(command, request, selection)
 
 
 def _guarded(command: Command, request: ProbeRequest, selection: Mapping[str, str]) -> Probe:
@@ -73,7 +76,9 @@ def _black_box(command: Command, request: ProbeRequest, selection: Mapping[str, 
     elif not meter.peak_bytes:
         probe = _ended(request, ProbeOutcome.KILLED, "was never seen on the GPU")
     else:
-        probe = _ended(request, ProbeOutcome.FITS, "still running at the time limit" * (ending.exit_code is None))
+        probe = _ended(
+            request, ProbeOutcome.FITS, "still running at the time limit" if ending.exit_code is None else ""
+        )
     probe = replace(probe, peak_reserved_bytes=meter.peak_bytes or None)
     return behind_guard(probe, command.permissions, ending.aftermath)
 
@@ -123,8 +128,8 @@ class _Meter:
         if _hides_processes():
             for (before, _), (used, total) in zip(self._used_before, _used_and_total_bytes(), strict=False):
                 # A full card spills to the host there, with no error.
-                is_full = used > _FULL_SHARE * total
-                self.peak_bytes = max(self.peak_bytes, used - before, (self._allowed_bytes + 1) * is_full)
+                spilt_bytes = self._allowed_bytes + 1 if used > _FULL_SHARE * total else 0
+                self.peak_bytes = max(self.peak_bytes, used - before, spilt_bytes)
         return self.peak_bytes <= self._allowed_bytes
 
 

@@ -1,0 +1,1 @@
+"""What `--json` prints for the commands that give more than one record."""

@@ -1,0 +1,84 @@
+"""One entry of a profile on one card."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from memplan.cards.targets import CardChoice
+from memplan.findings import Doubt, Findings, Reason
+from memplan.profiles.entries import Entry
+from memplan.records.results import Estimate, Grounds, Verdict
+from memplan.suites.survey import Question
+from memplan.verdict.judge import judge
+
+
+@dataclass(frozen=True)
+class Row:
+    """`judge_rows` gathers the evidence, and the verdict follows from that alone."""
+
+    profile: Path
+    """The file that was asked about. The entry may be in one that it includes."""
+    entry: Entry
+    card: CardChoice
+    question: Question | None = None
+    has_stand_in_precision: bool = False
+    """The card lacks the entry's precision, so the question is about the other half precision."""
+    estimate: Estimate | None = None
+    doubts: Findings = ()
+    """Those that neither the entry nor the estimate has."""
+    may_be_lighter: bool = False
+    """What was sized is the entry's heaviest reading, and its lightest is not shown to fail."""
+    remarks: Findings = ()
+    """What a verdict of `tight` hangs on."""
+    as_read: Grounds | None = None
+    """The figures alone, leaving aside doubts about the entry's flags and probes that came to nothing."""
+    recommended_batch_size: int | None = None
+    baseline_needed_bytes: int | None = None
+
+    @property
+    def grounds(self) -> Grounds:
+        grounds = self.estimate.grounds if self.estimate else Grounds()
+        if self.may_be_lighter:  # a probe ran the heaviest reading too
+            grounds = replace(grounds, may_be_lighter=True, probed=None)
+        return grounds.adding(*self._own_doubts)
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        """None if the entry is skipped."""
+        return None if self.entry.skip else judge(self.grounds)
+
+    @property
+    def verdict_as_read(self) -> Verdict | None:
+        return judge(self.as_read) if self.as_read else None
+
+    @property
+    def reasons(self) -> Findings:
+        if self.entry.skip:
+            return (self.entry.skip,)
+        of_estimate = self.estimate.reasons if self.estimate else ()
+        return *of_estimate, *self._own_doubts, *self.remarks
+
+    @property
+    def _own_doubts(self) -> Findings:
+        return *self.entry.doubts, *self.doubts
+
+    @property
+    def needed_bytes(self) -> int | None:
+        return self.estimate.needed_bytes if self.estimate else None
+
+    @property
+    def growth(self) -> float | None:
+        """Of the need since the baseline, as a share."""
+        if not self.needed_bytes or not self.baseline_needed_bytes:
+            return None
+        return self.needed_bytes / self.baseline_needed_bytes - 1
+
+    @property
+    def is_too_large(self) -> bool:
+        return self.verdict_as_read in (Verdict.OOM, Verdict.TIGHT)
+
+    @property
+    def is_surely_too_large(self) -> bool:
+        """Whether it is so without anything that is unread or assumed, so that there are grounds to change it."""
+        is_assumed = any(reason.kind in (Doubt.ASSUMPTION_DECIDES, Reason.NCCL_DECIDES) for reason in self.reasons)
+        return self.verdict in (Verdict.OOM, Verdict.TIGHT) and not is_assumed
