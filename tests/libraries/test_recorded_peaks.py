@@ -26,7 +26,7 @@ NOT_CLOSE = {
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_each_job_peaks_as_on_a_real_gpu(cli, tmp_path, name):
-    code, found, errors = run(cli, PROGRAMS[name], "--gpu h100-80gb --follow 600", tmp_path / "peaks.json")
+    code, found, errors = run(cli, PROGRAMS[name], "--gpu h100-80gb --follow 600 --keep-files", tmp_path / "peaks.json")
     assert code == 0, found["reason"] if found else errors
     peaks = json.loads((tmp_path / "peaks.json").read_text())
     assert peaks.keys() == RECORDED[name].keys()
