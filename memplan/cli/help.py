@@ -11,7 +11,7 @@ from memplan.records.workload import Workload
 _PARAMETERS_BY_HEADING = {
     "Card": ("gpu", "gpu_mem", "reserve", "allocator_cap", "margin"),
     "Workload": (*(field.name for field in fields(Workload)), "fp16", "bf16"),
-    "Script": ("steps", "fake_data", "follow", "timeout", "black_box"),
+    "Script": ("steps", "fake_data", "follow", "exhaustive", "timeout", "black_box"),
     "What your code may do": PERMISSION_NAMES,
     "Real steps": ("probe", "probe_timeout", "slurm", "fresh"),
     "Output": ("as_json", "format_name", "report", "html", "snapshot", "output", "dry_run", "force"),

@@ -177,6 +177,7 @@ class ProgramOptions:
     fake_data: bool
     timeout: float
     follow: float
+    exhaustive: bool
     guard: str
     allow_network: bool
     keep_files: bool
@@ -185,7 +186,8 @@ class ProgramOptions:
         """For a command that takes a model or a script."""
         if workload.command:
             return replace(workload, model=replace(workload.command, black_box=black_box, **vars(self)))
-        if flags := in_typed_order(context, "--black-box", "--steps", "--fake-data", "--timeout", "--follow"):
+        for_a_script = "--black-box", "--steps", "--fake-data", "--timeout", "--follow", "--exhaustive"
+        if flags := in_typed_order(context, *for_a_script):
             raise BadInputError(f"{flags[0]} is for a script, given after --.")
         return workload
 
@@ -200,13 +202,14 @@ def program_options(
     ] = False,
     timeout: Annotated[float, Option(metavar="SECONDS", help="The time limit of a script's run.")] = DEFAULT_TIMEOUT_S,
     follow: Annotated[
-        float, Option(metavar="SECONDS", help="How long to follow a script before turns are left out.")
+        float, Option(metavar="SECONDS", help="The work that a script may do, as seconds on a quiet machine.")
     ] = DEFAULT_FOLLOW_S,
+    exhaustive: Annotated[bool, Option("--exhaustive", help="Run every turn of a script's loops.")] = False,
     guard: Guard = "auto",
     allow_network: AllowNetwork = False,
     keep_files: KeepFiles = False,
 ) -> ProgramOptions:
-    return ProgramOptions(steps, fake_data, timeout, follow, guard, allow_network, keep_files)
+    return ProgramOptions(steps, fake_data, timeout, follow, exhaustive, guard, allow_network, keep_files)
 
 
 def _parse_shape(text: str) -> tuple[int, ...]:

@@ -37,18 +37,27 @@ def run_options(
     ] = False,
     fake_data: Annotated[bool, Option("--fake-data", help="With --run: stand in for missing image data.")] = False,
     follow: Annotated[
-        float, Option(metavar="SECONDS", help="With --run: how long to follow each before turns are left out.")
+        float, Option(metavar="SECONDS", help="With --run: the work that each may do, as seconds.")
     ] = DEFAULT_FOLLOW_S,
+    exhaustive: Annotated[bool, Option("--exhaustive", help="With --run: run every turn of their loops.")] = False,
     timeout: Annotated[float, Option(metavar="SECONDS", help="With --run: the time limit of each.")] = RUN_TIMEOUT_S,
     guard: Annotated[str, Option(metavar="NAME", help="With --run: kernel, python or auto.")] = "auto",
     allow_network: Annotated[bool, Option("--allow-network", help="With --run: let each write to servers.")] = False,
 ) -> Command | None:
     """A pattern for the commands of a profile. Only this flag lets them run: no file can."""
     like = Command(
-        ["any"], fake_data=fake_data, follow=follow, timeout=timeout, guard=guard, allow_network=allow_network
+        ["any"],
+        fake_data=fake_data,
+        follow=follow,
+        exhaustive=exhaustive,
+        timeout=timeout,
+        guard=guard,
+        allow_network=allow_network,
     )
     if not run and like != Command(["any"]):
-        raise BadInputError("--fake-data, --follow, --timeout, --guard and --allow-network are for --run.")
+        raise BadInputError(
+            "--fake-data, --follow, --exhaustive, --timeout, --guard and --allow-network are for --run."
+        )
     return like if run else None
 
 

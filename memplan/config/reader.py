@@ -244,10 +244,10 @@ def _settings(table: Table) -> dict[str, Any]:
 def _command(table: Table, settings: dict[str, Any]) -> Command | None:
     """Without `--run`, the only commands that memplan runs are these, which the user has written into the config."""
     words, steps, timeout = table.texts("command"), table.count("steps"), table.count("timeout")
-    follow = table.count("follow")
+    follow, exhaustive = table.count("follow"), table.switch("exhaustive")
     fake_data, discard_files = table.switch("fake_data"), table.switch("discard_files")
     if not words:
-        for key in table.values.keys() & {"steps", "timeout", "follow", "fake_data", "discard_files"}:
+        for key in table.values.keys() & {"steps", "timeout", "follow", "exhaustive", "fake_data", "discard_files"}:
             raise table.error(key, "it is for a `command`")
         return None
     for key in settings.keys() - {"gpus", "accept", *PERMISSION_NAMES}:
@@ -260,6 +260,7 @@ def _command(table: Table, settings: dict[str, Any]) -> Command | None:
             gpus=settings.get("gpus", 1),
             timeout=timeout or DEFAULT_TIMEOUT_S,
             follow=follow or DEFAULT_FOLLOW_S,
+            exhaustive=bool(exhaustive),
             **{name: settings[name] for name in PERMISSION_NAMES if name in settings},
             discard_files=bool(discard_files),
             directory=str(table.source.path.parent.resolve()),

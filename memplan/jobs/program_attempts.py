@@ -1,5 +1,6 @@
 """Attempts at a whole program on the virtual GPU."""
 
+import os
 from dataclasses import replace
 from itertools import pairwise
 
@@ -7,16 +8,17 @@ from gpu_catalog import Card
 from memplan.child.worker import VIRTUAL_GPU_VARIABLES
 from memplan.errors import CouldNotTellError
 from memplan.findings import Doubt, Note, Obstacle
+from memplan.following.conditions.ways import Ways
 from memplan.guard.blame import with_aftermath
 from memplan.programs.hooks import REWRITE_VARIABLE
 from memplan.programs.launch import failure_among, run_with_memplan
-from memplan.programs.protocol import Pace, Request
+from memplan.programs.protocol import Request
 from memplan.records.attempt import Attempt, Run
 from memplan.records.command import DEFAULT_TIMEOUT_S, Command
+from memplan.records.conditions import Plan
+from memplan.records.pace import Pace
 
 _MOST_OTHER_RANKS = 7
-# Of the time allowed, for each run after the first.
-_LEAST_SHARE = 1 / 3
 _VARIABLES = {**VIRTUAL_GPU_VARIABLES, "HF_DEACTIVATE_ASYNC_LOAD": "1", REWRITE_VARIABLE: "1"}
 
 
@@ -26,22 +28,21 @@ class ProgramAttempts:
     def __init__(self, command: Command, batch_size: int, card: Card) -> None:
         if command.black_box:
             raise CouldNotTellError(Obstacle.BLACK_BOX())
-        pace = Pace(seconds=command.follow, steps=command.steps, batches=command.steps)
+        seconds = None if command.exhaustive else command.follow
+        pace = Pace(seconds=seconds, skips_turns=not command.exhaustive, steps=command.steps, batches=command.steps)
         if command.timeout == DEFAULT_TIMEOUT_S:
-            command = replace(command, timeout=max(command.timeout, 2 * command.follow))
+            command = replace(command, timeout=max(command.timeout, 4 * command.follow))
         self._command = command
         self._request = Request(
             pace=pace, fake_data=command.fake_data, gpus=command.gpus, batch_size=batch_size, card=card
         )
+        # So that a set is gone through in the same order in every run.
+        self._hash_seed = {**os.environ, **dict(command.environment)}.get("PYTHONHASHSEED", "0")
+        self._heaviest_plans: dict[int, Plan] = {}
 
     def __call__(self, run: Run) -> Attempt:
         """The fullest of its ranks."""
         first = self._as_rank(replace(self._request, run=run))
-        if run is Run.FIRST:
-            allowed_s = self._request.pace.seconds
-            left_s = max(allowed_s - first.seconds_followed, _LEAST_SHARE * allowed_s)
-            pace = replace(self._request.pace, seconds=left_s, grace_seconds=allowed_s - left_s)
-            self._request = replace(self._request, pace=pace)
         if first.has_failed or not first.other_ranks or run is Run.OTHER_WAY:
             return first
         ranks = sorted({*first.other_ranks[: _MOST_OTHER_RANKS - 1], first.other_ranks[-1]})
@@ -60,16 +61,28 @@ class ProgramAttempts:
         return chosen.adding(Note.FULLEST_RANK(rank=fullest, ranks=tuple(map(str, attempts))), *doubts)
 
     def _as_rank(self, request: Request) -> Attempt:
+        """The heaviest of its ways. A run for another purpose goes the same way."""
+        if request.run is Run.OTHER_WAY:
+            return self._planned(replace(request, plan=self._heaviest_plans.get(request.rank, Plan())))
+        ways = Ways(lambda plan: self._planned(replace(request, plan=plan)))
+        attempt = ways.explored()
+        self._heaviest_plans[request.rank] = ways.heaviest_plan
+        return attempt
+
+    def _planned(self, request: Request) -> Attempt:
         attempt = self._run(request)
-        if attempt.needs_full_tracing:
-            self._request = replace(self._request, repeats_calls=False)
-            return self._run(replace(request, repeats_calls=False))
+        if attempt.should_not_raise:
+            request = replace(request, raises_when_full=False)
+            attempt = self._run(request)
+        if attempt.should_run_whole:
+            whole = self._run(replace(request, pace=replace(request.pace, skips_turns=False)))
+            return attempt if whole.was_stopped else whole
         return attempt
 
     def _run(self, request: Request) -> Attempt:
         command = self._command
         self._command = replace(command, output="hidden")
-        ending, attempts = run_with_memplan(command, request, _VARIABLES)
+        ending, attempts = run_with_memplan(command, request, {"PYTHONHASHSEED": self._hash_seed, **_VARIABLES})
         if ending.exit_code is None:
             attempt = Attempt(obstacles=(Obstacle.PROGRAM_TIMED_OUT(seconds=command.timeout),))
         else:
@@ -85,6 +98,12 @@ def _largest(attempts: list[Attempt]) -> Attempt:
     largest = max(on_gpu, key=lambda attempt: attempt.highest_bytes)
     if len(on_gpu) == 1:
         return largest
+    largest = replace(
+        largest,
+        heard={site: heard for attempt in on_gpu for site, heard in attempt.heard.items()},
+        has_used_unknown=any(attempt.has_used_unknown for attempt in on_gpu),
+        should_not_raise=any(attempt.should_not_raise for attempt in on_gpu),
+    )
     doubts = [doubt for attempt in on_gpu for doubt in attempt.doubts]
     if any(later.started < earlier.ended for earlier, later in pairwise(on_gpu)):
         doubts.append(Doubt.SEVERAL_PROCESSES())

@@ -14,9 +14,10 @@ from memplan.child.process import describe_exit
 from memplan.jobs.guarded_probes import behind_guard, stopped_by_guard, wake_driver
 from memplan.programs.guarded import Ending
 from memplan.programs.launch import failure_among, run_as_it_is, run_with_memplan
-from memplan.programs.protocol import Pace, Request
+from memplan.programs.protocol import Request
 from memplan.records.attempt import Attempt
 from memplan.records.command import Command
+from memplan.records.pace import Pace
 from memplan.records.probe_request import ProbeRequest
 from memplan.records.results import Probe, ProbeOutcome
 

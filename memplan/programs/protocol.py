@@ -9,22 +9,9 @@ from pathlib import Path
 from gpu_catalog import Card
 from memplan.findings import Obstacle
 from memplan.records.attempt import Attempt, Run
+from memplan.records.conditions import Plan
+from memplan.records.pace import Pace
 from memplan.records.probe_request import ProbeRequest
-
-STEADY_STEPS = 3
-"""The first step makes an optimizer's state, and in the second DDP rebuilds its buckets."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Pace:
-    seconds: float
-    """About how long the program may work, once it has started."""
-    grace_seconds: float = 0
-    """More time before it is stopped, for a later run that is hurried sooner than the first."""
-    steps: int | None = None
-    """If given, it is stopped after so many optimizer steps instead, and nothing is said about the rest."""
-    batches: int | None = None
-    """With `steps`, what each pass over a loader is shortened to."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +25,8 @@ class Request:
     probe: ProbeRequest | None = None
     """For the real one."""
     run: Run = Run.FIRST
-    repeats_calls: bool = True
+    plan: Plan = field(default_factory=Plan)
+    raises_when_full: bool = True
     rank: int = 0
     broadcasts: tuple[bytes, ...] = ()
     """What the first rank sent."""

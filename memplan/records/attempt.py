@@ -3,9 +3,11 @@
 import time
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from functools import cached_property
 
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Finding, Findings, Obstacle, doubts_among
+from memplan.records.conditions import Heard, Site
 from memplan.records.results import Probe
 from memplan.records.trace import Trace
 
@@ -33,9 +35,19 @@ class Attempt:
     """Why memplan could not follow it to the end."""
     was_cut: bool = False
     """Whether any of the program was left out."""
-    needs_full_tracing: bool = False
-    """It did something to a repeated call that only a traced one allows."""
-    seconds_followed: float = 0.0
+    was_stopped: bool = False
+    """It had done all the work that it was allowed."""
+    should_run_whole: bool = False
+    """A doubt comes from turns that were left out, and all of them could be run."""
+    should_not_raise: bool = False
+    """It was told that the card is full, and did not get over that."""
+    heard: dict[Site, Heard] = field(default_factory=dict)
+    sizes_made: frozenset[object] = frozenset()
+    has_used_unknown: bool = False
+    """It did more with an invented value than print it."""
+    invented_at: str = ""
+    may_stem_from_values: bool = False
+    """The crash is of a kind that an invented value can cause."""
     other_ranks: tuple[int, ...] = ()
     """Those that may behave otherwise than this one."""
     broadcasts: list[bytes] = field(default_factory=list)
@@ -59,7 +71,7 @@ class Attempt:
     def doubts(self) -> Findings:
         return doubts_among(self.trace.findings) if self.trace else () if self.is_idle else self.obstacles
 
-    @property
+    @cached_property
     def highest_bytes(self) -> int:
         return self.trace.highest_tensor_bytes() if self.trace else 0
 

@@ -31,7 +31,9 @@ class Command:
     """How many GPUs the program sees. The fullest is judged."""
     timeout: float = DEFAULT_TIMEOUT_S
     follow: float = DEFAULT_FOLLOW_S
-    """About how many seconds it may work before turns of its loops are left out."""
+    """How much work each run may do after its start-up, as seconds on a quiet machine."""
+    exhaustive: bool = False
+    """Run every turn of every loop, however long that takes."""
     directory: str | None = None
     environment: tuple[tuple[str, str], ...] = ()
     """Variables to set for it. Those that memplan sets itself win."""

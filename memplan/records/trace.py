@@ -145,6 +145,14 @@ class Leap(NamedTuple):
     steps: int
 
 
+class Way(NamedTuple):
+    """A lighter course that a program takes if a condition goes otherwise, which hangs on what is not known."""
+
+    highest_bytes: int
+    where: str
+    code: str
+
+
 @dataclass(frozen=True)
 class Reach:
     """How much of a user's program ran."""
@@ -188,6 +196,7 @@ class Trace:
     reach: Reach | None = None
     guessed_from: int | None = None
     """The first allocation after the job was sent down a branch that it may never take."""
+    lightest_way: Way | None = None
     leaps: tuple[Leap, ...] = ()
     alike_attention: frozenset[AttentionKernels] = frozenset()
     """The sets of kernels from which each attention would have got the same one."""

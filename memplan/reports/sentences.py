@@ -7,6 +7,23 @@ from memplan.findings import Caution, Doubt, Finding, Kind, Note, Obstacle, Reas
 
 _CANNOT_FOLLOW = "(at {where}), which memplan cannot follow."
 _FURTHER = "--follow SECONDS goes further."
+_EVERY_TURN = "--exhaustive runs every turn."
+_NOT_LEFT_OUT = {
+    "none": "It had no loop whose turns could be left out at {where}",
+    "python": "Turns can be left out only in CPython 3.11 to 3.14, so it got no further than {where}",
+    "moves": "Its turns differ at {where}, which hangs on `{subject}`",
+    "changes": "The turns of the loop at {where} leave `{subject}` different each time",
+    "varies": "The turns of the loop at {where} differ for a reason that memplan cannot see",
+    "far": "The condition on `{subject}` at {where} may go the other way in a turn that is too far ahead",
+    "lost": "What happens at {where} hangs on `{subject}`, which changes in a way that memplan cannot work out",
+    "hidden": "What happens at {where} hangs on {subject}, which memplan cannot see into",
+    "data": "A size at {where} hangs on the contents of the data",
+    "draw": "A size at {where} hangs on a random draw",
+    "batches": "The batches at {where} vary in size, and are made on the GPU",
+    "collects": "The loop at {where} keeps memory that is not in a plain list",
+    "endless": "The loop at {where} is ended by a library, for a reason that memplan cannot foresee",
+    "error": "memplan could not follow the turn at {where} ({subject})",
+}
 _AROUND_THE_GUARD = "It can do that in its temporary folder ($TMPDIR), or behind the weaker --guard python."
 _NETWORK = "--allow-network lets it through, for real."
 _BEHIND_GUARD = {
@@ -67,6 +84,19 @@ def _failed_behind_guard(found: Finding) -> str:
     cause, remedy = _BEHIND_GUARD[found["cause"]]
     error = found["error"].rstrip(".")
     return f"It failed after {cause.format(found['what'][-1])}, which may be why: {error}. {remedy}".strip()
+
+
+def _stopped(found: Finding) -> str:
+    why = _NOT_LEFT_OUT[found["cause"]].format(where=found.where, subject=found["subject"])
+    return f"It was stopped before its end. {why}. {_FURTHER} {_EVERY_TURN}"
+
+
+def _fails_if_taken(found: Finding) -> str:
+    branch = f"one way at `{found['code']}` ({found.where}), which" if found["code"] else "a branch that"
+    return (
+        f"It runs out of memory if it takes {branch} hangs on its data, on the clock or on chance. "
+        "memplan cannot tell whether it does: fix the outcome for the check."
+    )
 
 
 def _growth(size_bytes: int) -> str:
@@ -137,15 +167,19 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.TOO_FEW_STEPS: "An optimizer took {steps} steps, and its second needs the most. Raise --steps.",
     Doubt.ONLY_ONE_STEP: "An optimizer's second step needs more than its first. Take two, or return the function that "
     "takes one.",
-    Doubt.STOPPED: f"Time ran out at {{where}}, and nothing after that line ran. {_FURTHER}",
-    Doubt.BRANCH_UNREACHED: "The condition at {lines:few} could go the other way in a turn that there was no time for. "
-    + _FURTHER,
-    Doubt.BROKE_WHEN_HURRIED: f"It failed after it was hurried along at {{where}}: {{error}}. {_FURTHER}",
-    Doubt.BATCHES_UNSEEN: "The turns of the loop at {where} differ in size, and there was no time to look at all. "
+    Doubt.STOPPED: _stopped,
+    Doubt.BRANCH_UNREACHED: "`{code}` at {where} may hang on a loss, on the clock or on chance, and was not tried both "
+    "ways. Fix its outcome for the check.",
+    Doubt.BROKE_WHEN_HURRIED: f"It failed after turns of the loop at {{where}} were left out: {{error}}. {_EVERY_TURN}",
+    Doubt.BATCHES_UNSEEN: "The batches at {where} differ in size, and are too many to look at all. "
     f"Pad them to the largest size for the check. {_FURTHER}",
-    Doubt.COLLECTS_UNSEEN: "The loop at {where} collects tensors, and there was no time for all its turns. " + _FURTHER,
-    Doubt.CALLBACK_UNFINISHED: f"{{name}} may change the model in an epoch that there was no time for. {_FURTHER}",
-    Doubt.REPEAT_DIFFERENTIATED: "The gradients that it takes at {where} could not be followed.",
+    Doubt.STALE_VALUE: "What happens at {where} hangs on `{variable}`, which the turns that were left out would have "
+    f"changed. {_EVERY_TURN}",
+    Doubt.FILES_UNWRITTEN: "It looks for files at {where}, and the turns that were left out would have written some. "
+    + _EVERY_TURN,
+    Doubt.SWALLOWED: "It catches an error at {where} that an invented value may have caused, and goes on without the "
+    "rest of that work: {error}",
+    Doubt.RAN_OUT_AND_GAVE_UP: "It runs out of memory at {where}, catches that, and does no more work afterwards.",
     Doubt.RANKS_UNSEEN: "Its ranks can differ, and {count:,} of them were not run.",
     Doubt.RANK_FAILED: "Rank {rank} may differ from the first, and could not be followed. {error}",
     Doubt.COMMUNICATION_HOOK: "The communication hook at {where} can allocate, and is not followed.",
@@ -153,8 +187,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     "in PYTORCH_CUDA_ALLOC_CONF.",
     Doubt.OTHER_WAY_FAILED: "What it does at {where} hangs on its data or the clock, and the other way could not be "
     "followed. {error}",
-    Doubt.FAILS_IF_TAKEN: "It runs out of memory if it takes a branch that hangs on its data, on the clock or on a "
-    "count that was not reached, and memplan cannot tell whether it does.",
+    Doubt.FAILS_IF_TAKEN: _fails_if_taken,
     Doubt.FAILS_AT_BOUND: "It runs out of memory only by a figure that is taken at its largest.",
     Doubt.IMAGE_SIZE_INVENTED: "The transform of {name} does not fix the size of its images, so the size was invented.",
     Doubt.SEVERAL_PROCESSES: "Several processes use the GPU at once, and memplan sizes only one.",
@@ -228,6 +261,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Obstacle.BUG: "memplan failed on this program, which is a bug to report: {error}",
     Caution.SELECTION: "A selection depends on the data. It is taken to keep all it can, so the figures may be "
     "too high.",
+    Caution.RAN_OUT_AND_WENT_ON: "It runs out of memory at {where} and catches that. The figures are for what it does "
+    "then, on this card.",
     Caution.EAGER_FOR_COMPILED: "This is the eager figure: the compiled one could not be traced ({error}), and is "
     "mostly lower.",
     Caution.EAGER_FOR_TORCHSCRIPT: "TorchScript is sized as eager code, which needs as much or more.",
@@ -283,7 +318,10 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.AID_MISSING: "This release of its library lacks {target}, so memplan follows it the slow way.",
     Note.METRICS_INVENTED: "The losses and metrics that the program printed or logged are invented.",
     Note.LOADERS_UNREAD: "No batch was read from the loader made at {lines:few}.",
-    Note.TURNS_LEFT_OUT: "Turns of the loop at {lines:few} were left out, and are taken to repeat those around them.",
+    Note.TURNS_LEFT_OUT: "Turns of the loop at {lines:few} were left out. Each repeats one that was run.",
+    Note.ENDLESS: "The loop at {where} has no end of its own, and was ended once it had nothing new to do.",
+    Note.BATCHES_SAMPLED: "The batches at {where} that were not read are taken to be like those that were.",
+    Note.LARGEST_BATCH_STANDS_IN: "The batches at {where} vary, and the largest took the place of smaller ones.",
     Note.FULLEST_DEVICE: "It uses {devices} GPUs, and the fullest, cuda:{device}, is shown.",
     Note.FULLEST_RANK: "Ranks {ranks:few} were run, and the fullest, rank {rank}, is shown.",
     Note.PROBE_CUT_SHORT: "The probe ran only the first steps of the program, so it settles nothing about the rest.",

@@ -38,7 +38,7 @@ def _reconcile(first: Attempt, second: Attempt) -> Attempt:
 
 
 def _allocate_alike(first: Attempt, second: Attempt) -> bool:
-    """Runs that are paced by the clock leave out different turns, so only parts of them can be compared."""
+    """Two runs may leave out different turns, so only parts of them can be compared."""
     assert first.trace and second.trace
     if not (first.was_cut or second.was_cut):
         return first.trace.sizes == second.trace.sizes and first.highest_bytes == second.highest_bytes

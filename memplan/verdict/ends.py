@@ -23,7 +23,9 @@ _LIGHTER_IN_LEAST_RUN = {Caution.SELECTION, Caution.GROUPED_FP32_ATTENTION, Caut
 def why_it_may_survive(trial: Trial, traces: Traces) -> Finding | None:
     """For a job that fails at its heaviest. Return None if it fails at its lightest too."""
     if _fails_on_a_forced_branch(trial):
-        return Doubt.FAILS_IF_TAKEN()
+        return Doubt.FAILS_IF_TAKEN(code="")
+    if (way := trial.trace.lightest_way) and way.highest_bytes <= trial.target.cap_bytes:
+        return Doubt.FAILS_IF_TAKEN(way.where, code=way.code)
     if _may_survive_without_bounds(trial, traces):
         return Doubt.FAILS_AT_BOUND()
     if _survives_with_measured_nccl(trial):

@@ -126,3 +126,8 @@ def is_refusal_of_numbers(error: BaseException) -> bool:
     library = _PACKAGE.search(_files_of(error)[-1])
     is_on_host = library is not None and library[1] in _ON_NUMBERS
     return is_on_host and isinstance(error, ValueError | ArithmeticError)
+
+
+def may_stem_from_values(error: BaseException) -> bool:
+    """Whether it is of a kind that a wrong number can cause, where the code itself is sound."""
+    return isinstance(error, ValueError | LookupError | ArithmeticError | AssertionError)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import count
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -15,6 +15,7 @@ from memplan.kernels import BlasWorkspace
 from memplan.kernels.attention import EVERY_SET_OF_KERNELS, AttentionKernels
 from memplan.records.trace import Portability, Role, SizeLimit, Usage
 from memplan.virtual.log.recorder import Recorder
+from memplan.virtual.state import Sense
 
 Choice = TypeVar("Choice")
 
@@ -35,8 +36,16 @@ class VirtualGpu:
         self.alike_attention = EVERY_SET_OF_KERNELS
         self.selects_least = False
         self.unchecked_operators: set[str] = set()
-        self.reads: list[object] | None = None
-        """What the job reads back, for whoever has put a list here."""
+        self.sensed: list[Sense] | None = None
+        """For whoever has put a list here."""
+        self.depends_on: Callable[[list[Any]], None] = lambda values: None
+        """Is told of the program's values that a stand-in goes by, in the place of code that would have read them."""
+        self.untraced: Callable[[], AbstractContextManager[None]] = nullcontext
+        """For a stand-in's own work, which is no part of the program."""
+        self.memory_queries = 0
+        self.host_elements = 0
+        """That operators on the host have gone through, since someone last asked."""
+        self.is_reading_data = False
         self.current_device = 0
         self.downloads: WeakSet[Any] = WeakSet()
         """The host's copies of invented results, for as long as the job keeps them."""
@@ -52,6 +61,23 @@ class VirtualGpu:
             yield
         finally:
             self.is_building = before
+
+    @contextmanager
+    def reading_data(self) -> Iterator[None]:
+        before = self.is_reading_data, self.sensed
+        self.is_reading_data, self.sensed = True, None
+        try:
+            yield
+        finally:
+            self.is_reading_data, self.sensed = before
+
+    def sense(self, sense: Sense) -> None:
+        if self.sensed is not None:
+            self.sensed.append(sense)
+
+    def take_host_elements(self) -> int:
+        elements, self.host_elements = self.host_elements, 0
+        return elements
 
     def card(self, *, matters: bool = True) -> Card:
         """The card, for a program that asks about it. What it does next may hold for this card alone."""

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any, NoReturn
 
 import torch
@@ -30,6 +31,15 @@ def honest(name: str) -> Callable[[torch.Tensor], Any]:
 is_really_meta = honest("is_meta")
 
 
+class Sense(Enum):
+    """What a call has met with, besides its arguments."""
+
+    INVENTED = auto()
+    DRAWN = auto()
+    CONTENTS = auto()
+    """It has looked at the contents of a tensor, where they are known."""
+
+
 class _ThreadState(threading.local):
     in_kernel = False
     """A meta kernel is running, and must see meta tensors as what they are."""
@@ -42,7 +52,7 @@ class _ThreadState(threading.local):
     in_compiled = False
     """The program gave the running function to torch.compile, whether or not it could be traced."""
     is_generating = False
-    """Each step is unlike the last, so none of its calls is worth remembering."""
+    """Its loop is memplan's own, which leaps by itself."""
     is_compiling = False
     """AOTAutograd is tracing, and its meta tensors stand for virtual ones."""
 

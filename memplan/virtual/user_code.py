@@ -8,7 +8,6 @@ import sysconfig
 from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 from memplan.records.trace import CodeLine
 
@@ -39,7 +38,7 @@ def user_lines() -> tuple[CodeLine, ...]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_user_file(frame.f_code.co_filename):
-            places.append((frame.f_code.co_filename, frame.f_lineno))
+            places.append((frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno))
         frame = frame.f_back
     return _lines(tuple(places))
 
@@ -67,13 +66,3 @@ def _short(file: str) -> str:
 
 def short_line(file: str, line: int) -> str:
     return f"{_short(file)}:{line}"
-
-
-def running(method: str, attribute: str) -> Any:
-    """The object with this attribute whose method of this name is running, if there is one."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code.co_name == method and hasattr(owner := frame.f_locals.get("self"), attribute):
-            return owner
-        frame = frame.f_back
-    return None

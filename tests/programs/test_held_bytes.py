@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memplan.programs.inside.held_bytes import HeldBytes
+from memplan.following.growth import HeldBytes
 
 
 def rate_of(sizes):

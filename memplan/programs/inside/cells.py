@@ -8,8 +8,8 @@ from itertools import count
 from typing import Any
 
 from memplan.findings import Note
+from memplan.following.conditions.rewriting import rewrite
 from memplan.patching import patch
-from memplan.programs.inside.rewriting import rewrite
 from memplan.virtual.skipping import note
 
 _SHELL = "IPython.core.interactiveshell:InteractiveShell"

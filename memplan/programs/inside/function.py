@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from memplan.programs.inside.start import sessions
-from memplan.programs.protocol import STEADY_STEPS
+from memplan.records.pace import STEADY_STEPS
 
 if __name__ == "__main__":
     file, *search_path = sys.argv[1:]

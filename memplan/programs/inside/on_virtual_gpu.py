@@ -1,34 +1,37 @@
 """A program's process on the virtual GPU, and how its log becomes a trace."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from memplan.child.blame import describe_exception
-from memplan.findings import Doubt, Obstacle
+from memplan.findings import Doubt, Finding, Obstacle
+from memplan.following.conditions.rewriting import IdleHooks, rewritten, use_hooks
+from memplan.following.follower import Follower
+from memplan.following.work import Work
 from memplan.guard.layout import has_interfered
 from memplan.patching import wrap
-from memplan.programs.inside import coverage
-from memplan.programs.inside.following import Follower
-from memplan.programs.inside.loaders import follow_loaders
 from memplan.programs.inside.missing_data import is_missing_data
-from memplan.programs.inside.rewriting import IdleHooks, rewritten, use_hooks
 from memplan.programs.inside.saving import has_model
 from memplan.programs.inside.session import Session
-from memplan.programs.protocol import STEADY_STEPS, Request
-from memplan.records.attempt import Attempt, Run
-from memplan.records.trace import Role
+from memplan.programs.protocol import Request
+from memplan.records.attempt import Attempt
+from memplan.records.command import DEFAULT_FOLLOW_S
+from memplan.records.pace import STEADY_STEPS
+from memplan.records.trace import Reach
+from memplan.virtual.crashes import may_stem_from_values
 from memplan.virtual.log.steady_state import SteadyStep, match_steps
 from memplan.virtual.recording import Recording
-from memplan.virtual.repeats.memory import Repeats
-from memplan.virtual.state import findings
 from memplan.virtual.values.host import is_in_a_constructor
 
 _ALLOC_CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_FROM_SKIPPING = (Doubt.STALE_VALUE, Doubt.BROKE_WHEN_HURRIED, Doubt.BATCHES_UNSEEN, Doubt.FILES_UNWRITTEN)
 
 
 class VirtualSession(Session):
@@ -39,7 +42,16 @@ class VirtualSession(Session):
         self._gpu = self._recording.gpu
         self._gpu.is_building, self._gpu.draws_are_data = is_in_a_constructor, True
         self._for_ever = ExitStack()
+        self._budget = Work.of_seconds(request.pace.seconds or DEFAULT_FOLLOW_S)
         super().__init__(folder, request)
+        self._follower = Follower(
+            self._gpu,
+            self._recording.inventor,
+            self.progress,
+            self._budget,
+            request.plan,
+            raises_when_full=request.raises_when_full,
+        )
 
     def install(self) -> None:
         recorder = self._gpu.recorder
@@ -48,16 +60,9 @@ class VirtualSession(Session):
         # As in torch, the allocator's settings are those of the environment at its first use.
         wrap(recorder, "allocate", self._first_allocation)
         super().install()
-        repeats = Repeats(self.pacer.count_forward, is_on=self.request.repeats_calls)
-        repeats.install()
-        self._follower = follower = Follower(self.pacer, repeats, other_way=self.request.run is Run.OTHER_WAY)
-        self.pacer.on_begun, self.pacer.on_late = follower.conditions.end_set_up, follower.conditions.give_up_on_all
-        recorder.on_tracked = lambda *made: (
-            None if self.pacer.is_inside or recorder.role is Role.WORKSPACE else follower.saw(*made)
-        )
-        follow_loaders(self.pacer, follower)
-        use_hooks(follower)
-        os.register_at_fork(after_in_child=lambda: use_hooks(IdleHooks()))
+        self._follower.install()
+        use_hooks(self._follower.listener)
+        os.register_at_fork(after_in_child=self._stop_following)
 
     def has_used_gpu(self) -> bool:
         return bool(self._gpu.recorder.sizes)
@@ -69,23 +74,38 @@ class VirtualSession(Session):
     def joined_world(self, ranks: int) -> None:
         self._gpu.uses(ranks=ranks)
 
+    def share_spent(self) -> float:
+        return self._budget.share_spent
+
+    def was_ended_by_memplan(self) -> bool:
+        return bool(self.stopped_at) or self._follower.was_interrupted
+
     def attempt(self, error: BaseException | None) -> Attempt:
-        use_hooks(IdleHooks())
-        if error is not None:
-            attempt = self._failed(error)
+        self._stop_following()
+        follower, inventor = self._follower, self._recording.inventor
+        if error is None or (isinstance(error, KeyboardInterrupt) and follower.was_interrupted):
+            attempt = self._succeeded() if any(self._gpu.recorder.sizes) or follower.full_card.raised_at else Attempt()
         else:
-            attempt = self._succeeded() if any(self._gpu.recorder.sizes) else Attempt()
-        attempt.needs_full_tracing = any(finding.kind is Doubt.REPEAT_DIFFERENTIATED for finding in findings)
-        attempt.unsettled_branches += self._follower.conditions.unsettled()
-        attempt.other_ranks = self.world.other_ranks(rewritten.values(), self._follower.conditions.ranks_named)
+            attempt = self._failed(error)
+            attempt.may_stem_from_values = bool(inventor.total) and may_stem_from_values(error)
+        attempt.heard = follower.listener.heard()
+        attempt.sizes_made = frozenset(self._gpu.recorder.sizes)
+        attempt.has_used_unknown = inventor.was_used or (attempt.has_failed and bool(inventor.total))
+        attempt.invented_at = inventor.lines_read()
+        attempt.was_stopped = any(doubt.kind is Doubt.STOPPED for doubt in attempt.doubts)
+        attempt.should_run_whole = follower.could_run_whole and any(d.kind in _FROM_SKIPPING for d in attempt.doubts)
+        attempt.should_not_raise = follower.full_card.has_overwhelmed_it or isinstance(error, torch.OutOfMemoryError)
+        attempt.other_ranks = self.world.other_ranks(rewritten.values(), follower.listener.ranks_named)
         attempt.broadcasts = self.world.sent
         return attempt
 
+    def _stop_following(self) -> None:
+        use_hooks(IdleHooks())
+        self._follower.close()
+
     def _failed(self, error: BaseException) -> Attempt:
-        """Once turns were left out or a branch was forced, a crash may be memplan's doing."""
-        if where := self._follower.conditions.forced_line or next(iter(self.pacer.cut_at), "") * (
-            not self.request.pace.steps
-        ):
+        if self._follower.has_skipped:  # so the crash may be memplan's doing
+            where = next(iter(self.progress.cut_at))
             return self._succeeded().adding(Doubt.BROKE_WHEN_HURRIED(where, error=describe_exception(error)))
         if is_missing_data(error):
             missing = Obstacle.MISSING_DATA(error=describe_exception(error), is_faked=self.request.fake_data)
@@ -98,10 +118,22 @@ class VirtualSession(Session):
         return failed
 
     def _succeeded(self) -> Attempt:
-        self._follower.close()
-        growths, reach = tuple(self._follower.growths.values()), coverage.reach(self)
+        progress = self.progress
+        growths = self._follower.growths(was_stopped=bool(self.stopped_at))
+        reach = Reach(progress.most_steps(), progress.evaluations, bool(progress.cut_at), self.stopped_at or None)
         attempt = self._recording.succeeded(self.request.batch_size, self._steady_step(), growths=growths, reach=reach)
-        return attempt.adding(*coverage.doubts(self, self._follower), *coverage.notes(self, self._recording.inventor))
+        return attempt.adding(*self._doubts_about_steps(), *self._follower.findings(self.stopped_at))
+
+    def _doubts_about_steps(self) -> Iterator[Finding]:
+        """A step needs the most once the optimizer has its state."""
+        progress = self.progress
+        fewest = progress.fewest_steps()
+        if not progress.backward_passes or fewest is None or fewest >= 2:
+            return
+        if self.stopped_at or (progress.pace.steps and progress.cut_at):
+            yield Doubt.TOO_FEW_STEPS(steps=fewest)
+        elif self.stands_for_a_long_run:
+            yield Doubt.ONLY_ONE_STEP()
 
     def _first_allocation(self, allocate: Callable[..., int], *args: Any) -> int:
         del self._gpu.recorder.allocate
@@ -114,7 +146,7 @@ class VirtualSession(Session):
 
     def _steady_step(self) -> SteadyStep:
         """A span between two steps of the slowest optimizer that leaves memory as it found it, if there is one."""
-        stepped = [record.marks for record in self.pacer.optimizers if len(record.marks) >= STEADY_STEPS]
+        stepped = [record.marks for record in self.progress.optimizers if len(record.marks) >= STEADY_STEPS]
         for start, stop in pairwise(min(stepped, key=len, default=[])[1:]):
             match = match_steps(self._gpu.recorder, start, stop)
             if not match.growth_bytes:

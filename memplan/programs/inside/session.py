@@ -15,9 +15,9 @@ from typing import Any
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from memplan.findings import Obstacle
+from memplan.following.progress import Progress
 from memplan.programs import protocol
 from memplan.programs.inside import cells
-from memplan.programs.inside.pacing import Pacer
 from memplan.programs.inside.ranks import World
 from memplan.programs.inside.saving import flush_files, has_model
 from memplan.programs.protocol import Request
@@ -32,7 +32,7 @@ _SECONDS_TO_CLEAN_UP = 3
 class Session(ABC):
     def __init__(self, folder: Path, request: Request) -> None:
         self.request, self._started = request, time.time()
-        self.pacer = Pacer(request.pace, self.clock, self._stop)
+        self.progress = Progress(request.pace, self.clock, self.share_spent, self._stop)
         self.world = World(request.rank, request.broadcasts, self.joined_world)
         self.stopped_at = ""
         self.stands_for_a_long_run = False
@@ -43,12 +43,12 @@ class Session(ABC):
         saves.install()
         guards.install()
         self.world.install()
-        self.pacer.install()
+        self.progress.install()
         if self.request.fake_data:
             fake_missing_data()
         register_module_parameter_registration_hook(lambda *_: has_model())
-        sys.excepthook = lambda kind, error, trace: self._end(error)
-        atexit.register(self._end)
+        sys.excepthook = lambda kind, error, trace: self.end(error)
+        atexit.register(self.end)
         threading.Thread(target=self._die_with_parent, daemon=True).start()
 
     @abstractmethod
@@ -56,6 +56,13 @@ class Session(ABC):
 
     @abstractmethod
     def attempt(self, error: BaseException | None) -> Attempt: ...
+
+    @abstractmethod
+    def share_spent(self) -> float:
+        """Of what its pace allows."""
+
+    def was_ended_by_memplan(self) -> bool:
+        return bool(self.stopped_at)
 
     def clock(self) -> int | None:
         """Marks a moment of the run."""
@@ -75,12 +82,12 @@ class Session(ABC):
         timer.start()
         raise SystemExit(0)
 
-    def _end(self, error: BaseException | None = None) -> None:
+    def end(self, error: BaseException | None = None) -> None:
         if os.getpid() != self._pid:  # a forked worker
             return
         if not self._has_reported:
             self._report(error or _uncaught_error())
-        if self.stopped_at:
+        if self.was_ended_by_memplan():
             self._leave()
 
     def _report(self, error: BaseException | None) -> None:
@@ -88,8 +95,7 @@ class Session(ABC):
         try:
             attempt = replace(
                 self.attempt(error),
-                was_cut=bool(self.pacer.cut_at or self.stopped_at),
-                seconds_followed=self.pacer.seconds,
+                was_cut=bool(self.progress.cut_at or self.stopped_at),
                 started=self._started,
             )
         except Exception as bug:  # without a report, the parent would say that the GPU was never used

@@ -16,7 +16,7 @@ from memplan.virtual.log.recorder import allocation_of, is_virtual
 from memplan.virtual.operators.kernel import RULES, Action, CallPlan, Fresh, Given, Kernel
 from memplan.virtual.operators.python_kernels import python_kernel
 from memplan.virtual.operators.schema import Operator, describe, settings
-from memplan.virtual.state import META, found, give_up, is_really_meta, map_leaves, tensors_in, thread
+from memplan.virtual.state import META, Sense, found, give_up, is_really_meta, map_leaves, tensors_in, thread
 from memplan.virtual.values import host, readback, selections, values
 from memplan.virtual.values.checks import CHECKS
 
@@ -106,9 +106,10 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
     device = kwargs.get("device")
     if kwargs.get("pin_memory"):
         kwargs = {**kwargs, "pin_memory": False}
+    if process.gpu.sensed is not None:
+        _sense(operator, args, kwargs)
     if not _involves_gpu(tensors, device, kwargs):
-        if operator.overload is aten._local_scalar_dense.default and process.gpu.reads is not None:
-            process.gpu.reads.append(None)
+        process.gpu.host_elements += sum(tensor.numel() for tensor in tensors if not host.is_hollow(tensor))
         if not any(map(is_really_meta, tensors)) and device != META:
             return host.run_weightless(operator, args, kwargs, tensors)
         return operator.overload(*args, **kwargs)
@@ -129,6 +130,15 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
         if operator.overload.namespace == "aten" and not isinstance(error, NotImplementedError | AttributeError):
             raise
         give_up(Obstacle.NO_META_KERNEL(operator=operator.name))
+
+
+def _sense(operator: Operator, args: Any, kwargs: Any) -> None:
+    overload = operator.overload
+    if operator.is_random:
+        process.gpu.sense(Sense.DRAWN)
+    elif overload not in (aten._to_copy.default, aten.copy_.default) and _may_read_contents(overload):
+        if readback.reads_contents(overload, args, kwargs):
+            process.gpu.sense(Sense.CONTENTS)
 
 
 def _involves_gpu(tensors: list[torch.Tensor], device: torch.device | None, kwargs: Any) -> bool:

@@ -1,4 +1,4 @@
-"""The order in which allocations come and go. A long run would fill any log, so repeats can be left out of it.
+"""The order in which allocations come and go. A long run would fill any log, so its later steps are left out of it.
 
 While the log is quiet, an allocation is written down only if it lasts. The most that was ever alive is still known
 exactly, and so is what made it up.
@@ -54,6 +54,12 @@ class EventLog:
         elif live_bytes > self.highest_bytes:
             self.summit = Summit(live_bytes, len(self.events), tuple(self._unwritten))
         self.highest_bytes = max(self.highest_bytes, live_bytes)
+
+    def heights(self) -> tuple[int, int, Summit]:
+        return self.highest_bytes, self.highest_written_bytes, self.summit
+
+    def forget_heights_since(self, heights: tuple[int, int, Summit]) -> None:
+        self.highest_bytes, self.highest_written_bytes, self.summit = heights
 
     def be_quiet(self) -> None:
         self.note_height()

@@ -1,4 +1,4 @@
-"""Turns the recorder's log into the events of a trace: those of the fullest GPU, with what repeats left out."""
+"""Turns the recorder's log into the events of a trace: those of the fullest GPU, with the highest point of its quiet stretches."""
 
 from itertools import accumulate
 from typing import Any

@@ -69,8 +69,6 @@ class Recorder:
         self.events = self.log.events
         self.pieces: dict[int, int] = {}
         """The size of the tensors that each bulk allocation stands for."""
-        self.skips_labels = False
-        """The optimizer's step was a repeat, so nothing is new."""
         self.device = 0
         """The GPU that new allocations go to."""
         self.devices: dict[int, int] = {}
@@ -85,11 +83,13 @@ class Recorder:
         self.cache_flushes: set[int] = set()
         self.leaps: list[Leap] = []
         self.describe: Callable[[str, torch.Tensor | None], Origin] | None = None
-        self.on_tracked: Callable[[int, str], None] | None = None
+        self.before_allocating: Callable[[], None] | None = None
         self.origins: list[Origin] = []
         self._overwritable: tuple[int, Allocation] | None = None
 
     def allocate(self, size: int | Workspace, role: Role, operator: str, tensor: torch.Tensor | None = None) -> int:
+        if self.before_allocating:
+            self.before_allocating()
         number = len(self.sizes)
         if self.describe:
             self.origins.append(self.describe(operator, tensor))
@@ -115,8 +115,8 @@ class Recorder:
         self.log.freed(number, never_existed=is_overwritten)
 
     def allocate_bulk(self, total_bytes: int, piece_bytes: int, role: Role) -> Allocation:
-        """Stands for the many tensors that a repeated call would make."""
-        number = self.allocate(total_bytes, role, "a repeated call")
+        """Stands for the many tensors that turns which were left out would have kept."""
+        number = self.allocate(total_bytes, role, "turns that were left out")
         self.pieces[number] = piece_bytes
         return Allocation(self, number, None)
 
@@ -141,8 +141,6 @@ class Recorder:
     def track(self, tensor: torch.Tensor, operator: str, node: int | None = None) -> Allocation:
         """Put a meta tensor's storage on the virtual GPU."""
         storage = tensor.untyped_storage()
-        if self.on_tracked:
-            self.on_tracked(storage.nbytes(), operator)
         allocation = Allocation(self, self.allocate(storage.nbytes(), self.role, operator, tensor), node)
         storage.allocation = allocation  # type: ignore[attr-defined]
         return allocation
@@ -158,9 +156,6 @@ class Recorder:
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.role = Role.ACTIVATIONS
-        if self.skips_labels:
-            self.skips_labels = False
-            return
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.label(tensors_in(parameter.grad for parameter in parameters), Role.GRADIENTS)
         self.label(tensors_in(list(state.values()) for state in optimizer.state.values()), Role.OPTIMIZER_STATE)

@@ -58,10 +58,6 @@ def cached_casts() -> list[torch.Tensor]:
     return [cast for _, cast in _weight_casts.values()]
 
 
-def keep_as_cached_cast(tensor: torch.Tensor) -> None:
-    _weight_casts[id(tensor), tensor.dtype] = tensor, tensor
-
-
 @contextmanager
 def dispatch_key_included() -> Iterator[None]:
     with torch._C._IncludeDispatchKeyGuard(_KEY):

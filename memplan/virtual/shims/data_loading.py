@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils.data import IterableDataset
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
-
-from memplan.virtual.state import is_really_meta
 
 
 def batches_in_this_process(loader: Any, usual: Callable[[Any], Iterator[Any]]) -> Iterator[Any]:
@@ -40,12 +36,3 @@ def as_in_a_worker() -> Iterator[None]:
 
 def pass_over(batches: Any, count: int) -> None:
     next(islice(batches._sampler_iter, count, count), None)
-
-
-def copier_of(batch: Any) -> Callable[[], Any] | None:
-    """Gives the batch again in new containers. None for one that may come to hold something on the GPU."""
-    leaves, structure = pytree.tree_flatten(batch)
-    is_plain = all(
-        not is_really_meta(x) if isinstance(x, torch.Tensor) else isinstance(x, str | int | float) for x in leaves
-    )
-    return partial(structure.unflatten, leaves) if is_plain else None

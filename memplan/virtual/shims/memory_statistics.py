@@ -27,8 +27,7 @@ class _LiveAllocator:
 
     def caught_up(self) -> CachingAllocator:
         process.gpu.recorder.log.be_complete()
-        if process.gpu.reads is not None:
-            process.gpu.reads.append(object())  # a call that asks this is never a mere repeat
+        process.gpu.memory_queries += 1
         allocator, recorder, events = self._allocator, process.gpu.recorder, process.gpu.recorder.events
         for event in events[self._position :]:
             self._position += 1

@@ -45,7 +45,7 @@ def rebuild(contents: Tensor, is_known: bool, requires_grad: bool) -> Tensor:
     empty = torch.empty(0, device="cpu").untyped_storage()
     if _restorers and _restorers[-1](empty, "cuda:0").device.type == "cpu":
         return contents.contiguous().requires_grad_(requires_grad)
-    tensor = contents.cuda()
+    tensor = contents.cuda() if is_known else torch.empty(contents.shape, dtype=contents.dtype, device="cuda")
     if not is_known:
         values.forget([tensor])
     return tensor.requires_grad_(requires_grad)

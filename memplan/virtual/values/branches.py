@@ -8,8 +8,10 @@ from enum import Enum, auto
 from functools import cache
 
 _ONLY_TELLS = re.compile(
-    r"print|(self\.)?_?(log|logger|logging)\.(debug|info|warning|error)|warnings\.warn|torch\.save"
+    r"print|(self\.)?_?(log|logger|logging)\.(debug|info|warning|error)|warnings\.warn|torch\.save|wandb\.log"
+    r"|shutil\.copy\w*|os\.makedirs|[\w.]+\.(add_scalars?|set_postfix|set_description)|sys\.std(out|err)\.(write|flush)"
 )
+_PLAIN_CALLS = re.compile(r".*\.(format|item|state_dict|join|time)|float|int|len|round|str")
 _ENDS_THE_PROGRAM = re.compile(r"((sys|os)\.)?_?exit|quit")
 
 
@@ -50,19 +52,44 @@ def _stakes(node: ast.If | ast.Assert | ast.While, is_in_loop: bool) -> Stakes:
     is_negated = isinstance(node.test, ast.UnaryOp) and isinstance(node.test.op, ast.Not)
     if not isinstance(node, ast.If):
         return Stakes.LEAVES_IF_TRUE if is_negated else Stakes.LEAVES_IF_FALSE
-    if all(_only_tells(statement) for statement in (*node.body, *node.orelse)):
+    if all(only_tells(statement) for statement in (*node.body, *node.orelse)):
         return Stakes.NONE
     *before, last = node.body
-    leaves = isinstance(last, ast.Break | ast.Raise) or _calls(last, _ENDS_THE_PROGRAM)
-    if (leaves or (is_in_loop and isinstance(last, ast.Return))) and all(map(_only_tells, before)):
+    if leaves(last, is_in_loop=is_in_loop) and all(map(only_tells, before)):
         return Stakes.LEAVES_IF_FALSE if is_negated else Stakes.LEAVES_IF_TRUE
     return Stakes.ANYTHING
 
 
-def _only_tells(statement: ast.stmt) -> bool:
-    calls = [node.func for node in ast.walk(statement) if isinstance(node, ast.Call)][1:]
-    is_plain = all(isinstance(call, ast.Attribute) and call.attr in ("format", "item", "state_dict") for call in calls)
-    return isinstance(statement, ast.Pass) or (_calls(statement, _ONLY_TELLS) and is_plain)
+def leaves(statement: ast.stmt, *, is_in_loop: bool) -> bool:
+    is_way_out = isinstance(statement, ast.Break) or (is_in_loop and isinstance(statement, ast.Return))
+    return is_way_out or ends_the_program(statement)
+
+
+def ends_the_program(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Raise) or _calls(statement, _ENDS_THE_PROGRAM)
+
+
+@cache
+def is_only_printed(file: str, line: int) -> bool:
+    """Whether the statement on this line does nothing with its values but tell of them."""
+    with suppress(SyntaxError):
+        return all(map(only_tells, ast.parse(linecache.getline(file, line).strip()).body))
+    return False
+
+
+def only_tells(statement: ast.stmt) -> bool:
+    if not _calls(statement, _ONLY_TELLS):
+        return isinstance(statement, ast.Pass)
+    assert isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
+    return all(map(has_plain_calls, (*statement.value.args, *statement.value.keywords)))
+
+
+def has_plain_calls(node: ast.AST) -> bool:
+    """Return whether all that it calls is known to allocate nothing, and to change nothing."""
+    parts = list(ast.walk(node))
+    calls = (part.func for part in parts if isinstance(part, ast.Call))
+    is_assigning = any(isinstance(part, ast.NamedExpr | ast.Yield) for part in parts)
+    return not is_assigning and all(_PLAIN_CALLS.fullmatch(ast.unparse(call)) for call in calls)
 
 
 def _calls(statement: ast.stmt, names: re.Pattern[str]) -> bool:
@@ -72,4 +99,5 @@ def _calls(statement: ast.stmt, names: re.Pattern[str]) -> bool:
 
 def forget_branches() -> None:
     stakes_at.cache_clear()
+    is_only_printed.cache_clear()
     _stakes_by_line.cache_clear()

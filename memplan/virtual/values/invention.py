@@ -21,13 +21,16 @@ from torch import Tensor
 from memplan.patching import wrap
 from memplan.virtual.gpu import process
 from memplan.virtual.log.recorder import allocation_of
+from memplan.virtual.state import Sense
 from memplan.virtual.user_code import here, is_user_file
 from memplan.virtual.values import values
-from memplan.virtual.values.branches import Stakes, stakes_at
+from memplan.virtual.values.branches import Stakes, is_only_printed, stakes_at
 
 # Like a loss or an accuracy, so that they trip neither a guard against divergence nor an early stop.
 _NUMBERS = (0.7, 0.4)
 _FAR_NUMBERS = (0.01, 100.0)
+_FALLING, _RISING, _READS_TO_DRIFT_HALFWAY = (0.7, 0.4), (0.01, 0.04), 50
+_MOST_VARIED, _MOST_LINES_NAMED = 2**20, 3
 _GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand|nonzero")
 # What is gathered into an array of whole numbers is mostly predictions, and a count is mostly read alone.
 _GATHERS = re.compile(r"_to_copy|\.cat\.|stack|clone")
@@ -77,14 +80,27 @@ class Inventor:
         self.total = 0
         self.latest: Place = ("", 0, 0)
         self.branches: dict[Place, _Branch] = {}
-        self.tries_both_ways = False
-        """For a run that is too long to be made twice."""
-        self.last_branch: Place = ("", 0, 0)
+        self.was_used = False
+        """Whether code of interest has read a value, and done more than print it."""
+        self.is_of_interest: Callable[[str], bool] = is_user_file
+        """Says of a file whether what it decides can matter outside a model."""
+        self.is_heard_elsewhere: Callable[[Place], bool] | None = None
+        """Says of a branch whether someone else will try it both ways."""
+        self._drift: tuple[float, float] | None = None
         self.compares_two = False
         """Whether the latest flag that was read says which of two tensors is larger."""
         self._contests: Counter[Place] = Counter()
         self._reads: dict[Place, _Reads] = {}
         self._turns: dict[Place, int] = defaultdict(lambda: int(high))
+
+    def follow_program(self, *, has_other_values: bool, is_of_interest: Callable[[str], bool]) -> None:
+        """Its numbers move steadily one way, so that no library stops it early in both of two runs."""
+        self._drift = _RISING if has_other_values else _FALLING
+        self.is_of_interest = is_of_interest
+
+    def lines_read(self) -> str:
+        lines = dict.fromkeys(reads.line for reads in self._reads.values())
+        return ", ".join(list(lines)[:_MOST_LINES_NAMED])
 
     def read(self, tensor: Tensor) -> Tensor:
         known = values.contents(tensor)
@@ -99,6 +115,8 @@ class Inventor:
         turn, self.latest = self._turns[place] % 2, place
         self._turns[place] += 1
         self.total += 1
+        self.was_used |= matters and not is_only_printed(*place[:2])
+        process.gpu.sense(Sense.INVENTED)
         is_in_model, is_number = _is_in_model(), tensor.is_floating_point() or tensor.is_complex()
         reads.escapes |= is_in_model and not self.is_followed
         if is_in_model and not is_number:
@@ -106,12 +124,28 @@ class Inventor:
         if tensor.dtype == torch.bool:
             value: float = bool(_CLAIMS_AGREEMENT.search(source)) != (self._high and reads.escapes)
         elif is_number:
-            value = _FAR_NUMBERS[self._high] if reads.escapes else _NUMBERS[turn]
+            value = _FAR_NUMBERS[self._high] if reads.escapes else self._number(place)
         else:
             # A position must be valid among two classes, and a count may be divided by.
             is_position = _GIVES_POSITIONS.search(source) or (tensor.numel() > 1 and _GATHERS.search(source))
             value, reads.is_count = turn + (not is_position), True
+        if self._drift is _RISING and not reads.escapes:
+            return self._varied(tensor, value, is_position=not is_number and bool(_GIVES_POSITIONS.search(source)))
         return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+    def _number(self, place: Place) -> float:
+        if self._drift is None:
+            return _NUMBERS[(self._turns[place] - 1) % 2]
+        first, last = self._drift
+        return last + (first - last) / (1 + self._turns[place] / _READS_TO_DRIFT_HALFWAY)
+
+    def _varied(self, tensor: Tensor, value: float, *, is_position: bool) -> Tensor:
+        """Whatever is worked out from these should come out otherwise than from the usual values, even an accuracy."""
+        if tensor.numel() == 1 or tensor.numel() > _MOST_VARIED:
+            is_count = type(value) is int and not is_position
+            return torch.full((), value + 2 * is_count, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+        noise = torch.rand(tensor.shape, generator=torch.Generator().manual_seed(self.total), device="cpu")
+        return (value * (0.5 + noise) if type(value) is float else noise < 0.7).to(tensor.dtype)
 
     def count_from(self, place: Place) -> None:
         self._reads[place].is_count = True
@@ -119,6 +153,8 @@ class Inventor:
     def branch(self, outcome: bool, *, is_contest: bool = False) -> bool:
         """Two invented values in a contest win in turn, so that no run stops early for lack of progress."""
         place, matters = _caller()
+        if self.is_heard_elsewhere and self.is_heard_elsewhere(place):
+            return outcome
         is_in_model = _is_in_model()
         if is_contest and not is_in_model:
             outcome = not self._contests[place] % 2
@@ -127,12 +163,11 @@ class Inventor:
             return outcome
         stakes = Stakes.ANYTHING if is_in_model else stakes_at(*place[:2])
         branch = self.branches.setdefault(place, _Branch(here(), stakes is Stakes.ANYTHING))
-        self.last_branch = place
         if stakes in (Stakes.LEAVES_IF_TRUE, Stakes.LEAVES_IF_FALSE):
             return stakes is Stakes.LEAVES_IF_FALSE
         if branch.is_open:
             process.gpu.uses(invented=True)
-            if (self._high and branch.flips < _MOST_FLIPS) or (self.tries_both_ways and branch.taken == {outcome}):
+            if self._high and branch.flips < _MOST_FLIPS:
                 outcome, branch.flips = not outcome, branch.flips + 1
                 process.gpu.recorder.start_guessing()
         branch.taken.add(outcome)
@@ -187,7 +222,7 @@ def _caller() -> tuple[Place, bool]:
     while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
         frame = frame.f_back
     file = frame.f_code.co_filename
-    return (file, frame.f_lineno, frame.f_lasti), is_user_file(file) or _is_in_model()
+    return (file, frame.f_lineno, frame.f_lasti), Inventor.current.is_of_interest(file) or _is_in_model()
 
 
 def _is_torchs_own_branch() -> bool:

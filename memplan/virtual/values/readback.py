@@ -45,17 +45,9 @@ def read_back(operator: OpOverload, args: Any, kwargs: Any) -> Any:
                 recorder.briefly(tensor.nbytes, str(operator))
         cpu_args, cpu_kwargs = map_leaves(torch.Tensor, Inventor.current.read, (args, kwargs))
         is_download = operator is aten._to_copy.default and not values.is_known(args[0])
-        result = (
-            host.invented_copy(operator, cpu_args[0], cpu_kwargs) if is_download else operator(*cpu_args, **cpu_kwargs)
-        )
-        if process.gpu.reads is not None:
-            is_known = all(map(values.is_known, tensors_in(args)))
-            process.gpu.reads.append(
-                object() if not is_known else result.tolist() if isinstance(result, torch.Tensor) else result
-            )
-        return result
-    if process.gpu.reads is not None:
-        process.gpu.reads.append(operator)
+        if is_download:
+            return host.invented_copy(operator, cpu_args[0], cpu_kwargs)
+        return operator(*cpu_args, **cpu_kwargs)
     scratch = recorder.allocate(selections.scratch_bytes(operator, args), Role.WORKSPACE, str(operator))
     try:
         return _shaped_by_data(operator, args, kwargs)

@@ -7,6 +7,7 @@ a recipe, which is only run, on the CPU, if the program asks for the values.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from memplan.virtual.values.host import is_hollow
 LARGEST_KNOWN_BYTES = 256 * 2**20
 _LARGEST_COPIED_BYTES = 16 * 2**20
 _DEEPEST_RECIPE, _MOST_FLAGS = 40, 4096
+_recipe_numbers = count()
 
 
 class Recipe:
@@ -27,6 +29,7 @@ class Recipe:
     def __init__(self, compute: Callable[[], torch.UntypedStorage], depth: int) -> None:
         self._compute: Callable[[], torch.UntypedStorage] | None = compute
         self.depth = depth
+        self.number = next(_recipe_numbers)
 
     def storage(self) -> torch.UntypedStorage:
         if self._compute is not None:

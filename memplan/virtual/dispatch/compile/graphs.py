@@ -20,6 +20,7 @@ from memplan.findings import Caution, Doubt, Note
 from memplan.patching import replace
 from memplan.virtual.gpu import process
 from memplan.virtual.log.recorder import is_virtual
+from memplan.virtual.reach import fingerprint_of, globals_named_by, reachable
 from memplan.virtual.state import META, flag, found, thread
 
 
@@ -62,20 +63,52 @@ class _Compiled:
         self._function, self._module = function, owner if isinstance(owner, nn.Module) else nn.Module()
         self._uses_cuda_graphs = mode in ("reduce-overhead", "max-autotune")
         self._graphs: dict[Any, Callable[..., Any] | None] = {}
+        self._settings_seen: set[int] = set()
+        self._is_eager = False
 
     @flag("in_compiled")
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with process.gpu.untraced():
+            graph, tensors = self._graph_for(args, kwargs)
+            if graph:
+                return graph(*tensors)
+        del tensors
+        return self._function(*args, **kwargs)
+
+    def _graph_for(self, args: Any, kwargs: Any) -> tuple[Callable[..., Any] | None, list[Tensor]]:
         state = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
         leaves, structure = pytree.tree_flatten((state, args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if thread.is_compiling or not any(map(is_virtual, tensors)):
-            return self._function(*args, **kwargs)
+        if thread.is_compiling or self._is_eager or not any(map(is_virtual, tensors)):
+            return None, []
+        # As Dynamo does, it compiles anew when a setting has changed. A fraction is taken for a value.
+        settings = [value for value in self._settings() if type(value) is not float]
+        process.gpu.depends_on([value for value in (*leaves, *settings) if type(value) is int])
         modes = self._module.training, torch.is_grad_enabled(), torch.is_autocast_enabled("cuda")
-        key = (modes, str(structure), *map(_signature, leaves))
+        setting = fingerprint_of(settings)
+        self._settings_seen.add(setting)
+        key = (modes, setting, str(structure), *map(_signature, leaves))
         if key not in self._graphs:
-            self._graphs[key] = self._traced(leaves, structure)
-        graph = self._graphs[key]
-        return graph(*tensors) if graph else self._function(*args, **kwargs)
+            self._graphs[key] = self._traced_without_effects(leaves, structure)
+        return self._graphs[key], tensors
+
+    def _settings(self) -> list[Any]:
+        return reachable([self._function, *globals_named_by(self._function, self._module)], _is_a_setting)
+
+    def _traced_without_effects(self, leaves: list[Any], structure: pytree.TreeSpec) -> Callable[..., Any] | None:
+        """A graph would not do again what the code does to its module, such as counting or keeping a result."""
+        before = [(vars(module), dict(vars(module))) for module in self._module.modules()]
+        is_restless = len(self._settings_seen) > _MOST_SETTINGS
+        graph = None if is_restless else self._traced(leaves, structure)
+        changed = [(now, then) for now, then in before if any(then.get(name, now) is not now[name] for name in now)]
+        for now, then in changed:
+            now.clear()
+            now.update(then)
+        if changed or is_restless:
+            self._is_eager = True
+            found(Caution.EAGER_FOR_COMPILED(error="its attributes keep changing"))
+            return None
+        return graph
 
     def _traced(self, leaves: list[Any], structure: pytree.TreeSpec) -> Callable[..., Any] | None:
         from torch._functorch.aot_autograd import aot_function
@@ -115,6 +148,11 @@ class _Compiled:
 
 
 _TENSOR = object()
+_MOST_SETTINGS = 8
+
+
+def _is_a_setting(owner: Any, name: str) -> bool:
+    return name not in ("_parameters", "_buffers", "training", "_compiled")
 
 
 def _signature(leaf: Any) -> Any:

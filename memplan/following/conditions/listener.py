@@ -1,0 +1,247 @@
+"""The hooks that the rewritten program calls. They note each condition, and hold it to one way if the plan says so."""
+
+import linecache
+import math
+import re
+import sys
+import threading
+from collections.abc import Callable
+from datetime import date, timedelta
+from typing import Any
+
+import numpy as np
+import torch
+
+from memplan.following import work
+from memplan.following.conditions.rewriting import harmless_lines, sites
+from memplan.following.progress import Progress
+from memplan.following.skipping.terms import hands_on
+from memplan.records.conditions import Dependence, Heard, Moment, Plan, Role, Site
+from memplan.virtual.gpu import process
+from memplan.virtual.state import is_really_meta, thread
+from memplan.virtual.user_code import short_line
+from memplan.virtual.values.invention import InventedFloat, Place
+
+_FIRST_RECORDS = 32
+# Whichever wins, the result is a value like the others.
+_TAKES_THE_BEST = re.compile(r"= *(min|max)\([\w., ]*\)\s*(#.*)?$")
+# A loop that draws or iterates until it is content must end.
+_MOST_STAYS_IN_A_BEAT = 200
+_FEWEST_TURNS_BACK, _SHARE_OF_TURNS_BACK = 4, 0.25
+
+
+class _Ear:
+    """What is kept of one site while the program runs."""
+
+    def __init__(self, site: Site, plan: Plan) -> None:
+        self.site = site
+        self.heard = Heard(short_line(site.file, site.lines[0]))
+        self.earlier = plan.earlier.get(site)
+        self.hold = plan.holds.get(site)
+        self.operands: list[object] = []
+        self.latest: Moment = (-1, 0)
+        self.unrecorded: tuple[Moment, tuple[tuple[object, ...], object]] | None = None
+        self.dependence: Dependence | None = None
+        """Of the evaluation that is under way."""
+        self._gap = self._change = 0.0
+        self._turns_back = 0
+
+    def wanders(self, operands: tuple[Any, ...]) -> bool:
+        """As a random draw does. The next could be anything, whatever these were."""
+        is_fraction = any(type(operand) is float for operand in operands)
+        if not operands or not all(type(operand) in (int, float) for operand in operands):
+            return False
+        gap = operands[0] - sum(operands[1:])
+        change, self._gap = gap - self._gap, gap
+        self._turns_back += change * self._change < 0
+        self._change = change or self._change
+        may_be_a_draw = is_fraction or "rand" in self.site.code
+        return may_be_a_draw and self._turns_back >= max(_FEWEST_TURNS_BACK, _SHARE_OF_TURNS_BACK * self.heard.times)
+
+
+class Listener:
+    def __init__(
+        self,
+        plan: Plan,
+        progress: Progress,
+        has_read_unknown: Callable[[], bool],
+        spend: Callable[[float], None],
+        on_caught: Callable[[BaseException], None],
+    ) -> None:
+        self._plan, self._progress, self._has_read_unknown = plan, progress, has_read_unknown
+        self._spend, self._on_caught = spend, on_caught
+        self.ranks_named: set[int] = set()
+        self.has_forced = False
+        self._ears: dict[int, _Ear] = {}
+        self._open: _Ear | None = None
+        """The one whose operands were heard last, until it has its outcome."""
+        self._wandering: set[_Ear] = set()
+        self._must_leave: set[_Ear] = set()
+        self._thread = threading.get_ident()
+        self._has_begun = False
+
+    def beat(self) -> None:
+        self._has_begun = True
+        self._thread = threading.get_ident()
+
+    def heard(self) -> dict[Site, Heard]:
+        for ear in self._ears.values():
+            ear.heard.records.update([ear.unrecorded] if ear.unrecorded else [])
+            if ear in self._wandering and len(ear.heard.outcomes) == 1:
+                ear.heard.dependence = ear.heard.dependence or Dependence.CHANCE
+        return {ear.site: ear.heard for ear in self._ears.values() if ear.heard.times}
+
+    def depends(self, dependence: Dependence) -> None:
+        """Is said of the condition that is being evaluated, if there is one."""
+        if self._open:
+            self._open.dependence = dependence
+
+    def hears_branch(self, place: Place) -> bool:
+        """Return whether a branch on an invented value belongs to a condition that is listened to, or is harmless."""
+        ear = self._open
+        if ear and ear.site.file == place[0] and ear.site.lines[0] <= place[1] <= ear.site.lines[1]:
+            ear.dependence = Dependence.INVENTED
+            return True
+        return place[:2] in harmless_lines or bool(_TAKES_THE_BEST.search(linecache.getline(*place[:2])))
+
+    def leave_loop(self) -> bool:
+        """Have the program take a way out that it has lately passed by. Return whether there is one."""
+        beats = self._progress.beats
+        ways_out = [ear for ear in self._ears.values() if ear.site.role is Role.LEAVES and ear.latest[0] >= 0]
+        untaken = [
+            ear for ear in ways_out if ear.site.leaves_if not in ear.heard.outcomes and ear not in self._must_leave
+        ]
+        if latest := max(untaken, key=lambda ear: min(beats, ear.latest[0]), default=None):
+            self._must_leave.add(latest)
+        return latest is not None
+
+    @hands_on
+    def operand(self, index: int, value: Any) -> Any:
+        if self._is_listening():
+            ear = self._open = self._ears.get(index) or self._new_ear(index)
+            ear.operands.append(_digest(value))
+            if type(value) is InventedFloat:
+                ear.dependence = Dependence.INVENTED
+        return value
+
+    @hands_on
+    def rank(self, value: Any, is_a_bound: bool) -> Any:
+        if type(value) is int:
+            self.ranks_named.add(value + is_a_bound)
+        return value
+
+    @hands_on
+    def outcome(self, index: int, value: Any) -> Any:
+        ear = self._ears.get(index)
+        if ear is None or not ear.operands:
+            return value
+        operands, ear.operands, self._open = tuple(ear.operands), [], None
+        dependence, ear.dependence = ear.dependence, None
+        self._spend(work.CONDITION)
+        is_truth = type(value) in (bool, np.bool_)
+        if not (is_truth or ear.site.role is Role.ROUNDS) or any(_is_infinite(operand) for operand in operands):
+            return value
+        natural = bool(value) if is_truth else _digest(value)
+        moment = self._moment(ear)
+        ear.heard.dependence = ear.heard.dependence or dependence or self._differs(ear, moment, operands, natural)
+        chosen = self._way(ear, moment, natural) if is_truth else self._whole_number(ear, moment, natural)
+        self._record(ear, moment, operands, chosen)
+        if chosen == natural:
+            return value
+        self.has_forced = True
+        return type(value)(chosen)
+
+    @hands_on
+    def turn(self) -> None:
+        self._spend(work.LOOP_TURN)
+
+    @hands_on
+    def caught(self) -> None:
+        if error := sys.exception():
+            self._on_caught(error)
+
+    def _is_listening(self) -> bool:
+        """What a data set decides is about its samples, and what another thread decides comes at no fixed moment."""
+        if not (self._has_begun or self._has_read_unknown()) or process.gpu.is_reading_data or thread.is_compiling:
+            return False
+        return threading.get_ident() == self._thread
+
+    def _new_ear(self, index: int) -> _Ear:
+        ear = self._ears[index] = _Ear(sites[index], self._plan)
+        return ear
+
+    def _moment(self, ear: _Ear) -> Moment:
+        beats = self._progress.beats
+        ear.latest = beats, ear.latest[1] + 1 if ear.latest[0] == beats else 0
+        return ear.latest
+
+    def _differs(self, ear: _Ear, moment: Moment, operands: tuple[object, ...], natural: object) -> Dependence | None:
+        """From what the earlier run heard, which differed only in its invented values."""
+        earlier = ear.earlier
+        if earlier is None:
+            return None
+        if record := earlier.records.get(moment):
+            is_same = record[0] == operands
+        else:
+            is_same = ear.site.role is Role.ROUNDS or natural in earlier.outcomes
+        return None if is_same else Dependence.INVENTED
+
+    def _way(self, ear: _Ear, moment: Moment, natural: Any) -> bool:
+        site, heard = ear.site, ear.heard
+        if site.leaves_if is not None and (
+            ear in self._must_leave or (heard.held is not None and moment[1] >= _MOST_STAYS_IN_A_BEAT)
+        ):
+            return site.leaves_if
+        if ear.hold is None and heard.dependence is Dependence.INVENTED:
+            ear.hold = self._way_to_keep(ear, natural)
+        # The first time is left alone, since it often sets up what the others need.
+        if ear.hold is None or (site in self._plan.late_holds and not heard.times):
+            return bool(natural)
+        heard.held = ear.hold
+        return ear.hold
+
+    def _way_to_keep(self, ear: _Ear, natural: bool) -> bool:
+        site, earlier = ear.site, ear.earlier
+        if site.role is not Role.FAILS and earlier and earlier.only_way is not None:
+            return earlier.only_way
+        return natural if site.leaves_if is None else not site.leaves_if
+
+    def _whole_number(self, ear: _Ear, moment: Moment, natural: Any) -> Any:
+        """One that hangs on invented values is made to differ from the earlier run's, to see whether a size does."""
+        record = ear.earlier and ear.earlier.records.get(moment)
+        is_as_before = record and record[1] == natural and type(natural) in (int, float)
+        return natural + 1 if is_as_before and ear.heard.dependence is Dependence.INVENTED else natural
+
+    def _record(self, ear: _Ear, moment: Moment, operands: tuple[object, ...], chosen: object) -> None:
+        heard = ear.heard
+        heard.times += 1
+        heard.follows_unknown = heard.follows_unknown or self._has_read_unknown()
+        if ear.site.role is not Role.ROUNDS:
+            heard.outcomes.add(bool(chosen))
+            if len(heard.outcomes) == 1 and ear.wanders(operands):
+                self._wandering.add(ear)
+        ear.unrecorded = moment, (operands, chosen)
+        if heard.times <= _FIRST_RECORDS or not heard.times & (heard.times - 1):
+            heard.records[moment] = operands, chosen
+
+
+def _digest(value: Any) -> object:
+    """Return what can be compared between two runs. Texts cannot: they name folders that are new in each."""
+    kind = type(value)
+    if kind is int or kind is bool:
+        return value
+    if isinstance(value, float):
+        return float.__float__(value) + 0.0 if value == value else "nan"
+    if isinstance(value, np.generic) or (kind is np.ndarray and value.size == 1):
+        return _digest(value.item())
+    if kind is torch.Tensor and value.numel() == 1 and not is_really_meta(value):
+        with torch._C._DisableTorchDispatch():
+            return _digest(torch._C.TensorBase.item(value))
+    if isinstance(value, date | timedelta):
+        return str(value)
+    return ("length", len(value)) if kind in (list, tuple, dict, set) else None
+
+
+def _is_infinite(operand: object) -> bool:
+    """The first loss beats infinity, whatever it is."""
+    return type(operand) is float and math.isinf(operand)

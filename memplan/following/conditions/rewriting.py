@@ -1,0 +1,243 @@
+"""Rewrites the program's source as it is loaded, so that memplan hears of its conditions, loops and errors.
+
+Lines and meanings stay as they are, and nothing is written to disk. This runs before torch is imported.
+"""
+
+import ast
+import builtins
+import re
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType
+from typing import Any, NamedTuple
+
+from memplan.following.conditions.harmless import harmless_statements
+from memplan.following.territory import is_watched
+from memplan.patching import wrap
+from memplan.records.conditions import Role, Site
+from memplan.virtual.values import branches
+
+HOOKS = "__memplan__"
+# These read a function's bytecode, and would not know what to make of a hook.
+_COMPILERS = re.compile(r"jit|vectorize|kernel|stencil|cfunc")
+_NAMES_A_RANK = re.compile(r"rank|process_index", re.IGNORECASE)
+_ROUNDS = re.compile(r"int|round|\w+\.(floor|ceil|trunc|rint|digitize|searchsorted)|(\w+\.)?bisect\w*")
+_LONGEST_CODE = 60
+rewritten: dict[str, str] = {}
+"""The source of each file."""
+sites: list[Site] = []
+"""A hook is given its place in this list."""
+harmless_lines: set[tuple[str, int]] = set()
+
+
+class IdleHooks:
+    """Until the program has a GPU to work on, and in any process that it forks."""
+
+    def operand(self, index: int, value: Any) -> Any:
+        return value
+
+    outcome = operand
+
+    def rank(self, value: Any, is_a_bound: bool) -> Any:
+        return value
+
+    def turn(self) -> None:
+        return None
+
+    caught = turn
+
+
+def use_hooks(hooks: object) -> None:
+    setattr(builtins, HOOKS, hooks)
+
+
+def install() -> None:
+    use_hooks(IdleHooks())
+    wrap(SourceFileLoader, "get_code", _get_code)
+    script = Path(sys.argv[0])
+    if script.suffix == ".py" and script.is_file():
+        # Python runs a path that has an importer, as a zip file does, by asking that for `__main__`.
+        for spelling in (str(script.absolute()), f"{Path.cwd()}/{sys.argv[0]}"):
+            sys.path_importer_cache[spelling] = _Script(spelling)
+
+
+class _Script(NamedTuple):
+    path: str
+
+    def find_spec(self, name: str, target: object = None) -> ModuleSpec | None:
+        sys.path[:1] = [] if sys.flags.safe_path else [str(Path(self.path).resolve().parent)]
+        spec = ModuleSpec(name, SourceFileLoader(name, self.path), origin=self.path)
+        spec.has_location = True
+        return spec
+
+
+def _get_code(original: Callable[..., Any], loader: SourceFileLoader, name: str) -> CodeType | None:
+    file = str(loader.path)
+    if not is_watched(file):
+        return original(loader, name)
+    source = loader.get_source(name) or ""
+    tree = ast.parse(source, file)
+    rewrite(tree, file, source, is_imported=name != "__main__")
+    if name == "__main__":  # a script has none, and multiprocessing goes by that
+        start = next((i for i, node in enumerate(tree.body) if not _must_lead(node)), len(tree.body))
+        tree.body[start:start] = ast.parse("__spec__ = __package__ = None").body
+    return compile(tree, file, "exec", dont_inherit=True)
+
+
+def rewrite(tree: ast.AST, file: str, source: str, *, is_imported: bool = True) -> None:
+    rewritten[file] = source
+    _Rewriter(file, harmless_statements(tree, is_imported=is_imported)).visit(tree)
+
+
+def _must_lead(node: ast.stmt) -> bool:
+    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return is_text or (isinstance(node, ast.ImportFrom) and node.module == "__future__")
+
+
+class _Rewriter(ast.NodeTransformer):
+    """`a < b` becomes `outcome(n, operand(n, a) < operand(n, b))`, so the comparison itself stays where it was."""
+
+    def __init__(self, file: str, harmless: set[ast.AST]) -> None:
+        self._file = file
+        self._harmless = harmless
+        self._is_in_loop = False
+        self._is_harmless = False
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.arguments | ast.pattern) or _is_compiled_by_another(node):
+            return node
+        before = self._is_in_loop, self._is_harmless
+        self._is_in_loop = isinstance(node, ast.For | ast.While) or (
+            before[0] and not isinstance(node, ast.FunctionDef)
+        )
+        self._is_harmless |= node in self._harmless
+        if node in self._harmless:
+            harmless_lines.update((self._file, line) for line in range(node.lineno, node.end_lineno + 1))
+        try:
+            return super().visit(node)
+        finally:
+            self._is_in_loop, self._is_harmless = before
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        node.value = node.value and self.visit(node.value)
+        return node
+
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
+        self.generic_visit(node)
+        node.body.insert(0, _at(node, ast.Expr(_hook("caught", node))))
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.AST:
+        self.generic_visit(node)
+        node.body.insert(0, _at(node.iter, ast.Expr(_hook("turn", node.iter))))
+        return node
+
+    def visit_While(self, node: ast.While) -> ast.AST:
+        self._with_test(node, Role.LEAVES, leaves_if=False)
+        node.body.insert(0, _at(node.test, ast.Expr(_hook("turn", node.test))))
+        return node
+
+    def visit_Assert(self, node: ast.Assert) -> ast.AST:
+        return self._with_test(node, Role.FAILS, leaves_if=False)
+
+    def visit_IfExp(self, node: ast.IfExp) -> ast.AST:
+        return self._with_test(node, Role.CHOOSES)
+
+    def visit_If(self, node: ast.If) -> ast.AST:
+        for way, block in ((True, node.body), (False, node.orelse)):
+            if block and branches.leaves(block[-1], is_in_loop=self._is_in_loop):
+                only_fails = branches.ends_the_program(block[-1]) and all(map(branches.only_tells, block[:-1]))
+                return self._with_test(node, Role.FAILS if only_fails else Role.LEAVES, leaves_if=way)
+        return self._with_test(node, Role.CHOOSES)
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        node.iter = self.visit(node.iter)
+        node.ifs = [self._test(test, Role.CHOOSES, None) for test in node.ifs]
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        return self._site(node, Role.CHOOSES, None) if _can_move(node) else self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        is_plain = bool(node.args) and not any(isinstance(argument, ast.Starred) for argument in node.args)
+        name = ast.unparse(node.func) if isinstance(node.func, ast.Name | ast.Attribute) else ""
+        has_digits = name == "round" and len(node.args) + len(node.keywords) > 1
+        if is_plain and _ROUNDS.fullmatch(name) and not has_digits:
+            return self._site(node, Role.ROUNDS, None)
+        return self.generic_visit(node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        return self._site(node, Role.ROUNDS, None) if isinstance(node.op, ast.FloorDiv) else self.generic_visit(node)
+
+    def _with_test(self, node: Any, role: Role, leaves_if: bool | None = None) -> ast.AST:
+        test, node.test = node.test, ast.Constant(None)
+        self.generic_visit(node)
+        node.test = self._test(test, role, leaves_if)
+        return node
+
+    def _test(self, node: Any, role: Role, leaves_if: bool | None) -> Any:
+        if isinstance(node, ast.BoolOp):
+            node.values = [self._test(value, role, leaves_if) for value in node.values]
+        elif isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            node.operand = self._test(node.operand, role, None if leaves_if is None else not leaves_if)
+        elif isinstance(node, ast.Compare) and not _can_move(node):
+            self.generic_visit(node)
+        elif not isinstance(node, ast.Constant):
+            return self._site(node, role, leaves_if, is_test=True)
+        return node
+
+    def _site(self, node: Any, role: Role, leaves_if: bool | None, *, is_test: bool = False) -> Any:
+        code = ast.unparse(node)
+        names_a_rank = isinstance(node, ast.Compare) and _NAMES_A_RANK.search(code)
+        is_a_bound = ">" in code.replace(">=", "") or "%" in code
+        index = len(sites)
+        lines, columns = (node.lineno, node.end_lineno), (node.col_offset, node.end_col_offset)
+        sites.append(Site(self._file, lines, columns, code[:_LONGEST_CODE], role, leaves_if))
+
+        def heard(operand: Any) -> Any:
+            operand = self.visit(operand)
+            if names_a_rank:
+                operand = _hook("rank", operand, operand, ast.Constant(is_a_bound))
+            return operand if self._is_harmless else _hook("operand", operand, ast.Constant(index), operand)
+
+        place = node
+        if isinstance(node, ast.Compare):
+            node.left, node.comparators = heard(node.left), list(map(heard, node.comparators))
+        elif role is not Role.ROUNDS:
+            node = heard(node)
+        elif isinstance(node, ast.Call):
+            node.args = list(map(heard, node.args))
+        else:
+            node.left, node.right = heard(node.left), heard(node.right)
+        if self._is_harmless:
+            return node
+        if is_test:
+            node = _at(place, ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), node)))
+        return _hook("outcome", place, ast.Constant(index), node)
+
+
+def _can_move(node: ast.Compare) -> bool:
+    """A test of identity or against a text has no operand that could be compared between runs."""
+    operands = (node.left, *node.comparators)
+    has_text = any(isinstance(operand, ast.Constant) and isinstance(operand.value, str) for operand in operands)
+    return not has_text and not any(isinstance(operator, ast.Is | ast.IsNot) for operator in node.ops)
+
+
+def _is_compiled_by_another(node: ast.AST) -> bool:
+    return isinstance(node, ast.FunctionDef) and any(_COMPILERS.search(ast.unparse(d)) for d in node.decorator_list)
+
+
+def _hook(name: str, place: Any, *arguments: ast.expr) -> ast.expr:
+    function = ast.Attribute(ast.Name(HOOKS, ast.Load()), name, ast.Load())
+    return _at(place, ast.Call(function, list(arguments), []))
+
+
+def _at(place: Any, node: Any) -> Any:
+    """New nodes get the position of the old one, and old ones among them keep their own."""
+    if not hasattr(node, "lineno"):
+        ast.copy_location(node, place)
+        for child in ast.iter_child_nodes(node):
+            _at(place, child)
+    return node

@@ -1,0 +1,91 @@
+"""What a batch or a sample is like, in all that could decide a size."""
+
+import copy
+import math
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from memplan.virtual.state import is_really_meta
+
+_DEEPEST, _MOST_PARTS, _MOST_FIELDS = 6, 1024, 8
+_MOST_COMPARED = 3000
+
+Kind = tuple[tuple[Hashable, int], ...]
+"""Each of its measures, by a name that says where in the batch it was taken."""
+
+
+def kind_of(batch: Any) -> Kind:
+    measures: dict[Hashable, int] = {}
+    for place, leaf in _leaves(batch, (), 0):
+        for name, size in _measures(leaf):
+            measures[place, name] = max(size, measures.get((place, name), size))
+            if name == "elements":
+                measures[place, "all elements"] = measures.get((place, "all elements"), 0) + size
+    return tuple(measures.items())
+
+
+def covers(larger: Kind, smaller: Kind) -> bool:
+    """Return whether the first is as large as the second by every measure."""
+    sizes = dict(larger)
+    return all(name in sizes and sizes[name] >= size for name, size in smaller)
+
+
+def elements_of(kind: Kind) -> int:
+    return sum(size for name, size in kind if name[1] == "all elements")  # type: ignore[index]
+
+
+def shapes_of(kind: Kind) -> Kind:
+    """Without its names and labels, if it has tensors besides."""
+    of_tensors = tuple((name, size) for name, size in kind if name[1] not in ("text", "number"))  # type: ignore[index]
+    return of_tensors if elements_of(kind) else kind
+
+
+def are_alike(items: Collection[Any]) -> bool:
+    """Of very many, some are looked at."""
+    distinct = list({id(item): item for item in (items.values() if isinstance(items, dict) else items)}.values())
+    stride = math.ceil(len(distinct) / _MOST_COMPARED) or 1
+    return len({shapes_of(kind_of(item)) for item in distinct[::stride]}) <= 1
+
+
+def is_on_host(batch: Any) -> bool:
+    return not any(isinstance(leaf, Tensor) and is_really_meta(leaf) for _, leaf in _leaves(batch, (), 0))
+
+
+def copy_of(batch: Any) -> Any:
+    """Its containers are new, so the program can change them. The memory of its tensors is shared."""
+    leaves = (leaf for _, leaf in _leaves(batch, (), 0) if isinstance(leaf, Tensor | np.ndarray))
+    views = {id(leaf): leaf.view() if isinstance(leaf, np.ndarray) else leaf.detach() for leaf in leaves}
+    return copy.deepcopy(batch, views)
+
+
+def _leaves(value: Any, place: tuple[Hashable, ...], depth: int) -> Iterator[tuple[tuple[Hashable, ...], Any]]:
+    yield place, value
+    if depth == _DEEPEST or isinstance(value, Tensor | np.ndarray | str | bytes) or callable(value):
+        return
+    if isinstance(value, list | tuple):
+        # A few parts are fields, such as images and labels. Many are samples, which are measured together.
+        are_fields = len(value) <= _MOST_FIELDS and not place and not isinstance(next(iter(value), None), str)
+        parts = ((index if are_fields else "each", part) for index, part in enumerate(value))
+    else:
+        parts = iter((value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items())
+    for name, part in islice(parts, _MOST_PARTS):
+        yield from _leaves(part, (*place, name), depth + 1)
+
+
+def _measures(leaf: Any) -> Iterator[tuple[Hashable, int]]:
+    if isinstance(leaf, Tensor | np.ndarray):
+        yield "elements", math.prod(leaf.shape)
+        yield from (((str(leaf.dtype), leaf.ndim, axis), size) for axis, size in enumerate(leaf.shape))
+    elif isinstance(leaf, Integral):
+        yield "number", int(leaf)
+    elif isinstance(leaf, str | bytes):
+        yield "text", len(leaf)
+    elif isinstance(leaf, list | tuple):
+        yield "parts", len(leaf)
+    elif callable(leaf):
+        yield ("function", getattr(leaf, "__qualname__", type(leaf).__qualname__)), 1

@@ -1,0 +1,161 @@
+"""Hands the program its batches: the true ones, or, once they were surveyed, one of the right kind."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sized
+from typing import Any
+
+from torch.utils.data import IterableDataset, Sampler
+
+from memplan.following.data.source import Habits, Source
+from memplan.following.data.survey import END, Survey
+from memplan.following.interpreter.slots import Untraced
+from memplan.following.skipping.terms import hands_on
+from memplan.following.territory import is_known
+from memplan.following.work import Work
+from memplan.virtual.gpu import process
+from memplan.virtual.reach import fingerprint_of, names_in, reachable
+from memplan.virtual.user_code import here
+
+_SHARE_FOR_SURVEYS = 0.25
+# Batches of many kinds are run as they come if that takes no more than this share of the work that is left.
+_SHARE_FOR_TRUE_BATCHES = 0.4
+# These decide only the order of the samples.
+_OF_THE_ORDER = frozenset(("epoch", "seed", "initial_seed", "generator"))
+
+
+class Loaders:
+    """What is known of each data set, for as long as it lives."""
+
+    def __init__(self, budget: Work, refuse: Callable[[str], None]) -> None:
+        self.budget, self.refuse = budget, refuse
+        self.allowance = Work(_SHARE_FOR_SURVEYS * budget.allowed)
+        self.may_stand_in: Callable[[], bool] = lambda: False
+        self._known: dict[int, tuple[Habits, dict[Hashable, Survey]]] = {}
+
+    def known_of(self, loader: Any) -> tuple[Habits, dict[Hashable, Survey]]:
+        """Libraries rebuild the loaders that they are given, so it goes by the data set, unless that is a list."""
+        owner = loader.dataset if type(loader.dataset).__weakrefoffset__ else loader
+        if id(owner) not in self._known:
+            self._known[id(owner)] = Habits(), {}
+            weakref.finalize(owner, self._known.pop, id(owner)).atexit = False
+        return self._known[id(owner)]
+
+
+class Reader:
+    def __init__(self, loader: Any, usual: Callable[[Any], Iterator[Any]], loaders: Loaders) -> None:
+        self.loader, self._usual, self._loaders = loader, usual, loaders
+        self._habits, self._surveys = loaders.known_of(loader)
+        self._source: Source | None = None
+        self._survey: Survey | None = None
+        self._fingerprint = 0
+        self._read: list[Any] = []
+        self._where = here()
+        self._spent_at_start = loaders.budget.spent
+        if not any(survey.has_taken_over for survey in self._surveys.values()):
+            self._source_at(0)  # as torch does, it draws its seeds now
+
+    @property
+    def batches(self) -> Any:
+        return self._source_at(self._source.position if self._source else 0).batches
+
+    @property
+    def token_in_a_shape(self) -> Hashable:
+        return self._survey and self._survey.token_in_a_shape
+
+    @hands_on
+    def fetch(self, position: int) -> Survey:
+        """Have the batch at this position ready for `take`, and return the survey that knows its kind."""
+        is_first = self._habits.code_run is None
+        if is_first:
+            self._read = self._true_batch(position)
+        with Untraced():
+            survey = self._current_survey(position)
+            if not is_first and not (survey.has_taken_over and survey.can_stand_in):
+                self._read = self._true_batch(position)
+            self._tell(survey, position)
+        return survey
+
+    def take(self, kind: int) -> Any:
+        read, self._read = self._read, []
+        survey = self._survey
+        assert survey is not None
+        if kind == END:
+            self._source = None
+            raise StopIteration
+        if survey.has_taken_over and survey.can_stand_in:
+            with Untraced():
+                return survey.batch_of(kind)
+        return read.pop()
+
+    def _true_batch(self, position: int) -> list[Any]:
+        read = self._source_at(position).read()
+        self._loaders.budget.spent += self._habits.cost_of_a_batch
+        return read
+
+    def _tell(self, survey: Survey, position: int) -> None:
+        if self._source and survey.source is not self._source:
+            survey.follow(self._source)
+        survey.note(position, self._read)
+        if not survey.can_stand_in and survey.count_of_kinds > 2:
+            self._loaders.refuse("batches")
+        elif survey.varies and not survey.has_taken_over and self._is_too_long(position):
+            survey.settle()
+
+    def _is_too_long(self, position: int) -> bool:
+        budget = self._loaders.budget
+        length = self._source and self._source.length
+        expected = (budget.spent - self._spent_at_start) / (position + 1) * ((length or 0) - position)
+        is_late = budget.share_spent > _SHARE_FOR_TRUE_BATCHES / 2
+        return self._loaders.may_stand_in() and (is_late or expected > _SHARE_FOR_TRUE_BATCHES * budget.left)
+
+    def _source_at(self, position: int) -> Source:
+        if self._source is None or self._source.is_taken or self._source.position > position:
+            self._source = Source(self.loader, self._usual, self._habits)
+        self._source.move_to(position)
+        return self._source
+
+    def _current_survey(self, position: int) -> Survey:
+        """A survey holds for as long as nothing changes that the making of a batch has looked at."""
+        survey = self._survey
+        if survey and process.gpu.sensed is None and not survey.has_taken_over:  # nothing relies on it yet
+            return survey
+        values = self._values_read()
+        process.gpu.depends_on(values)
+        fingerprint = fingerprint_of(values)
+        if survey is None or fingerprint != self._fingerprint:
+            survey = Survey(self._where, self._loaders.allowance, self._loaders.budget)
+            if not position and not self._keeps_own_state():
+                survey = self._surveys.setdefault(fingerprint, survey)
+        self._survey, self._fingerprint = survey, fingerprint
+        return survey
+
+    def _keeps_own_state(self) -> bool:
+        """Then one pass says nothing of the next."""
+        own = (code for code in self._habits.code_run or () if not is_known(code.co_filename))
+        return any(
+            names_in(code, "STORE_ATTR") or names_in(code, "STORE_GLOBAL") for code in own if code.co_name != "__init__"
+        )
+
+    def _values_read(self) -> list[Any]:
+        loader, code_run = self.loader, self._habits.code_run or {}
+        names = {name for code in code_run for name in code.co_names}
+        if isinstance(loader.dataset, IterableDataset):  # a survey reads on in it just as the program would
+            names -= {name for code in code_run if code.co_name != "__init__" for name in names_in(code, "STORE_ATTR")}
+        own = ((code, scope) for code, scope in code_run.items() if not is_known(code.co_filename))
+        globals_read = [scope.get(name) for code, scope in own for name in names_in(code, "LOAD_GLOBAL")]
+        roots = [loader.dataset, loader.collate_fn, loader.batch_sampler, loader.sampler, *globals_read]
+
+        def is_read(owner: Any, name: str) -> bool:
+            is_plain_sampler = isinstance(owner, Sampler) and owner is not loader.batch_sampler
+            return name in names and not (is_plain_sampler and name in _OF_THE_ORDER)
+
+        return [
+            loader.batch_size,
+            loader.drop_last,
+            len(loader.dataset) if self._is_sized else 0,
+            *reachable(roots, is_read),
+        ]
+
+    @property
+    def _is_sized(self) -> bool:
+        return isinstance(self.loader.dataset, Sized) and not isinstance(self.loader.dataset, IterableDataset)

@@ -1,0 +1,107 @@
+"""The true batches of one pass over a DataLoader, what they cost to read, and what they hang on."""
+
+import sys
+from collections.abc import Callable, Iterator, Sized
+from contextlib import nullcontext
+from itertools import islice
+from types import CodeType, FrameType
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from memplan.following import work
+from memplan.following.data.kinds import elements_of, is_on_host, kind_of
+from memplan.following.interpreter.slots import Untraced
+from memplan.following.territory import Territory, territory_of
+from memplan.virtual.gpu import process
+from memplan.virtual.shims import data_loading
+
+# A data set that has left the GPU alone so many times is far quicker without the virtual one.
+_READS_ON_HOST = 4
+_MOST_SAMPLES_PASSED_OVER = 3_000_000
+_BYTES_OF_AN_ELEMENT = 4
+
+
+class Habits:
+    """Of a loader, over all its passes."""
+
+    def __init__(self) -> None:
+        self.code_run: dict[CodeType, dict[str, Any]] | None = None
+        """In making a batch, each with its globals. None until one was made."""
+        self.cost_of_a_batch = 1.0
+        self.reads_on_host = 0.0
+
+
+class Source:
+    def __init__(self, loader: Any, usual: Callable[[Any], Iterator[Any]], habits: Habits) -> None:
+        self._loader, self._usual, self._habits = loader, usual, habits
+        self.batches = data_loading.batches_in_this_process(loader, usual)
+        self.position = 0
+        self.is_taken = False
+        """By a survey, which reads on in it."""
+        self.is_stream = isinstance(loader.dataset, IterableDataset)
+        has_length = not self.is_stream and isinstance(loader.batch_sampler or loader.sampler, Sized)
+        self.length: int | None = len(loader) if has_length else None
+
+    @property
+    def cost_of_a_batch(self) -> float:
+        return self._habits.cost_of_a_batch
+
+    @property
+    def most_passed_over(self) -> int:
+        return _MOST_SAMPLES_PASSED_OVER // (self._loader.batch_size or 64)
+
+    def cost_of_the_rest(self) -> float:
+        """That of a stream is not known, and is found out by reading."""
+        return 0 if self.length is None else (self.length - self.position) * self.cost_of_a_batch
+
+    def move_to(self, position: int) -> None:
+        if self.is_stream:
+            while self.position < position and self.read():
+                pass
+        elif position > self.position:
+            data_loading.pass_over(self.batches, position - self.position)
+        self.position = position
+
+    def read(self) -> list[Any]:
+        """Return the next batch in a list, which is empty at the end."""
+        habits, recorder = self._habits, process.gpu.recorder
+        allocations = len(recorder.sizes)
+        needs_no_gpu = self._loader.num_workers or habits.reads_on_host >= _READS_ON_HOST
+        with process.gpu.reading_data(), data_loading.as_in_a_worker() if needs_no_gpu else nullcontext():
+            read = self._read_first() if habits.code_run is None else self._read_untraced()
+        if not needs_no_gpu:
+            stayed_on_host = len(recorder.sizes) == allocations and is_on_host(read) and not self.is_stream
+            habits.reads_on_host += 1 if stayed_on_host else -float("inf")
+        self.position += 1
+        return read
+
+    def _read_untraced(self) -> list[Any]:
+        with Untraced():
+            return list(islice(self.batches, 1))
+
+    def _read_first(self) -> list[Any]:
+        """Count its calls, which say what a batch costs, and note the code that runs."""
+        code_run: dict[CodeType, dict[str, Any]] = {}
+        calls = 0
+
+        def on_event(frame: FrameType, event: str, argument: Any) -> None:
+            nonlocal calls
+            territory = territory_of(frame.f_code)
+            if territory is not Territory.OWN:
+                calls += event in ("call", "c_call")
+            if territory is Territory.FOLLOWED:
+                code_run.setdefault(frame.f_code, frame.f_globals)
+
+        trace, profile = sys.gettrace(), sys.getprofile()
+        sys.settrace(None)
+        sys.setprofile(on_event)
+        try:
+            read = list(islice(self.batches, 1))
+        finally:
+            sys.setprofile(profile)
+            sys.settrace(trace)
+        size_bytes = _BYTES_OF_AN_ELEMENT * elements_of(kind_of(read))
+        self._habits.code_run = code_run
+        self._habits.cost_of_a_batch = work.CALL_IN_A_LOADER * calls + work.BYTE_OF_A_BATCH * size_bytes + work.OPERATOR
+        return read

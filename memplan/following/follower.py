@@ -1,0 +1,237 @@
+"""Puts the parts together in the program's process, and says in the end what they leave open."""
+
+import math
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from memplan.child.blame import describe_exception
+from memplan.findings import Doubt, Finding, Note, Reason
+from memplan.following import adapters, handlers, work
+from memplan.following.conditions.clock import Clock
+from memplan.following.conditions.listener import Listener
+from memplan.following.data.loaders import follow_loaders
+from memplan.following.data.reader import Loaders
+from memplan.following.growth import Growths
+from memplan.following.handlers import FullCard
+from memplan.following.interpreter.slots import Untraced, are_frames_readable
+from memplan.following.progress import Progress
+from memplan.following.skipping.skipper import Skipper
+from memplan.following.skipping.terms import Source
+from memplan.following.territory import is_known, is_watched
+from memplan.following.work import Work
+from memplan.patching import when_imported, wrap
+from memplan.records.conditions import Dependence, Plan
+from memplan.records.trace import Growth
+from memplan.virtual.crashes import may_stem_from_values, obstacle_in_work
+from memplan.virtual.dispatch.mode import VirtualDispatch
+from memplan.virtual.gpu import VirtualGpu
+from memplan.virtual.state import found
+from memplan.virtual.user_code import here, user_lines
+from memplan.virtual.values.invention import Inventor
+
+# A short program is simply run, and the allocator sees the first steps of a long one as they come.
+_SHARE_BEFORE_SKIPPING, _BEATS_BEFORE_SKIPPING = 0.02, 6
+# A model that is very large may take more than all that is allowed for its first steps.
+_FEWEST_BEATS, _MOST_SHARE = 40, 3
+# So many operators count as a beat. The first time it takes more than any optimizer's step has.
+_OPERATORS_FOR_A_FIRST_BEAT, _OPERATORS_FOR_A_BEAT = 30_000, 1000
+_MOST_EVENTS, _BEATS_BETWEEN_WRITES = 150_000, 64
+_SEED = 0
+
+
+class Follower:
+    def __init__(
+        self,
+        gpu: VirtualGpu,
+        inventor: Inventor,
+        progress: Progress,
+        budget: Work,
+        plan: Plan,
+        *,
+        raises_when_full: bool,
+    ) -> None:
+        self._gpu, self._inventor, self._progress, self._budget = gpu, inventor, progress, budget
+        pace = progress.pace
+        self._may_skip = pace.skips_turns and not pace.steps and are_frames_readable()
+        self._is_bounded = pace.seconds is not None and not pace.steps
+        self._clock = Clock(is_fast=plan.has_other_values)
+        self.listener = Listener(plan, progress, self._has_read_unknown, self._spend, self._caught)
+        self._skipper = Skipper(progress, budget, self._heard_unknown, self._meet_endless_loop)
+        self._growths = Growths(gpu.recorder)
+        self.full_card = FullCard(gpu)
+        if not raises_when_full:
+            self.full_card.limit_bytes = math.inf
+        inventor.follow_program(has_other_values=plan.has_other_values, is_of_interest=lambda file: not is_known(file))
+        inventor.is_heard_elsewhere = self.listener.hears_branch
+        self.endless_at = ""
+        self.was_interrupted = False
+        self._has_begun = self._must_interrupt = False
+        self._operators_since_beat = 0
+        self._most_operators_without_a_beat = _OPERATORS_FOR_A_FIRST_BEAT
+
+    def install(self) -> None:
+        self._progress.on_beat = self._beat
+        self._progress.on_done = lambda: self.full_card.pass_is_done(sys._getframe(1))
+        self._gpu.untraced = Untraced
+        self._gpu.depends_on = self._skipper.depends_on
+        wrap(VirtualDispatch, "__torch_dispatch__", self._dispatch)
+        # No profiler listens, and the marks that optimizers leave for one would be a sixth of a small step.
+        wrap(torch.autograd.profiler.record_function, "__enter__", lambda _, mark: mark)
+        wrap(torch.autograd.profiler.record_function, "__exit__", lambda *_: None)
+        self._clock.install()
+        # Whatever the program does not seed itself goes alike in every run.
+        random.seed(_SEED)
+        torch.default_generator.manual_seed(_SEED)
+        when_imported("numpy.random", lambda module: module.seed(_SEED), is_required=False)
+        when_imported("tqdm.std", lambda module: setattr(module.tqdm, "monitor_interval", 0), is_required=False)
+        if self._may_skip:
+            adapters.install()
+        loaders = Loaders(self._budget, lambda cause: self._skipper.tracer.recording.refuse(cause))
+        loaders.may_stand_in = lambda: self._may_skip and self._is_time_to_skip
+        follow_loaders(self._progress, loaders if self._may_skip else None, is_virtual=True)
+
+    def close(self) -> None:
+        self._progress.on_beat = lambda: None
+        self._is_bounded = False
+        self.full_card.forget_doomed()
+        if self._skipper.tracer.is_on:
+            self._skipper.tracer.stop(sys._getframe())
+
+    @property
+    def has_skipped(self) -> bool:
+        return bool(self._skipper.skipped_work)
+
+    @property
+    def could_run_whole(self) -> bool:
+        return self.has_skipped and self._budget.spent + self._skipper.skipped_work < self._budget.allowed
+
+    def growths(self, *, was_stopped: bool) -> tuple[Growth, ...]:
+        return self._growths.found(is_endless=bool(self.endless_at), was_stopped=was_stopped)
+
+    def findings(self, stopped_at: str) -> Iterator[Finding]:
+        progress = self._progress
+        if progress.pace.steps and (progress.cut_at or stopped_at):
+            yield Reason.ONLY_SOME_STEPS(steps=progress.pace.steps)
+        elif progress.cut_at:
+            yield Note.TURNS_LEFT_OUT(lines=tuple(progress.cut_at))
+        if stopped_at and not progress.pace.steps and not self.was_interrupted:
+            refusal = self._skipper.refusal
+            cause = (
+                refusal.cause if refusal else "none" if self._may_skip or not progress.pace.skips_turns else "python"
+            )
+            yield Doubt.STOPPED(
+                refusal.where if refusal else stopped_at, cause=cause, subject=refusal and refusal.subject
+            )
+        if self.full_card.unrecovered:
+            yield Doubt.RAN_OUT_AND_GAVE_UP(self.full_card.raised_at)
+        if self.endless_at:
+            yield Note.ENDLESS(self.endless_at)
+        if unread := progress.loaders_never_read():
+            yield Note.LOADERS_UNREAD(lines=unread)
+        if self._inventor.total:
+            yield Note.METRICS_INVENTED()
+
+    @property
+    def _is_time_to_skip(self) -> bool:
+        return self._budget.share_spent > _SHARE_BEFORE_SKIPPING and self._progress.beats >= _BEATS_BEFORE_SKIPPING
+
+    def _has_read_unknown(self) -> bool:
+        return bool(self._inventor.total or self._clock.was_read_by_program)
+
+    def _heard_unknown(self, source: Source) -> None:
+        self.listener.depends(Dependence.INVENTED if source is Source.INVENTED else Dependence.CHANCE)
+
+    def _dispatch(
+        self, original: Callable[..., Any], mode: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if self._skipper.tracer.is_on:
+            with Untraced():
+                result = original(mode, func, types, args, kwargs)
+        else:
+            result = original(mode, func, types, args, kwargs)
+        if self._gpu.recorder.log.live_bytes > self.full_card.limit_bytes:
+            if error := self.full_card.error_to_raise(sys._getframe()):
+                del result
+                raise error.pop()
+        self._operators_since_beat += 1
+        if self._operators_since_beat > self._most_operators_without_a_beat:
+            self._beat_without_a_model()
+        self._spend(work.OPERATOR + work.HOST_ELEMENT * self._gpu.take_host_elements())
+        return result
+
+    def _beat_without_a_model(self) -> None:
+        """So that a loop of bare tensors is followed too."""
+        gpu = self._gpu
+        if self._progress.is_inside or gpu.is_reading_data or self._skipper.tracer.muted or gpu.is_building():
+            self._operators_since_beat = 0
+        elif any(gpu.recorder.sizes):
+            self._progress.beat()
+            self._most_operators_without_a_beat = _OPERATORS_FOR_A_BEAT
+
+    def _spend(self, cost: float) -> None:
+        budget = self._budget
+        budget.spent += cost
+        if budget.spent > budget.allowed and self._is_bounded and self._has_begun and not self._gpu.is_reading_data:
+            if self._progress.beats > _FEWEST_BEATS or budget.share_spent > _MOST_SHARE:
+                self._progress.stop()
+
+    def _beat(self) -> None:
+        progress = self._progress
+        self._operators_since_beat = 0
+        self._most_operators_without_a_beat = _OPERATORS_FOR_A_FIRST_BEAT
+        if not self._has_begun:
+            self._has_begun = True
+            self._budget.spent = 0
+        with Untraced():
+            self.listener.beat()
+            self.full_card.forget_doomed()
+            place = user_lines()
+            self._growths.note(place, progress.tally[place])
+            progress.tally[place] += 1
+            self._keep_log_short()
+        if self._must_interrupt:
+            self._interrupt()
+        if self._may_skip and self._is_time_to_skip:
+            self._skipper.beat(sys._getframe())
+        self._spend(work.BEAT)
+
+    def _keep_log_short(self) -> None:
+        recorder = self._gpu.recorder
+        log = recorder.log
+        if len(recorder.used_devices) > 1:
+            log.be_complete()
+        elif not log.is_quiet and len(log.events) > _MOST_EVENTS:
+            log.be_quiet()
+        elif log.is_quiet and self._progress.beats % _BEATS_BETWEEN_WRITES == 0:
+            log.write_what_lasts(len(recorder.sizes))
+
+    def _meet_endless_loop(self, streams: list[Any], file: str, where: str) -> None:
+        """Give it the end that it would have in life: its data runs out, its condition is met, or it is interrupted."""
+        self.endless_at = where
+        for stream in streams:
+            stream.end_now()
+        if streams or self.listener.leave_loop():
+            return
+        if not is_watched(file):
+            found(Doubt.STOPPED(where, cause="endless", subject=""))
+        self._must_interrupt = True
+
+    def _interrupt(self) -> None:
+        self._must_interrupt = False
+        if self.was_interrupted:
+            self._progress.stop()
+        self.was_interrupted = True
+        raise KeyboardInterrupt
+
+    def _caught(self, error: BaseException) -> None:
+        """A program that catches an error of memplan's making goes on without the work that it would really do."""
+        if obstacle := obstacle_in_work(error):
+            found(obstacle)
+        elif self._inventor.total and may_stem_from_values(error) and handlers.may_have_cut_work_short(error):
+            found(Doubt.SWALLOWED(here(), error=describe_exception(error)))
+        elif self.has_skipped and isinstance(error, FileNotFoundError) and handlers.may_have_cut_work_short(error):
+            found(Doubt.FILES_UNWRITTEN(here()))

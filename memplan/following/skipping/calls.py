@@ -1,0 +1,319 @@
+"""Sorts the functions that a turn calls by what is known of them."""
+
+import itertools
+import random
+from functools import cache, partial
+from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from memplan.following.data.kinds import are_alike
+from memplan.following.data.reader import Reader
+from memplan.following.skipping import lookups, stand_ins
+from memplan.following.skipping.marks import ARRAYS, SCALARS, VALUE_OBJECTS, Part, Use
+from memplan.following.skipping.primitives import ArrayOperation, Channel, Fetching, Primitive, Report
+from memplan.following.skipping.recording import Recording
+from memplan.following.skipping.terms import HANDING_ON, PURE, Source, Term
+from memplan.following.territory import Territory, module_in, territory_of, territory_of_module, territory_of_type
+from memplan.virtual.state import Sense
+
+GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+ITERATE = (iter, enumerate, zip, map, itertools.islice, itertools.chain, itertools.cycle)
+"""These are given a stand-in in the place of what moves."""
+
+_HAND_ON = frozenset(
+    {isinstance, issubclass, type, id, callable, super, vars, dir, object, property, staticmethod, classmethod}
+    | {partial, SimpleNamespace, slice, globals, locals, __build_class__, __import__}  # type: ignore[name-defined]
+)
+_TAKE_A_NAME = (getattr, setattr, hasattr, delattr)
+_PURE = frozenset(
+    {abs, min, max, round, int, float, bool, str, repr, format, pow, divmod, sum, any, all, range, ord, chr, sorted}
+)
+_PURE_MODULES = ("math", "cmath", "_operator", "_bisect")
+_CHANNELS = ("queue", "_queue", "threading", "_thread", "multiprocessing", "concurrent")
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_SEEN_INTO = (Territory.FOLLOWED, Territory.PLUMBING)
+_METHOD_IN_C = (type(str.join), type(object.__init__), type(vars(dict)["fromkeys"]))
+_BOUND_IN_C = (BuiltinFunctionType, type(object().__str__))
+
+
+class Call:
+    """`arguments` ends with those that have `keywords`, and for a method begins with its object."""
+
+    def __init__(self, function: Any, arguments: list[Any], keywords: tuple[str, ...]) -> None:
+        self.function, self.arguments, self.keywords = function, arguments, keywords
+        self.is_method = False
+        while self._unwrap():
+            pass
+
+    def _unwrap(self) -> bool:
+        function = self.function
+        kind = type(function)
+        if kind is MethodType:
+            self._bind(function.__func__, function.__self__)
+        elif kind is FunctionType:
+            is_ours = territory_of(function.__code__) is Territory.OWN and function not in HANDING_ON
+            if not (is_ours and hasattr(function, "__wrapped__")):
+                return False
+            self.function = function.__wrapped__
+        elif issubclass(kind, partial):
+            self.function = function.func
+            self.arguments = [*function.args, *self.arguments, *function.keywords.values()]
+            self.keywords = (*self.keywords, *function.keywords)
+        elif not issubclass(kind, (type, *_OPERATORS)) and isinstance(kind.__call__, FunctionType):
+            self._bind(kind.__call__, function)
+        else:
+            return False
+        return True
+
+    def _bind(self, function: Any, owner: Any) -> None:
+        self.function = function
+        self.arguments = [owner, *self.arguments]
+        self.is_method = True
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.function, "__name__", ""))
+
+    def code(self, recording: Recording, callee: str, arguments: list[Any]) -> str | None:
+        parts = [recording.expression(argument) for argument in arguments]
+        if None in parts:
+            return None
+        prefixes = [""] * (len(parts) - len(self.keywords)) + [f"{keyword}=" for keyword in self.keywords]
+        return f"{callee}({', '.join(f'{prefix}{part}' for prefix, part in zip(prefixes, parts, strict=True))})"
+
+
+def begin(recording: Recording, call: Call) -> Primitive | None:
+    """Return None if the function is followed, or does nothing with its arguments but hand them on."""
+    function = call.function
+    kind = type(function)
+    if kind is FunctionType:
+        return _python_function(recording, call)
+    if issubclass(kind, type):
+        return _class(recording, call)
+    if isinstance(kind.__call__, property):
+        return None
+    if issubclass(kind, _OPERATORS):
+        return ArrayOperation(recording, call.name.partition(".")[0], call.arguments)
+    owner = getattr(function, "__self__", None) if kind in _BOUND_IN_C else None
+    if owner is not None and not isinstance(owner, ModuleType | type):
+        return _method_in_c(recording, call, owner, call.arguments)
+    if (kind in _METHOD_IN_C or call.is_method or _is_cython_method(call)) and call.arguments:
+        return _method_in_c(recording, call, call.arguments[0], call.arguments[1:])
+    if isinstance(owner, type) and call.name in ("__new__", "__instancecheck__", "__subclasscheck__", "__call__"):
+        return None
+    module = getattr(function, "__module__", None) or getattr(owner, "__module__", None) or kind.__module__
+    return _function_in_c(recording, call, str(module))
+
+
+def _is_cython_method(call: Call) -> bool:
+    return bool(call.arguments) and isinstance(call.arguments[0], GENERATORS)
+
+
+def _python_function(recording: Recording, call: Call) -> Primitive | None:
+    function, arguments = call.function, call.arguments
+    territory = territory_of(function.__code__)
+    if territory in _SEEN_INTO or function in HANDING_ON:
+        return None
+    if function is Reader.take:
+        return Fetching(recording, recording.marks.uses_in(arguments))
+    if function in PURE:
+        callee = f"{recording.expressions.literal(arguments[0])}.{call.name}"
+        return Primitive(recording, recording.marks.uses_in(arguments), call.code(recording, callee, arguments[1:]))
+    if arguments and isinstance(arguments[0], GENERATORS):
+        return _draw(recording, call, arguments[0], arguments[1:])
+    if territory is Territory.OWN:
+        return ArrayOperation(recording, call.name.lstrip("_"), arguments)
+    return _by_module(recording, call, module_in(function.__code__.co_filename), arguments)
+
+
+def _class(recording: Recording, call: Call) -> Primitive | None:
+    kind = call.function
+    if kind in _HAND_ON or issubclass(kind, BaseException):
+        return None
+    if kind in _PURE or kind in ITERATE or kind.__module__ == "builtins":
+        return _builtin(recording, call)
+    if _is_made_in_python(kind) and territory_of_type(kind) in _SEEN_INTO:
+        return None
+    if issubclass(kind, lookups.CONTAINERS) and not kind.__module__.startswith("torch"):
+        lookups.pin_bulks(recording, call.arguments)
+        recording.pin_all(recording.marks.uses_in(part for part in call.arguments if type(part) in SCALARS))
+        return None
+    return _by_module(recording, call, kind.__module__, call.arguments)
+
+
+@cache
+def _is_made_in_python(kind: Any) -> bool:
+    has_nothing_of_its_own = kind.__init__ is object.__init__ and kind.__new__ is object.__new__
+    return has_nothing_of_its_own or any(isinstance(maker, FunctionType) for maker in (kind.__init__, kind.__new__))
+
+
+def _function_in_c(recording: Recording, call: Call, module: str) -> Primitive | None:
+    if module == "builtins" and type(call.function) is BuiltinFunctionType:
+        return _builtin(recording, call)
+    if module in _PURE_MODULES and call.name not in ("insort", "insort_left", "insort_right", "setitem"):
+        return _pure(recording, call)
+    return _by_module(recording, call, module, call.arguments)
+
+
+def _builtin(recording: Recording, call: Call) -> Primitive | None:
+    function, arguments, marks = call.function, call.arguments, recording.marks
+    if function in _HAND_ON:
+        return None
+    if function in _TAKE_A_NAME:
+        recording.pin_all(marks.uses_in(arguments[1:2]))
+        return None
+    if function is len and arguments:
+        return _length(recording, arguments[0])
+    if function is print or function is open:
+        return Report(recording, marks.uses_in(arguments))
+    if function in (next, list, tuple, dict, reversed) or function in ITERATE:
+        lookups.pin_bulks(recording, arguments)
+        opened = [argument for argument in arguments[: 1 if function is next else None] if id(argument) in marks.by_id]
+        recording.pin_all(marks.uses_in(opened if function is not dict else ()))
+        return None
+    return _pure(recording, call) if function in _PURE else Primitive(recording, marks.uses_in(arguments))
+
+
+def _length(recording: Recording, value: Any) -> Primitive | None:
+    if bulk := recording.marks.bulks.get(id(value)):
+        length = recording.length_of(bulk)
+        return Primitive(recording, [Use(length, Part.LENGTH)], length.name and f"({length.name})")
+    return lookups.pure_operation(recording, "len({})", value) if type(value) in SCALARS else None
+
+
+def _pure(recording: Recording, call: Call) -> Primitive:
+    uses = recording.marks.uses_in(call.arguments)
+    if any(isinstance(argument, ARRAYS) for argument in call.arguments):
+        return ArrayOperation(recording, "add" if call.function in _PURE else call.name, call.arguments)
+    code = call.code(recording, recording.expressions.literal(call.function), call.arguments) if uses else None
+    return _Arithmetic(recording, uses, code)
+
+
+class _Arithmetic(Primitive):
+    def _made(self, result: Any, senses: list[Sense]) -> None:
+        if isinstance(result, ARRAYS):  # as the sum of some tensors is
+            self._recording.pin_all(use for use in self._uses if use.part is Part.LENGTH)
+            self._mark(result)
+        else:
+            super()._made(result, senses)
+
+
+def _method_in_c(recording: Recording, call: Call, owner: Any, arguments: list[Any]) -> Primitive | None:
+    name = call.name
+    if name in ("__setattr__", "__getattribute__", "__delattr__", "__get__", "__set__", "__init_subclass__"):
+        return None
+    if isinstance(owner, ARRAYS):
+        return ArrayOperation(recording, name, [owner, *arguments])
+    if isinstance(owner, lookups.CONTAINERS):
+        return lookups.call_method(recording, name, owner, arguments)
+    if isinstance(owner, GENERATORS):
+        return _draw(recording, call, owner, arguments)
+    if isinstance(owner, GeneratorType | type) or name == "__init__":
+        return None
+    uses = recording.marks.uses_in([owner, *arguments])
+    if isinstance(owner, (*SCALARS, *VALUE_OBJECTS)):
+        callee = recording.expression(owner) if uses else None
+        return Primitive(recording, uses, callee and call.code(recording, f"{callee}.{name}", arguments))
+    return _by_module(recording, call, type(owner).__module__, [owner, *arguments], is_stateful=True)
+
+
+def _by_module(
+    recording: Recording, call: Call, module: str, operands: list[Any], *, is_stateful: bool = False
+) -> Primitive:
+    package, territory = module.partition(".")[0], territory_of_module(module)
+    if package in _CHANNELS:
+        return Channel(recording, call.name)
+    if territory is Territory.REPORTS or package == "time":
+        is_reading = is_stateful and call.name.startswith("read")
+        return Report(recording, recording.marks.uses_in(operands), hidden="a file that is read" if is_reading else "")
+    if package in ("torch", "numpy") or package.startswith("torch"):
+        is_pure = package == "numpy" and not is_stateful and recording.marks.uses_in(operands)
+        code = call.code(recording, recording.expressions.literal(call.function), operands) if is_pure else None
+        return ArrayOperation(recording, call.name, operands, code)
+    has_hidden_state = is_stateful and territory is Territory.FOLLOWED
+    hidden = f"the state of a {type(operands[0]).__name__}" if has_hidden_state else ""
+    if has_hidden_state:
+        recording.pin_all(recording.marks.uses_in(operands[1:]))
+    return _Unknown(recording, operands, hidden)
+
+
+class _Unknown(Primitive):
+    """It may change a long list that it is given."""
+
+    def __init__(self, recording: Recording, operands: list[Any], hidden: str) -> None:
+        super().__init__(recording, recording.marks.uses_in(operands))
+        self._hidden = hidden
+        self._bulk_ids = [id(operand) for operand in operands if id(operand) in recording.marks.bulks]
+
+    def finish(self, result: Any) -> Any:
+        if result is None:
+            for bulk in filter(None, map(self._recording.marks.bulks.get, self._bulk_ids)):
+                bulk.is_changed = True
+        if self._hidden and type(result) in SCALARS:
+            self._uses.append(Use(Term(hidden=self._hidden), Part.CONTENTS))
+        return super().finish(result)
+
+
+def _draw(recording: Recording, call: Call, generator: Any, arguments: list[Any]) -> Primitive | None:
+    uses = recording.marks.uses_in(arguments)
+    if not recording.is_active or "state" in call.name:
+        return Primitive(recording, uses)
+    callee = f"{recording.expressions.literal(generator)}.{call.name}"
+    code = call.code(recording, callee, arguments) if call.name != "shuffle" else None
+    population = arguments[0] if arguments and isinstance(arguments[0], lookups.CONTAINERS) else None
+    if code is None and population is not None:
+        return _pick(recording, call.name, population)
+    # How many it draws is its last argument, if it is told.
+    sizes = [use for use in recording.marks.uses_in(arguments[-1:]) if use.part is not Part.FRACTION]
+    return _Draw(recording, uses, code, generator, sizes)
+
+
+def _pick(recording: Recording, name: str, population: Any) -> None:
+    """Which of them is picked can be left open only if it makes no difference."""
+    bulk = recording.marks.bulks.get(id(population))
+    if bulk and name == "shuffle":
+        bulk.is_changed = True
+    elif not are_alike(population):
+        recording.refuse("draw")
+
+
+class _Draw(Primitive):
+    """One of a single number is made again in each turn that is left out."""
+
+    def __init__(
+        self, recording: Recording, uses: list[Use], code: str | None, generator: Any, sizes: list[Use]
+    ) -> None:
+        super().__init__(recording, uses)
+        self._sizes = sizes
+        self._draw_code = code
+        self._generator = generator
+
+    def finish(self, result: Any) -> Any:
+        recording = self._recording
+        if self._draw_code and (result is None or type(result) in (*SCALARS, bool, tuple)):
+            return recording.drawn(self._draw_code, self._generator, result, self._uses)
+        if isinstance(result, np.ndarray | list):
+            recording.pin_all(self._sizes)
+        term = self._term()
+        term = term._replace(source=max(Source.DRAWN, term.source))
+        if type(result) in SCALARS:
+            return recording.marks.marked(result, term)
+        recording.marks.spread(result, term, is_new=True)
+        return result
+
+
+def stand_in_to_iterate(recording: Recording, items: Any) -> Any:
+    """Return an iterator that can be followed, for items whose number or whose values may move. Else return None."""
+    marks = recording.marks
+    term = marks.by_id.get(id(items))
+    if type(items) is range and term and term.name:
+        uses = [Use(term, Part.INTEGER)]
+        parts = ("start", "stop", "step")
+        return stand_ins.Counting(*(recording.computed(f"{term.name}.{p}", getattr(items, p), uses) for p in parts))
+    is_long_list = id(items) in marks.bulks and type(items) in (list, tuple)
+    if is_long_list or (term and type(items) is np.ndarray and items.ndim):
+        return stand_ins.Indexing(items, 0)
+    return None

@@ -1,0 +1,76 @@
+"""Makes the stand-in for an iterator in C, at the position that it has reached."""
+
+import itertools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from memplan.following.skipping import stand_ins
+
+_OVER_SEQUENCES = (type(iter([])), type(iter(())), type(iter(type("Indexed", (), {"__getitem__": None})())))
+_OVER_RANGES = (type(iter(range(0))), type(iter(range(2**64))))
+
+
+def can_stand_in_for(kind: type) -> bool:
+    return kind in _MAKERS
+
+
+def stand_in_for(iterator: Any) -> stand_ins.StandIn | None:
+    """Return None where Python does not tell the position. The iterator itself must not be used again."""
+    if type(iterator) is itertools.count:
+        number = next(iterator)
+        return stand_ins.Counting(number, None, next(iterator) - number)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _, arguments, *state = iterator.__reduce__()
+    except TypeError:
+        return None
+    return _MAKERS[type(iterator)](*arguments, state=state[0] if state else None)
+
+
+def is_referred_to(iterator: Any, times: int) -> bool:
+    """Besides by the caller's one variable. Were it held elsewhere too, its items would come twice."""
+    return sys.getrefcount(iterator) == times + _count_of_an_argument()
+
+
+def _count_of_an_argument() -> int:
+    def count(argument: object) -> int:
+        return sys.getrefcount(argument)
+
+    variable = object()
+    return count(variable)
+
+
+def _over_range(numbers: range, *, state: int | None) -> stand_ins.StandIn:
+    rest = numbers[state or 0 :]
+    return stand_ins.Counting(rest.start, numbers.stop, numbers.step)
+
+
+def _slice(items: Any, wanted: int = 0, stop: int | None = 0, step: int = 1, *, state: int) -> stand_ins.StandIn:
+    return stand_ins.Slicing(items, state, wanted, stop, step)
+
+
+def _chain(*, state: tuple[Any, ...] | None) -> stand_ins.StandIn:
+    parts, *active = state or (iter(()),)
+    return stand_ins.Chaining(parts, active[0] if active else None)
+
+
+def _cycle(items: Any, *, state: tuple[list[Any], bool]) -> stand_ins.StandIn:
+    saved, has_all = state
+    if has_all:
+        return stand_ins.Cycling(None, saved, len(saved) - items.__length_hint__() if saved else 0)
+    return stand_ins.Cycling(items, saved, 0)
+
+
+_MAKERS: dict[type, Callable[..., stand_ins.StandIn | None]] = {
+    **dict.fromkeys(_OVER_RANGES, _over_range),
+    **dict.fromkeys(_OVER_SEQUENCES, lambda items, *, state: stand_ins.Indexing(items, state or 0)),
+    enumerate: lambda items, number, *, state: stand_ins.Enumerating(items, number),
+    zip: lambda *sources, state: stand_ins.Zipping(list(sources), None),
+    map: lambda function, *sources, state: stand_ins.Zipping(list(sources), function),
+    itertools.count: lambda *_, state: None,
+    itertools.islice: _slice,
+    itertools.chain: _chain,
+    itertools.cycle: _cycle,
+}

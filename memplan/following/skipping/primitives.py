@@ -1,0 +1,212 @@
+"""Operations that are not looked into. Whatever is not known to be harmless ties the turn to its very operands."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from memplan.following.skipping.marks import ARRAYS, SCALARS, TRUTHS, VALUE_OBJECTS, Part, Use
+from memplan.following.skipping.recording import Recording
+from memplan.following.skipping.terms import Source, Term, merged
+from memplan.virtual.gpu import process
+from memplan.virtual.state import Sense
+
+# A whole number that one of these takes is a value. For any other function of arrays it may be a size.
+_TAKES_VALUES = re.compile(
+    r"_*(foreach_|[ir])?(add|sub|subtract|mul|multiply|div|divide|truediv|true_divide|floordiv|floor_divide|pow|power"
+    r"|mod|remainder|eq|ne|lt|le|gt|ge|fill|masked_fill|clamp\w*|clip|lerp|addcmul|addcdiv|where|maximum|minimum"
+    r"|tensor|as_tensor|scalar_tensor|new_tensor|array|asarray|full_like|randint_like|manual_seed\w*|fused_\w+)_*"
+)
+# These take values too, and their sizes in a list.
+_TAKES_A_SIZE_AND_VALUES = ("full", "new_full", "randint")
+_SIZED_BY_A_FRACTION = re.compile(r"range|upsample|interpolat|fractional|resize|scale_factor|zoom")
+_HAS_A_RATE_OF_DROPPING = re.compile(r"dropout|attention|lstm|gru|rnn")
+_TELLS_OF_THE_LAYOUT = re.compile(
+    r"size|shape|n?dim(ension)?|numel|nelement|stride|is_(?!nonzero)\w+|data_ptr|element_size|get_device"
+    r"|\w*storage\w*|__len__|_?has_\w+|register_\w+|result_type"
+)
+_SOURCES = {Sense.INVENTED: Source.INVENTED, Sense.DRAWN: Source.DRAWN}
+
+
+class Primitive:
+    """One that is running. It holds the terms of its operands and never the operands, whose memory must be freed."""
+
+    def __init__(self, recording: Recording, uses: list[Use], code: str | None = None, hidden: str = "") -> None:
+        self._recording = recording
+        self._uses = uses
+        self._code = code
+        self._sensed_before = len(process.gpu.sensed or ())
+        if hidden:
+            uses.append(Use(Term(hidden=hidden), Part.CONTENTS))
+
+    def absorb(self, value: Any) -> None:
+        """Take in what it got from a generator or a callback of the program's."""
+        if uses := self._recording.marks.uses_in([value]):
+            self._uses += uses
+            self._take_as_sizes(uses)
+            self._code = None
+
+    def _take_as_sizes(self, uses: list[Use]) -> None:
+        return None
+
+    def forget_code(self) -> None:
+        self._code = None
+
+    def fail(self) -> None:
+        self._take_senses()
+        self._tie()
+
+    def finish(self, result: Any) -> Any:
+        """Return what the program goes on with: the result, or a twin of it that bears a mark."""
+        senses = self._take_senses()
+        if not self._uses:
+            return result
+        recording = self._recording
+        is_truth = isinstance(result, TRUTHS)
+        if self._code and is_truth:
+            recording.guard(self._code, bool(result), self._uses)
+        elif self._code and type(result) in SCALARS and not (type(result) is str and not result):
+            return recording.computed(self._code, result, self._uses)
+        elif is_truth:
+            self._decided()
+        elif type(result) in SCALARS or isinstance(result, (float, *VALUE_OBJECTS)):
+            return recording.marks.marked(result, self._term())
+        else:
+            self._made(result, senses)
+        return result
+
+    def _term(self) -> Term:
+        return merged(use.term for use in self._uses)
+
+    def _decided(self) -> None:
+        self._recording.branch(self._term())
+
+    def _tie(self) -> None:
+        self._recording.pin_all(self._uses)
+
+    def _made(self, result: Any, senses: list[Sense]) -> None:
+        self._tie()
+        self._mark(result)
+
+    def _mark(self, result: Any) -> None:
+        term = self._term()
+        self._recording.marks.spread(result, term, is_new=term.source is not Source.EXACT)
+
+    def _take_senses(self) -> list[Sense]:
+        sensed = process.gpu.sensed
+        if not sensed or len(sensed) <= self._sensed_before:
+            return []
+        senses = sensed[self._sensed_before :]
+        del sensed[self._sensed_before :]
+        self._add_sources({_SOURCES[sense] for sense in senses if sense in _SOURCES})
+        return senses
+
+    def _add_sources(self, sources: set[Source]) -> None:
+        if sources and (self._recording.is_active or Source.INVENTED in sources):
+            self._uses.append(Use(Term(source=max(sources)), Part.CONTENTS))
+            self._code = None
+
+
+class Fetching(Primitive):
+    """Takes a batch from a loader."""
+
+    def _tie(self) -> None:
+        self._recording.pin_all(use for use in self._uses if use.part is Part.INTEGER)
+
+    def finish(self, result: Any) -> Any:
+        self._tie()
+        if self._recording.is_active:
+            self._recording.marks.spread(result, Term(source=Source.SAMPLED), is_new=False)
+        return result
+
+
+class Report(Primitive):
+    """Prints, logs or works on files."""
+
+    def _term(self) -> Term:
+        """What comes back, such as the name of a file, is as little known as the files are."""
+        return super()._term()._replace(source=Source.INVENTED)
+
+    def _decided(self) -> None:
+        self._recording.has_choices = True
+
+    def _tie(self) -> None:
+        return None
+
+    def _made(self, result: Any, senses: list[Sense]) -> None:
+        if isinstance(result, (*ARRAYS, dict)):  # what was loaded
+            self._recording.pin_all(use for use in self._uses if use.part is not Part.CONTENTS)
+        elif isinstance(result, list | tuple):
+            self._recording.marks.spread(result, self._term(), is_new=True)
+        elif result is not None and not callable(result):
+            self._recording.marks.marked(result, self._term())
+
+
+class Channel(Primitive):
+    """Works on a queue, a lock or a pool. What another thread hands over could be anything, at any time."""
+
+    def __init__(self, recording: Recording, name: str) -> None:
+        super().__init__(recording, [])
+        self._name = name
+
+    def finish(self, result: Any) -> Any:
+        if result is not None and self._name in ("get", "get_nowait", "result", "recv", "is_set", "empty", "qsize"):
+            self._recording.refuse("hidden", "another thread or process")
+        return result
+
+
+class ArrayOperation(Primitive):
+    """One of torch's or NumPy's. Numbers that are only values go into the contents of its result."""
+
+    def __init__(
+        self, recording: Recording, name: str, operands: Sequence[Any], code: str | None = None, hidden: str = ""
+    ) -> None:
+        uses = recording.marks.uses_in(operands)
+        super().__init__(recording, uses, code, hidden)
+        self._name = name
+        self._operand_ids = {id(operand) for operand in operands}
+        self._sizes: list[Use] = []
+        if not uses:
+            return
+        if _TELLS_OF_THE_LAYOUT.fullmatch(name):
+            self._uses = [use for use in uses if use.part is Part.INTEGER]
+        self._sizes = self._sizes_among(operands)
+        if _HAS_A_RATE_OF_DROPPING.search(name):  # at 0 and at 1 it needs no mask
+            self._guard_rates(operands)
+
+    def _sizes_among(self, operands: Sequence[Any]) -> list[Use]:
+        uses, name = self._uses, self._name
+        if name in _TAKES_A_SIZE_AND_VALUES:
+            sizes = [operand for operand in operands if isinstance(operand, list | tuple)] or operands[:1]
+            return [use for use in self._recording.marks.uses_in(sizes) if use.part is not Part.CONTENTS]
+        parts = {Part.LENGTH}
+        if not _TAKES_VALUES.fullmatch(name):
+            parts.add(Part.INTEGER)
+        if _SIZED_BY_A_FRACTION.search(name):
+            parts.add(Part.FRACTION)
+        return [use for use in uses if use.part in parts]
+
+    def _take_as_sizes(self, uses: list[Use]) -> None:
+        self._sizes += [use for use in uses if use.part is Part.INTEGER]
+
+    def _guard_rates(self, operands: Sequence[Any]) -> None:
+        for rate in operands:
+            if type(rate) is float and (term := self._recording.marks.term_of(rate)):
+                if term.name:
+                    self._recording.guard(f"0 < {term.name} < 1", 0 < rate < 1, [Use(term, Part.FRACTION)])
+                else:
+                    self._recording.branch(term)
+
+    def _tie(self) -> None:
+        self._recording.pin_all(self._sizes)
+
+    def _made(self, result: Any, senses: list[Sense]) -> None:
+        recording = self._recording
+        self._tie()
+        is_list_of_numbers = self._name == "tolist"
+        if Sense.CONTENTS in senses and not is_list_of_numbers:  # its size hangs on them
+            recording.pin_all(use for use in self._uses if use.part is Part.CONTENTS)
+        writes = self._name.endswith("_") and not self._name.endswith("__")
+        if id(result) in self._operand_ids and not writes:
+            return
+        term = self._term()
+        recording.marks.spread(result, term, is_new=is_list_of_numbers or term.source is Source.INVENTED)

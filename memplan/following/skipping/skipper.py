@@ -1,0 +1,249 @@
+"""Between two turns: learns the one that has ended, and sets the program down as far ahead as is safe."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from memplan.following import work
+from memplan.following.progress import Progress
+from memplan.following.skipping import endless, logs, registers
+from memplan.following.skipping.machine import Machine, was_restarted
+from memplan.following.skipping.paths import Paths
+from memplan.following.skipping.recording import Recording, Refusal
+from memplan.following.skipping.simulation import Jump, Simulation
+from memplan.following.skipping.snapshot import Snapshot
+from memplan.following.skipping.terms import Expressions, Source, is_register
+from memplan.following.skipping.tracer import Tracer
+from memplan.following.skipping.turns import Turn, Turns
+from memplan.following.territory import is_watched
+from memplan.following.work import Work
+from memplan.virtual.gpu import process
+from memplan.virtual.state import thread
+from memplan.virtual.user_code import here, short_line
+
+# Shares of the work allowed. Tracing stops when it has cost this much more than it has saved, and earns the right to
+# start again by waiting.
+_GRANT, _EARNED_BY_WAITING = 0.3, 0.2
+_FIRST_HORIZON_SHARE, _HORIZON_GROWTH = 0.01, 3
+_FIRST_MOST_TURNS = 10**7
+
+
+@dataclass
+class _Start:
+    """Of the turn that is running."""
+
+    shape: int
+    allocation: int
+    live_bytes: int
+    tally: Counter[Hashable]
+    work: float
+
+
+class Skipper:
+    def __init__(
+        self,
+        progress: Progress,
+        budget: Work,
+        on_unknown: Callable[[Source], None],
+        on_endless: Callable[[list[Any], str, str], None],
+    ) -> None:
+        self._progress, self._budget, self._on_unknown, self._on_endless = progress, budget, on_unknown, on_endless
+        self._paths, self._expressions = Paths(), Expressions()
+        self._turns = Turns(self._paths)
+        self.tracer = Tracer(self._new_recording(is_active=False), self._end_turn)
+        self.refusal: Refusal | None = None
+        """Why the latest turns were not left out."""
+        self.skipped_work = 0.0
+        self._start: _Start | None = None
+        self._credit = _GRANT * budget.allowed
+        self._waiting_since: float | None = None
+        self._instructions = 0
+        self._horizons = 0
+        """How many jumps in a row have met nothing new."""
+        self._tokens_at: dict[int, dict[int, Hashable]] = {}
+        self._fruitless: Counter[int] = Counter()
+        self._thread = threading.get_ident()
+        self._file = self._where = ""
+        """Of the loop that has come round."""
+
+    def beat(self, frame: FrameType) -> None:
+        self._charge_for_tracing()
+        if not self.tracer.is_on and self._may_record():
+            self._thread = threading.get_ident()
+            self.tracer.start(frame)
+        if self._thread != threading.get_ident():
+            self.tracer.recording.refuse("hidden", "another thread or process")
+        elif self.tracer.is_on:
+            self.tracer.note_beat(frame)
+
+    def depends_on(self, values: list[Any]) -> None:
+        """Code of memplan's own goes by these values."""
+        recording = self.tracer.recording
+        if self.tracer.is_on and not self.tracer.muted:
+            recording.pin_all(use for use in recording.marks.uses_in(values, depth=4) if not use.term.source)
+
+    def _charge_for_tracing(self) -> None:
+        self._spend(work.INSTRUCTION * (self.tracer.instructions - self._instructions))
+        self._instructions = self.tracer.instructions
+
+    def _spend(self, cost: float) -> None:
+        self._budget.spent += cost
+        self._credit -= cost if self._waiting_since is None else 0
+
+    def _may_record(self) -> bool:
+        if self._waiting_since is not None:
+            if _EARNED_BY_WAITING * (self._budget.spent - self._waiting_since) < _GRANT / 4 * self._budget.allowed:
+                return False
+            self._credit = _GRANT / 4 * self._budget.allowed
+            self._waiting_since = None
+            self._turns.era += 1
+        return self._credit > 0
+
+    def _new_recording(self, *, is_active: bool) -> Recording:
+        recording = Recording(self._expressions, self._on_unknown)
+        recording.is_active = is_active
+        return recording
+
+    def _end_turn(self, frame: FrameType, line: int) -> None:
+        ended = self.tracer.recording
+        self._charge_for_tracing()
+        if self._progress.is_inside or thread.is_generating or not (self._start or self._may_record()):
+            self.tracer.turn += 1
+            return
+        self._file = frame.f_code.co_filename
+        self._where = short_line(self._file, line) if is_watched(self._file) else here()
+        snapshot = Snapshot.at(frame, self._paths, ended.marks, self.tracer.files_run)
+        self._spend(work.OBJECT_SEEN * len(snapshot.tokens))
+        shape = snapshot.shape
+        self._learn(snapshot, shape, frame)
+        values = registers.values_in(snapshot, self._paths)
+        stale = registers.stale_in(snapshot, ended, self._paths)
+        if self._turns.reliable_from(shape) and self._budget.left > 0:
+            self._jump(snapshot, shape, values, stale)
+        self._begin_turn(snapshot, shape, values, stale, frame)
+
+    def _learn(self, snapshot: Snapshot, shape: int, frame: FrameType) -> None:
+        start, ended, tracer, recorder = self._start, self.tracer.recording, self.tracer, process.gpu.recorder
+        changes = registers.changes_in(ended, snapshot, self._paths, start.allocation if start else 0)
+        if start is None:
+            return
+        self._turns.era += tracer.has_run_new_code
+        recorder.log.note_height()
+        turn = Turn(
+            start=start.shape,
+            end=shape,
+            where=self._where,
+            guards=ended.guards,
+            choice=tracer.path if ended.has_choices else 0,
+            changes=changes,
+            effects=(tracer.path, ended.loose_numbers, hash(tuple(recorder.sizes[start.allocation :]))),
+            kept_bytes=recorder.log.live_bytes - start.live_bytes,
+            rise_bytes=recorder.log.recent_highest_bytes - start.live_bytes,
+            asks_about_memory=process.gpu.memory_queries > 0,
+            tally=self._progress.tally - start.tally,
+            work=self._budget.spent - start.work,
+        )
+        novelty = self._novelty(turn, snapshot, frame)
+        if ended.refusal:
+            self._turns.guarded.update(turn.guards)
+        self.refusal = ended.refusal or self._turns.learn(turn) or novelty or self.refusal
+
+    def _novelty(self, turn: Turn, snapshot: Snapshot, frame: FrameType) -> Refusal | None:
+        """Return what sets this turn apart from the one before it."""
+        position = hash((id(frame.f_code), frame.f_lasti))
+        earlier_tokens = self._tokens_at.get(position, snapshot.tokens)
+        self._tokens_at[position] = snapshot.tokens
+        if earlier := self._turns.latest_from(turn.start):
+            name = next((name for name, value in turn.guards.items() if earlier.guards.get(name, value) != value), None)
+            return self._moves(name) if name else None
+        changed = (path for path, token in snapshot.tokens.items() if earlier_tokens.get(path) != token)
+        path = next(changed, None)
+        return None if path is None else Refusal(turn.where, "changes", self._paths.variable(path))
+
+    def _moves(self, name: str, cause: str = "moves") -> Refusal:
+        behind = sorted(filter(is_register, self._expressions.behind(name)))
+        written = self._turns.written
+        moving = [register for register in behind if register in written] or behind
+        variable = self._paths.variable(registers.path_of(moving[0])) if moving else "a random draw"
+        return Refusal(self._expressions.places.get(name, here()), cause, variable)
+
+    def _jump(self, snapshot: Snapshot, shape: int, values: dict[str, Any], stale: dict[str, str]) -> None:
+        fruitless = self._fruitless[shape]
+        if fruitless & (fruitless - 1):  # it is tried ever more rarely
+            self._fruitless[shape] += 1
+            return
+        machine = Machine(self._turns, self._expressions, shape, values)
+        log = process.gpu.recorder.log
+        lengths = {found.path: registers.length_register(self._paths, found.path) for found in snapshot.bulks}
+        simulation = Simulation(machine, shape, values, lengths, log.highest_bytes - log.live_bytes)
+        reach = _HORIZON_GROWTH**self._horizons
+        allowance = min(self._budget.left, _FIRST_HORIZON_SHARE * self._budget.allowed * reach)
+        jump = simulation.furthest_jump(allowance, _FIRST_MOST_TURNS * reach**3)
+        self._budget.spent += machine.cost + simulation.cost
+        self._horizons = 0 if simulation.has_met_something_new or not jump.turns else self._horizons + 1
+        if machine.blocked_by:
+            self.refusal = self._blocked_by(machine.blocked_by)
+        if not jump.turns:
+            self._fruitless[shape] += not simulation.has_met_something_new
+            self.refusal = self.refusal if simulation.has_met_something_new else Refusal(self._where, "collects")
+            return
+        self._fruitless[shape] = 0
+        if self._horizons > 1:
+            self._look_ahead(machine, values, jump)
+        self._land(snapshot, machine, jump, values, stale)
+
+    def _blocked_by(self, register: str) -> Refusal:
+        deciding = (name for name in self._turns.guarded if register in self._expressions.behind(name))
+        where = self._expressions.places.get(min(deciding, default=""), here())
+        return Refusal(where, "lost", self._paths.variable(registers.path_of(register)))
+
+    def _look_ahead(self, machine: Machine, values: dict[str, Any], jump: Jump) -> None:
+        if name := endless.condition_ahead(machine, values, jump):
+            self.refusal = self._moves(name, "far")
+        else:
+            self._horizons = 0
+            self._on_endless(endless.endless_streams(machine, jump), self._file, self._where)
+
+    def _land(
+        self, snapshot: Snapshot, machine: Machine, jump: Jump, values: dict[str, Any], stale: dict[str, str]
+    ) -> None:
+        blamed = next(iter(stale.values()), "")
+        lost = machine.lost_by(jump.uses)
+        written = {register for turn in jump.uses for register in turn.changes.writes}
+        for register in sorted(machine.lost_by(jump.uses, stale) | (written & machine.lost)):
+            is_own_fault = register in lost or not blamed
+            stale.setdefault(register, self._paths.variable(registers.path_of(register)) if is_own_fault else blamed)
+        values |= {register: jump.registers[register] for register in (written & values.keys()) - machine.lost}
+        containers = {found.path: found.value for found in snapshot.bulks}
+        for turn, count in jump.uses.items():
+            for path, additions in turn.changes.additions.items():
+                if path in containers and not jump.registers[was_restarted(path)]:
+                    logs.extend(containers[path], additions, count)
+            self._progress.skip(turn.where, turn.tally, count)
+            self.skipped_work += count * turn.work
+            self._credit = min(self._credit + count * turn.work, _GRANT * self._budget.allowed)
+
+    def _begin_turn(
+        self, snapshot: Snapshot, shape: int, values: dict[str, Any], stale: dict[str, str], frame: FrameType
+    ) -> None:
+        gpu, is_active = process.gpu, self._credit > 0
+        recording = self._new_recording(is_active=is_active)
+        registers.mark_registers(recording, snapshot, self._paths, values, stale)
+        self.tracer.begin_turn(recording)
+        gpu.sensed = [] if is_active or stale else None
+        gpu.memory_queries = 0
+        gpu.recorder.before_allocating = recording.marks.release_orphans if recording.marks.bulks else None
+        self._start = None
+        if is_active:
+            log = gpu.recorder.log
+            log.recent_highest_bytes = log.live_bytes
+            self._start = _Start(
+                shape, len(gpu.recorder.sizes), log.live_bytes, Counter(self._progress.tally), self._budget.spent
+            )
+            return
+        self._waiting_since = self._budget.spent
+        if not stale:
+            self.tracer.stop(frame)

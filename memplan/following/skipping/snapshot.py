@@ -1,0 +1,467 @@
+"""All that the program can reach between two turns: its numbers, and the *shape* of everything else."""
+
+import enum
+import io
+import sys
+import weakref
+import zlib
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, partial
+from types import CellType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from memplan.following.interpreter.bytecode import bytecode_of
+from memplan.following.interpreter.slots import EMPTY, Slots, items_of, slots_of
+from memplan.following.skipping import iterators
+from memplan.following.skipping.marks import NUMBERS, VALUE_OBJECTS, Marks, has_unknown_contents
+from memplan.following.skipping.paths import ROOT, Paths
+from memplan.following.skipping.terms import Source, Term, register_name
+from memplan.following.territory import Territory, is_known, is_watched, territory_of, territory_of_type
+from memplan.virtual.log.recorder import allocation_of
+from memplan.virtual.shims.modes import modes
+from memplan.virtual.state import is_really_meta
+from memplan.virtual.values.invention import InventedFloat
+
+_MOST_PLAIN_ITEMS, _MOST_KEYS, _MOST_OBJECTS = 64, 1000, 2000
+_MOST_BYTES_COMPARED = 2**18
+_OPTIMIZED = 0x1
+_ATOMS = (bool, type(None), np.bool_, torch.dtype, torch.device, torch.Size, torch.layout, enum.Enum, frozenset)
+_RESULTS = (float, dict, Tensor, np.ndarray)
+_SAMPLES = (list, tuple, dict, np.ndarray)
+_LOOKED_INTO = (Territory.FOLLOWED, Territory.PLUMBING)
+
+
+class Cell(NamedTuple):
+    """Where a value is kept."""
+
+    owner: Any
+    key: Any
+
+    def write(self, value: Any) -> None:
+        owner, key = self
+        if isinstance(owner, dict):
+            dict.__setitem__(owner, key, value)
+        elif isinstance(key, MemberDescriptorType):
+            key.__set__(owner, value)
+        elif isinstance(owner, CellType):
+            owner.cell_contents = value
+        elif isinstance(owner, type):
+            type.__setattr__(owner, key, value)
+        elif isinstance(owner, tuple):
+            items_of(owner)[key] = value
+        else:
+            owner[key] = value
+
+
+class Found(NamedTuple):
+    path: int
+    value: Any
+    term: Term | None
+    """That the turn which has just ended gave it."""
+    source: Source = Source.EXACT
+    cell: Cell | None = None
+
+
+class Snapshot:
+    """It holds the program's objects, so it must be gone before the program goes on."""
+
+    def __init__(self, paths: Paths, marks: Marks, files_run: set[str]) -> None:
+        self._paths, self._marks, self._files_run = paths, marks, files_run
+        self.tokens: dict[int, Hashable] = {}
+        self.scalars: list[Found] = []
+        self.arrays: list[Found] = []
+        """Those whose contents the program could read."""
+        self.bulks: list[Found] = []
+        self.hidden: list[Found] = []
+        """Iterators whose position is not known."""
+        self._seen: dict[int, tuple[int, Any]] = {}
+        self._waiting: list[tuple[Any, int, Any, Any]] = []
+        self._iterator_cells: dict[int, list[Cell]] = {}
+        self._own_tuples: set[int] = set()
+        self._busy: set[int] = set()
+
+    @classmethod
+    def at(cls, frame: FrameType, paths: Paths, marks: Marks, files_run: set[str]) -> "Snapshot":
+        while True:
+            snapshot = cls(paths, marks, files_run)
+            snapshot._walk_from(frame)
+            if not snapshot._replace_iterators():
+                return snapshot
+
+    @property
+    def shape(self) -> int:
+        return hash((tuple(self.tokens), tuple(self.tokens.values())))
+
+    def _walk_from(self, innermost: FrameType) -> None:
+        frames: list[FrameType] = []
+        frame: FrameType | None = innermost
+        while frame is not None:
+            frames.append(frame)
+            frame = frame.f_back
+        self.tokens[self._paths.child(ROOT, "<torch>")] = modes()
+        # From the outermost, so that what lasts is always found by the same way.
+        for depth, frame in enumerate(reversed(frames)):
+            self._frame(frame, self._paths.child(ROOT, (depth, id(frame.f_code))))
+            while self._waiting:
+                value, path, owner, key = self._waiting.pop()
+                _visitor(type(value))(self, value, path, owner, key)
+
+    def _replace_iterators(self) -> bool:
+        """Return whether any was replaced."""
+        cells_by_id = self._iterator_cells
+        candidates = [found.value for found in self.hidden if id(found.value) in cells_by_id]
+        hidden_paths = {id(found.value): found.path for found in self.hidden}
+        self.hidden = [found for found in self.hidden if id(found.value) not in cells_by_id]
+        has_replaced = False
+        while candidates:
+            iterator = candidates.pop()
+            cells = cells_by_id[id(iterator)]
+            del self._seen[id(iterator)]
+            is_free = id(iterator) not in self._busy and iterators.is_referred_to(iterator, len(cells))
+            if stand_in := iterators.stand_in_for(iterator) if is_free else None:
+                for cell in cells:
+                    cell.write(stand_in)
+                has_replaced = True
+            else:
+                self.hidden.append(Found(hidden_paths[id(iterator)], iterator, None))
+        return has_replaced
+
+    def _add(self, owner: Any, path: int, items: Iterable[tuple[Any, Hashable, Any]]) -> None:
+        """Each item is its key in the owner, its name in the path, and its value."""
+        child = self._paths.child
+        self._waiting += reversed([(value, child(path, name), owner, key) for key, name, value in items])
+
+    def _add_fixed(self, path: int, **parts: Any) -> None:
+        """These cannot be written to, so their numbers belong to the shape."""
+        self._add(None, path, ((None, f"<{name}>", part) for name, part in parts.items()))
+
+    def _is_new(self, value: Any, path: int) -> bool:
+        first_path, _ = self._seen.setdefault(id(value), (path, value))
+        if first_path != path:
+            self.tokens[path] = "same as", first_path
+        return first_path == path
+
+    def _frame(self, frame: FrameType, path: int) -> None:
+        code = frame.f_code
+        self.tokens[path] = id(code), frame.f_lasti
+        if territory_of(code) is not Territory.FOLLOWED:
+            return
+        bytecode, slots = bytecode_of(code), slots_of(frame)
+        count = bytecode.settled_slots(frame.f_lasti)
+        names = [*bytecode.variables, *range(count)]
+        self._add(slots, path, ((i, names[i], slots[i]) for i in range(count) if slots[i] is not EMPTY))
+        if bytecode.running_at(frame.f_lasti).name == "FOR_ITER":
+            self._busy.add(slots.id_at(count - 1))
+        if not code.co_flags & _OPTIMIZED:
+            self._add_fixed(path, locals=_Namespace(frame.f_locals))
+        self._globals(frame.f_globals, code.co_filename, path)
+
+    def _globals(self, names: dict[str, Any], file: str, path: int) -> None:
+        if id(names) not in self._seen and self._has_own_state(file):
+            self._add_fixed(path, globals=_Namespace(names))
+
+    def _has_own_state(self, file: str) -> bool:
+        return not is_known(file) and (file in self._files_run or is_watched(file))
+
+    def _namespace(self, namespace: "_Namespace", path: int, *_: Any) -> None:
+        names = namespace.names
+        if isinstance(names, dict) and self._is_new(names, path):
+            self._add(names, path, ((name, name, value) for name, value in list(names.items()) if name[:2] != "__"))
+
+    def _atom(self, value: Any, path: int, *_: Any) -> None:
+        self.tokens[path] = value
+
+    def _opaque(self, value: Any, path: int, *_: Any) -> None:
+        self.tokens[path] = getattr(value, "token_in_a_shape", None) if _is_ours(type(value)) else type(value)
+
+    def _invented(self, value: Any, path: int, *_: Any) -> None:
+        self.tokens[path] = Source.INVENTED
+
+    def _number(self, value: Any, path: int, owner: Any, key: Any) -> None:
+        term = self._marks.by_id.get(id(value))
+        is_in_a_shared_tuple = isinstance(owner, tuple) and id(owner) not in self._own_tuples
+        if term is None and is_in_a_shared_tuple:
+            self._paths.note_in_tuple(path, value)
+        if owner is None or (term is None and is_in_a_shared_tuple):
+            self.tokens[path] = value if value == value else "nan"
+        else:
+            self._scalar(value, path, term, Cell(owner, key))
+
+    def _scalar(self, value: Any, path: int, term: Term | None, cell: Cell) -> None:
+        is_invented = term is not None and term.source is Source.INVENTED
+        self.tokens[path] = Source.INVENTED if is_invented else type(value)
+        self.scalars.append(Found(path, value, term, Source.INVENTED if is_invented else Source.EXACT, cell))
+
+    def _text_or_value(self, value: Any, path: int, owner: Any, key: Any) -> None:
+        term = self._marks.by_id.get(id(value))
+        if term is None and type(value) is str:
+            self._paths.note_text(path, value)
+        if owner is None or (term is None and (path not in self._paths.unsteady or isinstance(owner, tuple))):
+            self.tokens[path] = value
+        else:
+            self._scalar(value, path, term, Cell(owner, key))
+
+    def _tensor(self, tensor: Tensor, path: int, *_: Any) -> None:
+        if not self._is_new(tensor, path):
+            return
+        is_readable = not has_unknown_contents(tensor)
+        source = self._array(tensor, path) if is_readable else None
+        has_gradient = tensor.requires_grad and tensor.is_leaf and tensor.grad is not None
+        size = None if tensor.is_nested else tensor.shape
+        self.tokens[path] = size, tensor.dtype, is_really_meta(tensor), tensor.requires_grad, has_gradient, source
+
+    def _ndarray(self, array: np.ndarray[Any, Any], path: int, *_: Any) -> None:
+        if self._is_new(array, path):
+            self.tokens[path] = array.shape, array.dtype, self._array(array, path)
+
+    def _array(self, array: Any, path: int) -> Source:
+        term = self._marks.by_id.get(id(array))
+        source = term.source if term else Source.EXACT
+        # One that adds samples or draws to what it held before is a count, which no premise about the data covers.
+        is_new = term is not None and term is not self._marks.arrays_at_start.get(path)
+        if term and is_new and source is not Source.INVENTED and register_name(path) in term.inputs:
+            source = Source.EXACT
+        self.arrays.append(Found(path, array, term, source))
+        return source
+
+    def _sequence(self, items: Any, path: int, owner: Any, key: Any) -> None:
+        if path in self._paths.moving_tuples and isinstance(items, tuple) and isinstance(owner, dict | list | Slots):
+            items = tuple.__new__(type(items), list(items))  # its numbers are written to, so nothing else may hold it
+            Cell(owner, key).write(items)
+            self._own_tuples.add(id(items))
+        if (type(items) is tuple or self._is_new(items, path)) and not self._is_bulk(items, items, path):
+            self.tokens[path] = type(items), len(items)
+            self._add(items, path, ((index, index, item) for index, item in enumerate(items)))
+            self._attributes(items, path)
+
+    def _set(self, items: Any, path: int, *_: Any) -> None:
+        if self._is_new(items, path) and not self._is_bulk(items, items, path):
+            self.tokens[path] = frozenset(Counter(_key_token(item) for item in list(items)).items())
+
+    def _dict(self, items: dict[Any, Any], path: int, *_: Any) -> None:
+        if self._is_new(items, path) and not self._is_bulk(items, dict.values(items), path):
+            self.tokens[path] = type(items)
+            pairs = enumerate(list(dict.items(items)))
+            self._add(items, path, ((key, key if _is_plain(key) else ("key", i), item) for i, (key, item) in pairs))
+            self._attributes(items, path)
+
+    def _is_bulk(self, container: Any, items: Iterable[Any], path: int) -> bool:
+        length = len(container)
+        first = next(iter(items), None)
+        self._paths.note_length(path, length, holds_results=type(first) in NUMBERS or isinstance(first, _RESULTS))
+        most_items = (
+            _MOST_KEYS if isinstance(container, dict) and not isinstance(first, _SAMPLES) else _MOST_PLAIN_ITEMS
+        )
+        if length <= most_items and path not in self._paths.logs:
+            return False
+        is_structure = _has_own_ways(first) or (isinstance(container, dict) and _has_own_ways(next(iter(container), 0)))
+        if is_structure and length <= _MOST_OBJECTS and (path not in self._paths.logs or _is_of_a_model(first)):
+            return False
+        source = self._source_of_items(container, items)
+        self.tokens[path] = "bulk", type(container), source
+        self.bulks.append(Found(path, container, None, source))
+        if path in self._paths.logs and type(container) in (list, deque) and length and type(container[-1]) in NUMBERS:
+            self._add(container, path, [(-1, "<last>", container[-1])])
+        return True
+
+    def _source_of_items(self, container: Any, items: Any) -> Source:
+        """A list of losses is as invented as its latest."""
+        before = self._marks.bulks.get(id(container))
+        if before and before.is_as_at_start:
+            return before.version.source
+        latest = None if isinstance(container, set) else next(reversed(items), None)
+        term = self._marks.term_of(latest)
+        is_invented = has_unknown_contents(latest) or (term is not None and term.source is Source.INVENTED)
+        return Source.INVENTED if is_invented else Source.EXACT
+
+    def _instance(self, value: Any, path: int, *_: Any) -> None:
+        if self._is_new(value, path):
+            self.tokens[path] = type(value)
+            self._attributes(value, path)
+
+    def _attributes(self, value: Any, path: int) -> None:
+        kind = type(value)
+        if kind.__dictoffset__ and (names := object.__getattribute__(value, "__dict__")):
+            kept = ((name, name, item) for name, item in list(names.items()) if _counts(name, item))
+            self._add(names, path, kept)
+        for slot in _slots_of_class(kind):
+            try:
+                self._add(value, path, [(slot, slot.__name__, slot.__get__(value))])
+            except AttributeError:  # it was never set
+                continue
+        if id(kind) not in self._seen and self._has_own_state(_file_of(kind)):
+            self._add_fixed(path, type=kind)
+
+    def _class(self, kind: type, path: int, *_: Any) -> None:
+        if not self._has_own_state(_file_of(kind)):
+            self.tokens[path] = kind
+        elif self._is_new(kind, path):
+            self.tokens[path] = kind.__qualname__
+            members = [(name, name, item) for name, item in vars(kind).items() if _is_own_member(name, item)]
+            self._add(kind, path, members)
+            self._add_fixed(path, bases=kind.__bases__)
+
+    def _module(self, module: ModuleType, path: int, *_: Any) -> None:
+        names = object.__getattribute__(module, "__dict__")
+        self.tokens[path] = names.get("__name__")
+        if isinstance(file := names.get("__file__"), str):
+            self._globals(names, file, path)
+
+    def _function(self, function: FunctionType, path: int, *_: Any) -> None:
+        code = function.__code__
+        if territory_of(code) is not Territory.FOLLOWED:
+            self.tokens[path] = id(code)
+            self._add_fixed(path, wrapped=vars(function).get("__wrapped__"))
+        elif self._is_new(function, path):
+            self.tokens[path] = id(code)
+            self._add_fixed(path, closure=function.__closure__)
+            if not is_known(code.co_filename):
+                self._add_fixed(path, defaults=function.__defaults__, keywords=function.__kwdefaults__)
+                self._add_fixed(path, attributes=_Namespace(vars(function)))
+                self._globals(function.__globals__, code.co_filename, path)
+
+    def _method(self, method: Any, path: int, *_: Any) -> None:
+        self.tokens[path] = getattr(method, "__name__", None)
+        self._add_fixed(path, self_=getattr(method, "__self__", None), function=getattr(method, "__func__", None))
+
+    def _partial(self, call: partial[Any], path: int, *_: Any) -> None:
+        self._add_fixed(path, function=call.func, arguments=call.args, keywords=call.keywords)
+
+    def _cell(self, cell: CellType, path: int, *_: Any) -> None:
+        if self._is_new(cell, path):
+            try:
+                self._add(cell, path, [(None, "<contents>", cell.cell_contents)])
+            except ValueError:
+                self.tokens[path] = "empty"
+
+    def _generator(self, generator: Any, path: int, *_: Any) -> None:
+        if not self._is_new(generator, path):
+            return
+        if generator.gi_running or generator.gi_frame is None:
+            self.tokens[path] = id(generator.gi_code), generator.gi_running
+        elif territory_of(generator.gi_code) is Territory.FOLLOWED:
+            self._frame(generator.gi_frame, path)
+        else:
+            self.tokens[path] = id(generator.gi_code)
+            self.hidden.append(Found(path, generator, None))
+
+    def _file(self, file: io.IOBase, path: int, *_: Any) -> None:
+        if file.closed or file.writable():
+            self.tokens[path] = type(file)
+        else:
+            self._iterator(file, path, None, None)
+
+    def _iterator(self, iterator: Any, path: int, owner: Any, key: Any) -> None:
+        if self._is_new(iterator, path):
+            self.tokens[path] = type(iterator)
+            self.hidden.append(Found(path, iterator, None))
+        if owner is not None and iterators.can_stand_in_for(type(iterator)):
+            self._iterator_cells.setdefault(id(iterator), []).append(Cell(owner, key))
+
+
+class _Namespace:
+    """The names of a module, which are looked into however many they are."""
+
+    def __init__(self, names: Any) -> None:
+        self.names = names
+
+
+_Visitor = Callable[..., None]
+_BY_BASE: tuple[tuple[Any, _Visitor], ...] = (
+    (_Namespace, Snapshot._namespace),
+    (InventedFloat, Snapshot._invented),
+    (_ATOMS, Snapshot._atom),
+    ((str, range, *VALUE_OBJECTS), Snapshot._text_or_value),
+    ((int, float), Snapshot._atom),
+    (Tensor, Snapshot._tensor),
+    (np.ndarray, Snapshot._ndarray),
+    ((list, tuple, deque), Snapshot._sequence),
+    (set, Snapshot._set),
+    (dict, Snapshot._dict),
+    (type, Snapshot._class),
+    (ModuleType, Snapshot._module),
+    (FunctionType, Snapshot._function),
+    ((MethodType, type(len), staticmethod, classmethod), Snapshot._method),
+    (partial, Snapshot._partial),
+    (CellType, Snapshot._cell),
+    (io.IOBase, Snapshot._file),
+    (GeneratorType, Snapshot._generator),
+    ((*weakref.ProxyTypes, BaseException, weakref.WeakKeyDictionary, weakref.WeakSet), Snapshot._opaque),
+)
+
+
+@cache
+def _visitor(kind: type) -> _Visitor:
+    if kind in NUMBERS:
+        return Snapshot._number
+    for bases, visitor in _BY_BASE:
+        if issubclass(kind, bases):
+            return visitor
+    only_reports = is_known(_file_of(kind)) and any(territory_of_type(b) is Territory.REPORTS for b in kind.__mro__)
+    is_looked_into = territory_of_type(kind) in _LOOKED_INTO and not only_reports
+    if hasattr(kind, "__next__") and not (is_looked_into and isinstance(kind.__next__, FunctionType)):
+        return Snapshot._iterator
+    return Snapshot._instance if is_looked_into else Snapshot._opaque
+
+
+@cache
+def _slots_of_class(kind: type) -> tuple[MemberDescriptorType, ...]:
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
+    return tuple(member for member in members if isinstance(member, MemberDescriptorType))
+
+
+@cache
+def _file_of(kind: type) -> str:
+    """A class of a notebook has none, and is the user's."""
+    name = str(getattr(kind, "__module__", ""))
+    return getattr(sys.modules.get(name), "__file__", None) or ("notebook" if name == "__main__" else "<builtin>")
+
+
+@cache
+def _is_ours(kind: type) -> bool:
+    return territory_of_type(kind) is Territory.OWN
+
+
+def _is_own_member(name: str, item: Any) -> bool:
+    return isinstance(item, FunctionType) or not (name.startswith("__") or name == "_abc_impl")
+
+
+def _counts(name: str, item: Any) -> bool:
+    """Most of a module's attributes are empty tables of hooks."""
+    is_empty_table = issubclass(type(item), dict | set) and not item and str(name).startswith("_")
+    return not is_empty_table and name != "_only_kept_alive"
+
+
+def _is_plain(key: Any) -> bool:
+    return type(key) in (str, int, float, bool, type(None)) or (type(key) is tuple and all(map(_is_plain, key)))
+
+
+def _key_token(key: Any) -> Hashable:
+    return key if _is_plain(key) else type(key)
+
+
+def _is_of_a_model(item: Any) -> bool:
+    return issubclass(type(item), nn.Module | nn.Parameter)
+
+
+def _has_own_ways(item: Any) -> bool:
+    """It is no mere sample: it may count, or be changed."""
+    return _is_of_a_model(item) or (type(item).__dictoffset__ != 0 and not is_known(_file_of(type(item))))
+
+
+def stamp_of(array: Any) -> Hashable:
+    """Return what changes if the array is written to, even by code that is not followed."""
+    if isinstance(array, np.ndarray):
+        is_small = array.nbytes <= _MOST_BYTES_COMPARED and not array.dtype.hasobject
+        return zlib.crc32(array.tobytes()) if is_small else None
+    version = None if array.is_inference() else array._version
+    if allocation := allocation_of(array):
+        return version, allocation.recipe.number if allocation.recipe else None
+    is_small = type(array) is Tensor and array.layout is torch.strided and array.numel() <= _MOST_PLAIN_ITEMS
+    with torch._C._DisableTorchDispatch():
+        return version, repr(torch._C.TensorBase.tolist(array)) if is_small and not is_really_meta(array) else None

@@ -1,0 +1,132 @@
+"""How a value of the program follows from the numbers that it had when the turn began, which are its *registers*."""
+
+import math
+import re
+from collections.abc import Callable, Hashable, Iterable
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+_VARIABLE = re.compile(r"\b[rv]\d+\b")
+_OPERAND = r"([rvc]\d+|\([^ ()]+\))"
+_BINARY = re.compile(rf"{_OPERAND} ([-+*/%<>=!]+) {_OPERAND}")
+
+
+class Source(IntEnum):
+    """Where a value comes from. One that is made of several has the highest of theirs."""
+
+    EXACT = 0
+    SAMPLED = 1
+    """From the contents of the data."""
+    DRAWN = 2
+    """From a random draw that memplan cannot repeat."""
+    INVENTED = 3
+    """From a loss or the time."""
+
+
+class Term(NamedTuple):
+    name: str | None = None
+    """The variable that holds it. None if it cannot be worked out without running the turn."""
+    inputs: frozenset[str] = frozenset()
+    """While these variables stay as they are, so does it."""
+    source: Source = Source.EXACT
+    hidden: str = ""
+    """Names what it also follows from, if that is out of memplan's sight."""
+    stale: str = ""
+    """Names the program's variable that it follows from, if turns that were left out would have changed that."""
+
+    @classmethod
+    def of_variable(cls, name: str, stale: str = "") -> "Term":
+        return cls(name, frozenset((name,)), stale=stale)
+
+
+def merged(terms: Iterable[Term]) -> Term:
+    """Return the term of a value that follows from these in some way that is not known."""
+    inputs: frozenset[str] = frozenset()
+    source = Source.EXACT
+    hidden = stale = ""
+    for term in terms:
+        inputs |= term.inputs
+        source = max(source, term.source)
+        hidden = hidden or term.hidden
+        stale = stale or term.stale
+    return Term(None, inputs, source, hidden, stale)
+
+
+def register_name(path: int) -> str:
+    return f"r{path}"
+
+
+def is_register(name: str) -> bool:
+    return name[0] == "r"
+
+
+class Expressions:
+    """All that was computed in any turn, as Python over registers. Equal expressions have one name."""
+
+    def __init__(self) -> None:
+        self.code: dict[str, str] = {}
+        self.inputs: dict[str, tuple[str, ...]] = {}
+        self.constants: dict[str, Any] = {}
+        self.generators: dict[str, Any] = {}
+        """Of random numbers, by the name of each draw from them."""
+        self.places: dict[str, str] = {}
+        """The line at which each first decided something."""
+        self._names: dict[str, str] = {}
+        self._constant_names: dict[Hashable, str] = {}
+        self._registers_behind: dict[str, frozenset[str]] = {}
+
+    def named(self, code: str) -> str:
+        name = self._names.get(code)
+        if name is None:
+            name = self._names[code] = f"v{len(self._names)}"
+            self.code[name] = code
+            self.inputs[name] = tuple(_VARIABLE.findall(code))
+            self._registers_behind[name] = frozenset().union(*map(self.behind, self.inputs[name]))
+        return name
+
+    def named_draw(self, code: str, generator: Any) -> str:
+        name = self.named(code)
+        self.generators[name] = generator
+        self._registers_behind[name] |= {name}
+        return name
+
+    def as_binary(self, name: str) -> tuple[str, str, str] | None:
+        """Return the left side, the operator and the right side, if the variable is made so."""
+        match = _BINARY.fullmatch(self.code.get(name, ""))
+        return (match[1], match[2], match[3]) if match else None
+
+    def behind(self, name: str) -> frozenset[str]:
+        """Return the registers and the draws that a variable follows from."""
+        return self._registers_behind.get(name) or (frozenset((name,)) if is_register(name) else frozenset())
+
+    def literal(self, value: Any) -> str:
+        kind = type(value)
+        if value is None or kind is bool or kind is int or (kind is float and math.isfinite(value)):
+            return f"({value!r})"
+        try:
+            key: Hashable = (kind, value)
+            name = self._constant_names.get(key)
+        except TypeError:
+            key = id(value)
+            name = self._constant_names.get(key)
+        if name is None:
+            name = self._constant_names[key] = f"c{len(self.constants)}"
+            self.constants[name] = value
+        return name
+
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+HANDING_ON: set[object] = set()
+PURE: set[object] = set()
+
+
+def hands_on(function: Function) -> Function:
+    """Declare of a function of memplan's that nothing in the program hangs on its arguments."""
+    HANDING_ON.add(function)
+    return function
+
+
+def pure(function: Function) -> Function:
+    """Declare of a method of memplan's that it can be called in a turn's place."""
+    PURE.add(function)
+    return function

@@ -1,0 +1,186 @@
+"""Hears every instruction of the followed code, and tells when a loop has come round."""
+
+import sys
+from collections.abc import Callable
+from functools import cache
+from types import CodeType, FrameType
+from typing import Any
+
+from memplan.following.interpreter.bytecode import Bytecode, Instruction, bytecode_of
+from memplan.following.interpreter.slots import slots_of
+from memplan.following.skipping.instructions import COMPUTING, HANDLERS
+from memplan.following.skipping.primitives import Primitive
+from memplan.following.skipping.recording import Recording
+from memplan.following.territory import Territory, is_known, territory_of
+
+_MUTED = (Territory.CALCULATES, Territory.REPORTS)
+
+
+class Tracer:
+    def __init__(self, recording: Recording, on_turn: Callable[[FrameType, int], None]) -> None:
+        self.recording = recording
+        self.is_on = False
+        self.path = 0
+        """A hash of the instructions that ran."""
+        self.instructions = 0
+        self.has_run_new_code = False
+        self.files_run: set[str] = set()
+        self.muted = 0
+        """How many frames are running whose inner workings are of no account."""
+        self.turn = 0
+        self.left_for_c: tuple[int, int] | None = None
+        """The caller and the code of a frame that was running when the turn began, and has just returned."""
+        self.on_turn = on_turn
+        self._territories: dict[int, tuple[CodeType, Territory]] = {}
+
+    def start(self, innermost: FrameType) -> None:
+        self.is_on = True
+        for frame in _stack(innermost):
+            if self._territory(frame.f_code) is Territory.FOLLOWED:
+                self._listen_to(frame)
+        sys.settrace(self._on_call)
+
+    def stop(self, innermost: FrameType) -> None:
+        self.is_on = False
+        sys.settrace(None)
+        for frame in _stack(innermost):
+            frame.f_trace = None
+
+    def note_beat(self, innermost: FrameType) -> None:
+        if self.muted:
+            self.recording.refuse("hidden", "a loop of a library that is not followed")
+            return
+        for frame, listener in _listeners(innermost):
+            listener.beat = self.turn, frame.f_lasti
+
+    def begin_turn(self, recording: Recording) -> None:
+        self.recording = recording
+        self.path = 0
+        self.has_run_new_code = False
+        self.left_for_c = None
+        self.turn += 1
+
+    def on_return(self, frame: FrameType, value: Any, *, is_older: bool) -> None:
+        """A frame is older if it was running when the turn began."""
+        caller = frame.f_back
+        listener = caller and caller.f_trace
+        if isinstance(listener, _Listener) and listener.running:
+            listener.running.absorb(value)
+        if is_older and caller is not None:
+            self.left_for_c = id(caller), id(frame.f_code)
+            if self._territory(caller.f_code) is not Territory.FOLLOWED:
+                self.recording.refuse("hidden", "a loop of a library that is not followed")
+
+    def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
+        if self.muted:
+            return None
+        territory = self._territory(frame.f_code)
+        if territory is Territory.FOLLOWED:
+            if self.left_for_c == (id(frame.f_back), id(frame.f_code)):  # as by `sum` or `map`, which keep own counts
+                self.recording.refuse("hidden", "a loop inside a built-in function")
+            return self._listen_to(frame)
+        if territory in _MUTED:
+            self.muted += 1
+            frame.f_trace_lines = False
+            return self._on_muted
+        return None
+
+    def _on_muted(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "return":
+            self.muted -= 1
+            frame.f_trace = None
+
+    def _listen_to(self, frame: FrameType) -> "_Listener":
+        listener = frame.f_trace = _Listener(self, frame)
+        frame.f_trace_lines = False
+        frame.f_trace_opcodes = True
+        return listener
+
+    def _territory(self, code: CodeType) -> Territory:
+        known = self._territories.get(id(code))
+        if known is None:
+            known = self._territories[id(code)] = code, territory_of(code)
+            self.files_run.add(code.co_filename)
+        return known[1]
+
+
+class _Listener:
+    """The trace function of one frame."""
+
+    __slots__ = ("_heard_at", "_is_unknown_code", "_result_slot", "_slots", "_tracer", "_turn", "beat", "running")
+
+    def __init__(self, tracer: Tracer, frame: FrameType) -> None:
+        self._tracer = tracer
+        self._heard_at = _with_handlers(bytecode_of(frame.f_code))
+        self._slots = slots_of(frame)
+        self._is_unknown_code = not is_known(frame.f_code.co_filename)
+        self.running: Primitive | None = None
+        self._result_slot = 0
+        self._turn = tracer.turn
+        self.beat = -1, 0
+        """The turn of the latest beat, and where this frame was at it."""
+
+    def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
+        tracer = self._tracer
+        try:
+            if event == "opcode":
+                self._before(frame, tracer)
+            elif event == "return":
+                frame.f_trace = None  # a generator may next be resumed where nothing is followed
+                tracer.on_return(frame, argument, is_older=self._turn != tracer.turn)
+            elif event == "exception" and self.running:
+                running, self.running = self.running, None
+                running.fail()
+        except Exception as error:  # it must not reach the program, which could take it for its own
+            tracer.recording.refuse("error", f"{error!r} in {frame.f_code.co_name}")
+
+    def _before(self, frame: FrameType, tracer: Tracer) -> None:
+        if self.running:
+            self._finish()
+        instruction = self._heard_at.get(frame.f_lasti)
+        if instruction is None:
+            return
+        tracer.instructions += 1
+        tracer.left_for_c = None
+        if not instruction.has_run:
+            instruction.has_run = tracer.has_run_new_code = True
+        tracer.path = hash((tracer.path, instruction.offset))
+        if instruction.target is not None and self._ends_a_turn(instruction):
+            tracer.on_turn(frame, bytecode_of(frame.f_code).running_at(instruction.target).line)
+        if instruction.handler and tracer.is_on:
+            recording, slots = tracer.recording, self._slots
+            if self._is_unknown_code and instruction.name in COMPUTING:
+                recording.heard_loose((slots[instruction.top - 2], slots[instruction.top - 1]))
+            self.running = instruction.handler(recording, slots, instruction)
+            self._result_slot = instruction.bottom
+
+    def _ends_a_turn(self, jump: Instruction) -> bool:
+        """It does if it closes a loop whose body has had a beat."""
+        turn, offset = self.beat
+        return turn == self._tracer.turn and jump.closes_a_loop and (jump.target or 0) <= offset <= jump.offset
+
+    def _finish(self) -> None:
+        running, self.running = self.running, None
+        assert running is not None
+        result = self._slots[self._result_slot]
+        marked = running.finish(result)
+        if marked is not result:
+            self._slots[self._result_slot] = marked
+
+
+@cache
+def _with_handlers(bytecode: Bytecode) -> dict[int, Instruction]:
+    for instruction in bytecode.heard_at.values():
+        instruction.handler = HANDLERS.get(instruction.name)
+    return bytecode.heard_at
+
+
+def _stack(innermost: FrameType) -> list[FrameType]:
+    frames = [innermost]
+    while caller := frames[-1].f_back:
+        frames.append(caller)
+    return frames
+
+
+def _listeners(innermost: FrameType) -> list[tuple[FrameType, _Listener]]:
+    return [(frame, frame.f_trace) for frame in _stack(innermost) if isinstance(frame.f_trace, _Listener)]
