@@ -175,6 +175,7 @@ class Follower:
     def _spend(self, cost: float) -> None:
         budget = self._budget
         budget.spent += cost
+        self._skipper.count_instructions()
         if budget.spent > budget.allowed and self._is_bounded and self._has_begun and not self._gpu.is_reading_data:
             if self._progress.beats > _FEWEST_BEATS or budget.share_spent > _MOST_SHARE:
                 self._progress.stop()

@@ -31,7 +31,7 @@ def _modules(names: str) -> frozenset[str]:
 _PLUMBING = _modules("""
     abc typing runpy asyncio IPython ipykernel traitlets tornado zmq weakref _weakrefset
     torch.nn.modules.module torch.utils._pytree torch.utils._python_dispatch torch.overrides torch._ops
-    torch._dynamo torch._compile torch._jit_internal
+    torch._library torch.nn.parameter torch._dynamo torch._compile torch._jit_internal
 """)
 _CALCULATES = _modules("""
     random statistics re datetime _pydatetime _strptime decimal hashlib uuid inspect string textwrap
@@ -47,7 +47,7 @@ _REPORTS = _modules("""
     torch.serialization torch._tensor_str torch.utils.tensorboard torch.autograd.profiler torch.profiler
     lightning.fabric.loggers lightning.pytorch.loggers lightning_fabric.loggers pytorch_lightning.loggers
     lightning.pytorch.callbacks.progress pytorch_lightning.callbacks.progress
-    transformers.integrations.integration_utils
+    transformers.integrations.integration_utils timm.utils.checkpoint_saver timm.utils.summary
 """)
 # A progress bar is on the way to the data, and programs read its count.
 _COUNTING_IN_A_BAR = _modules("__init__ __iter__ __len__ __enter__ update reset trange track")
@@ -69,8 +69,9 @@ def module_in(file: str) -> str:
     """Return the dotted name of a library's file, and nothing for one of the user's."""
     if file.startswith("<frozen "):
         return file.removeprefix("<frozen ").removesuffix(">")
-    if is_user_file(file):
-        return ""
+    if is_user_file(file):  # a library may be run from its checkout
+        listed = (name for name in sorted(_REPORTS) if "." in name and file.endswith(f"/{name.replace('.', '/')}.py"))
+        return next(listed, "")
     if "-packages/" in file:
         inner = file.rpartition("-packages/")[2]
     elif file.startswith(_OWN_FOLDER):
@@ -104,11 +105,24 @@ def territory_of(code: CodeType) -> Territory:
 
 @cache
 def territory_of_type(kind: type) -> Territory:
-    """The state of an instance is looked into only if its class is followed, or is plumbing."""
     name = str(getattr(kind, "__module__", ""))
     file = getattr(sys.modules.get(name), "__file__", None)
-    module = module_in(file) if file and file.endswith(".py") else name
-    return Territory.FOLLOWED if module.startswith("tqdm.") and hasattr(kind, "update") else territory_of_module(module)
+    return territory_of_module(module_in(file) if file and file.endswith(".py") else name)
+
+
+@cache
+def file_of(kind: type) -> str:
+    """A class of a notebook has none, and is the user's."""
+    name = str(getattr(kind, "__module__", ""))
+    return getattr(sys.modules.get(name), "__file__", None) or ("notebook" if name == "__main__" else "<builtin>")
+
+
+def is_looked_into(kind: type) -> bool:
+    """Return whether the attributes of its instances are part of the program's state."""
+    if any(base.__module__ == "tqdm.std" and base.__name__ == "tqdm" for base in kind.__mro__):
+        return True
+    only_reports = is_known(file_of(kind)) and any(territory_of_type(b) is Territory.REPORTS for b in kind.__mro__)
+    return territory_of_type(kind) in (Territory.FOLLOWED, Territory.PLUMBING) and not only_reports
 
 
 @cache
@@ -124,10 +138,10 @@ def is_known(file: str) -> bool:
 @cache
 def is_watched(file: str) -> bool:
     """Return whether its conditions are listened to. They are in the user's files, and in a library's training loop."""
-    if is_user_file(file):
-        return True
     if is_known(file):
         return False
+    if is_user_file(file):
+        return True
     try:
         return bool(_TAKES_STEPS.search(Path(file).read_bytes()))
     except OSError:

@@ -4,23 +4,50 @@ A statement is harmless if it only prints or saves, or keeps a number under a na
 """
 
 import ast
+import math
 from collections.abc import Iterator
 
 from memplan.virtual.values.branches import has_plain_calls, only_tells
 
 
 def harmless_statements(tree: ast.AST, *, is_imported: bool) -> set[ast.AST]:
-    """Other files can read the globals of one that is imported."""
-    inert = {name for node in ast.walk(tree) for name in _names_set_by(node)}
+    """Of one that is imported, other files can read the names, so none is inert."""
+    statements = list(_statements_in(tree))
     if is_imported:
-        inert -= {name for node in getattr(tree, "body", ()) for name in _names_set_by(node)}
-        inert -= {name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names}
+        return {statement for statement in statements if _is_harmless(statement, set(), None)}
+    inert = {name for statement in statements for name in _names_set_by(statement)}
+    first_lines = _first_lines_that_matter(tree)
     while True:
-        harmless = {node for node in ast.walk(tree) if isinstance(node, ast.stmt) and _is_harmless(node, inert, None)}
-        read_elsewhere = inert.intersection(_names_read_outside(tree, harmless))
+        harmless = {statement for statement in statements if _is_harmless(statement, inert, None)}
+        reads = _reads_outside(tree, harmless)
+        read_elsewhere = inert.intersection(name for name, line in reads if line >= first_lines.get(name, 0))
         if not read_elsewhere:
-            return set(harmless)
+            return {node for node in harmless if _is_after(node, first_lines)}
         inert -= read_elsewhere
+
+
+def _statements_in(node: ast.AST) -> Iterator[ast.stmt]:
+    for block in ("body", "orelse", "finalbody", "handlers", "cases"):
+        for child in getattr(node, block, ()):
+            if isinstance(child, ast.stmt):
+                yield child
+            yield from _statements_in(child)
+
+
+def _first_lines_that_matter(tree: ast.AST) -> dict[str, int]:
+    """What a loop at the top of a script sets cannot be read by the lines above it."""
+    lines: dict[str, int] = {}
+    for statement in getattr(tree, "body", ()):
+        if isinstance(statement, ast.For | ast.While):
+            for name in (name for node in ast.walk(statement) for name in _names_set_by(node)):
+                lines.setdefault(name, statement.lineno)
+    return lines
+
+
+def _is_after(statement: ast.stmt, first_lines: dict[str, int]) -> bool:
+    return all(
+        statement.lineno >= first_lines.get(name, 0) for node in ast.walk(statement) for name in _names_set_by(node)
+    )
 
 
 def _is_harmless(statement: ast.stmt, inert: set[str], tests: str | None) -> bool:
@@ -29,8 +56,8 @@ def _is_harmless(statement: ast.stmt, inert: set[str], tests: str | None) -> boo
         inner = (*statement.body, *statement.orelse)
         if not all(isinstance(part, ast.If | ast.Expr | ast.Pass) or _names_set_by(part) for part in inner):
             return False
-        tests = f"{tests or ''} {ast.unparse(statement.test)}"
-        return has_plain_calls(statement.test) and all(_is_harmless(part, inert, tests) for part in inner)
+        tests = f"{tests or ''} {ast.unparse(statement.test)}" if inert else ""
+        return all(_is_harmless(part, inert, tests) for part in inner) and has_plain_calls(statement.test)
     if isinstance(statement, ast.Assign | ast.AugAssign):
         names = _names_set_by(statement)
         if not names or not inert.issuperset(names) or not has_plain_calls(statement.value):
@@ -53,11 +80,13 @@ def _names_set_by(node: ast.AST) -> list[str]:
     return names if len(names) == len(targets) else []
 
 
-def _names_read_outside(tree: ast.AST, harmless: set[ast.stmt]) -> Iterator[str]:
-    waiting = [tree]
+def _reads_outside(tree: ast.AST, harmless: set[ast.stmt]) -> Iterator[tuple[str, float]]:
+    """Yield each name with its line. A function can run at any time, so its lines count as the last."""
+    waiting = [(tree, False)]
     while waiting:
-        node = waiting.pop()
+        node, is_in_function = waiting.pop()
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
-            yield node.id
+            yield node.id, math.inf if is_in_function else node.lineno
         elif node not in harmless:
-            waiting += ast.iter_child_nodes(node)
+            is_in_function |= isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.GeneratorExp)
+            waiting += ((child, is_in_function) for child in ast.iter_child_nodes(node))

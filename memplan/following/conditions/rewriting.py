@@ -23,8 +23,9 @@ HOOKS = "__memplan__"
 # These read a function's bytecode, and would not know what to make of a hook.
 _COMPILERS = re.compile(r"jit|vectorize|kernel|stencil|cfunc")
 _NAMES_A_RANK = re.compile(r"rank|process_index", re.IGNORECASE)
-_ROUNDS = re.compile(r"int|round|\w+\.(floor|ceil|trunc|rint|digitize|searchsorted)|(\w+\.)?bisect\w*")
+_ROUNDS = re.compile(r"int|round|floor|ceil|trunc|rint|digitize|searchsorted|bisect\w*")
 _LONGEST_CODE = 60
+_LEFT_ALONE = (ast.Name, ast.Constant, ast.expr_context, ast.operator, ast.arguments, ast.pattern, ast.alias)
 rewritten: dict[str, str] = {}
 """The source of each file."""
 sites: list[Site] = []
@@ -88,7 +89,7 @@ def _get_code(original: Callable[..., Any], loader: SourceFileLoader, name: str)
 
 def rewrite(tree: ast.AST, file: str, source: str, *, is_imported: bool = True) -> None:
     rewritten[file] = source
-    _Rewriter(file, harmless_statements(tree, is_imported=is_imported)).visit(tree)
+    _Rewriter(file, source, harmless_statements(tree, is_imported=is_imported)).visit(tree)
 
 
 def _must_lead(node: ast.stmt) -> bool:
@@ -99,15 +100,18 @@ def _must_lead(node: ast.stmt) -> bool:
 class _Rewriter(ast.NodeTransformer):
     """`a < b` becomes `outcome(n, operand(n, a) < operand(n, b))`, so the comparison itself stays where it was."""
 
-    def __init__(self, file: str, harmless: set[ast.AST]) -> None:
+    def __init__(self, file: str, source: str, harmless: set[ast.AST]) -> None:
+        self._lines = source.encode().splitlines()
         self._file = file
         self._harmless = harmless
         self._is_in_loop = False
         self._is_harmless = False
 
     def visit(self, node: Any) -> Any:
-        if isinstance(node, ast.arguments | ast.pattern) or _is_compiled_by_another(node):
+        if isinstance(node, _LEFT_ALONE) or _is_compiled_by_another(node):
             return node
+        if not isinstance(node, ast.stmt):
+            return super().visit(node)
         before = self._is_in_loop, self._is_harmless
         self._is_in_loop = isinstance(node, ast.For | ast.While) or (
             before[0] and not isinstance(node, ast.FunctionDef)
@@ -162,7 +166,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         is_plain = bool(node.args) and not any(isinstance(argument, ast.Starred) for argument in node.args)
-        name = ast.unparse(node.func) if isinstance(node.func, ast.Name | ast.Attribute) else ""
+        name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
         has_digits = name == "round" and len(node.args) + len(node.keywords) > 1
         if is_plain and _ROUNDS.fullmatch(name) and not has_digits:
             return self._site(node, Role.ROUNDS, None)
@@ -170,6 +174,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         return self._site(node, Role.ROUNDS, None) if isinstance(node.op, ast.FloorDiv) else self.generic_visit(node)
+
+    def _code_of(self, node: Any) -> str:
+        line = self._lines[node.lineno - 1] if node.lineno <= len(self._lines) else b""
+        end = node.end_col_offset if node.end_lineno == node.lineno else None
+        return line[node.col_offset : end].decode(errors="replace")
 
     def _with_test(self, node: Any, role: Role, leaves_if: bool | None = None) -> ast.AST:
         test, node.test = node.test, ast.Constant(None)
@@ -189,7 +198,7 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def _site(self, node: Any, role: Role, leaves_if: bool | None, *, is_test: bool = False) -> Any:
-        code = ast.unparse(node)
+        code = self._code_of(node)
         names_a_rank = isinstance(node, ast.Compare) and _NAMES_A_RANK.search(code)
         is_a_bound = ">" in code.replace(">=", "") or "%" in code
         index = len(sites)

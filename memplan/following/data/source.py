@@ -1,5 +1,6 @@
 """The true batches of one pass over a DataLoader, what they cost to read, and what they hang on."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator, Sized
 from contextlib import nullcontext
@@ -7,6 +8,8 @@ from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from memplan.following import work
@@ -14,6 +17,7 @@ from memplan.following.data.kinds import elements_of, is_on_host, kind_of
 from memplan.following.interpreter.slots import Untraced
 from memplan.following.territory import Territory, territory_of
 from memplan.virtual.gpu import process
+from memplan.virtual.reach import reachable
 from memplan.virtual.shims import data_loading
 
 # A data set that has left the GPU alone so many times is far quicker without the virtual one.
@@ -54,6 +58,17 @@ class Source:
     def cost_of_the_rest(self) -> float:
         """That of a stream is not known, and is found out by reading."""
         return 0 if self.length is None else (self.length - self.position) * self.cost_of_a_batch
+
+    def batches_of_the_largest(self) -> Iterator[Any]:
+        """Yield batches of the samples that stand out in the data set's own lists, such as the longest text."""
+        loader = self._loader
+        if not isinstance(loader.dataset, Sized) or (loader.batch_sampler and not loader.batch_size):
+            return
+        columns = (part for part in reachable([loader.dataset]) if _is_a_column(part, len(loader.dataset)))
+        for index in sorted({max(range(len(column)), key=lambda i: _size(column[i])) for column in columns}):
+            with process.gpu.reading_data(), Untraced():
+                batch = data_loading.batch_of(loader, index)
+            yield batch
 
     def move_to(self, position: int) -> None:
         if self.is_stream:
@@ -105,3 +120,18 @@ class Source:
         self._habits.code_run = code_run
         self._habits.cost_of_a_batch = work.CALL_IN_A_LOADER * calls + work.BYTE_OF_A_BATCH * size_bytes + work.OPERATOR
         return read
+
+
+def _is_a_column(part: Any, length: int) -> bool:
+    is_of_numbers = isinstance(part, np.ndarray) and part.ndim == 1 and part.dtype.kind in "iu"
+    return (is_of_numbers or type(part) in (list, tuple)) and len(part) == length > 0
+
+
+def _size(sample: Any) -> int:
+    if isinstance(sample, int | np.integer):
+        return int(sample)
+    if isinstance(sample, Tensor | np.ndarray):
+        return math.prod(sample.shape)
+    if isinstance(sample, tuple | dict):
+        return max(map(_size, sample.values() if isinstance(sample, dict) else sample), default=0)
+    return len(sample) if isinstance(sample, list | str | bytes) else 0

@@ -138,7 +138,7 @@ class Survey:
         return read
 
     def _sample(self, source: Source) -> None:
-        """Read a few batches from all over the pass, and its last."""
+        """Read a few batches from all over the pass, its last, and those of its largest samples."""
         assert source.length is not None
         affordable = int(_SHARE_FOR_SAMPLES * self._allowance.allowed / source.cost_of_a_batch)
         count = max(2, min(_SAMPLES_OF_A_LARGE_SET, affordable))
@@ -147,6 +147,9 @@ class Survey:
             source.move_to(position)
             if read := self._next(source):
                 self._note(position, read)
+        unread = (position for position in range(first + 1, last) if position not in self._read)
+        for position, batch in zip(unread, source.batches_of_the_largest(), strict=False):
+            self._note(position, [batch])
         self._settle(source.length, is_whole=False)
 
     def _settle(self, length: int | None, *, is_whole: bool) -> None:

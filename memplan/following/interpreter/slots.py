@@ -21,7 +21,17 @@ _TAGS = 0b11
 _RECORD_OFFSET_BYTES = 3 * _WORD_BYTES
 _LONGEST_HEADER_WORDS = 16
 
-_api = ctypes.PyDLL(None) if sys.platform != "win32" else ctypes.pythonapi
+
+def _from_python(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_take_reference = _from_python("Py_IncRef", None, ctypes.py_object)
+_drop_reference = _from_python("Py_DecRef", None, ctypes.c_void_p)
+_thread_state = _from_python("PyThreadState_Get", ctypes.c_void_p)
+_pause_tracing = _from_python("PyThreadState_EnterTracing", None, ctypes.c_void_p)
+_resume_tracing = _from_python("PyThreadState_LeaveTracing", None, ctypes.c_void_p)
+_note_changed_type = _from_python("PyType_Modified", None, ctypes.py_object)
 
 
 class Slots:
@@ -36,10 +46,10 @@ class Slots:
 
     def __setitem__(self, index: int, value: object) -> None:
         old = self._words[index]
-        _api.Py_IncRef(ctypes.py_object(value))
+        _take_reference(value)
         self._words[index] = id(value)
         if old and not old & _TAGS:
-            _api.Py_DecRef(ctypes.c_void_p(old))
+            _drop_reference(old)
 
     def id_at(self, index: int) -> int:
         return self._words[index] & ~_TAGS
@@ -100,18 +110,18 @@ def _twin_of_small(number: int) -> int:
 class Untraced:
     """Within it, the thread's trace function hears nothing, and code runs at its usual speed."""
 
-    def __init__(self) -> None:
-        _api.PyThreadState_Get.restype = ctypes.c_void_p
+    __slots__ = ("_thread",)
 
     def __enter__(self) -> None:
-        _api.PyThreadState_EnterTracing(ctypes.c_void_p(_api.PyThreadState_Get()))
+        self._thread = _thread_state()
+        _pause_tracing(self._thread)
 
     def __exit__(self, *_: object) -> None:
-        _api.PyThreadState_LeaveTracing(ctypes.c_void_p(_api.PyThreadState_Get()))
+        _resume_tracing(self._thread)
 
 
 def set_on_builtin(kind: type, name: str, value: object) -> None:
     """Set an attribute of a type that is written in C, and so refuses `setattr`."""
     (attributes,) = gc.get_referents(vars(kind))
     attributes[name] = value
-    _api.PyType_Modified(ctypes.py_object(kind))
+    _note_changed_type(kind)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import deque
 from functools import cache, partial
 from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -16,17 +17,19 @@ from memplan.following.skipping.marks import ARRAYS, SCALARS, VALUE_OBJECTS, Par
 from memplan.following.skipping.primitives import ArrayOperation, Channel, Fetching, Primitive, Report
 from memplan.following.skipping.recording import Recording
 from memplan.following.skipping.terms import HANDING_ON, PURE, Source, Term
-from memplan.following.territory import Territory, module_in, territory_of, territory_of_module, territory_of_type
+from memplan.following.territory import Territory, is_looked_into, module_in, territory_of, territory_of_module
 from memplan.virtual.state import Sense
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 ITERATE = (iter, enumerate, zip, map, itertools.islice, itertools.chain, itertools.cycle)
 """These are given a stand-in in the place of what moves."""
+ITERATING = frozenset(map(id, ITERATE))
 
 _HAND_ON = frozenset(
     {isinstance, issubclass, type, id, callable, super, vars, dir, object, property, staticmethod, classmethod}
     | {partial, SimpleNamespace, slice, globals, locals, __build_class__, __import__}  # type: ignore[name-defined]
 )
+_IDS_THAT_HAND_ON = frozenset(map(id, _HAND_ON))
 _TAKE_A_NAME = (getattr, setattr, hasattr, delattr)
 _PURE = frozenset(
     {abs, min, max, round, int, float, bool, str, repr, format, pow, divmod, sum, any, all, range, ord, chr, sorted}
@@ -85,6 +88,18 @@ class Call:
         return f"{callee}({', '.join(f'{prefix}{part}' for prefix, part in zip(prefixes, parts, strict=True))})"
 
 
+def needs_no_look(function: Any) -> bool:
+    """A quick answer for most calls, which `begin` would give too."""
+    if type(function) is FunctionType:
+        return _is_seen_into(function.__code__.co_filename)
+    return id(function) in _IDS_THAT_HAND_ON
+
+
+@cache
+def _is_seen_into(file: str) -> bool:
+    return territory_of_module(module_in(file)) in _SEEN_INTO
+
+
 def begin(recording: Recording, call: Call) -> Primitive | None:
     """Return None if the function is followed, or does nothing with its arguments but hand them on."""
     function = call.function
@@ -135,11 +150,12 @@ def _class(recording: Recording, call: Call) -> Primitive | None:
         return None
     if kind in _PURE or kind in ITERATE or kind.__module__ == "builtins":
         return _builtin(recording, call)
-    if _is_made_in_python(kind) and territory_of_type(kind) in _SEEN_INTO:
+    if _is_made_in_python(kind) and is_looked_into(kind):
         return None
     if issubclass(kind, lookups.CONTAINERS) and not kind.__module__.startswith("torch"):
         lookups.pin_bulks(recording, call.arguments)
-        recording.pin_all(recording.marks.uses_in(part for part in call.arguments if type(part) in SCALARS))
+        if issubclass(kind, deque):  # its greatest length
+            recording.pin_all(recording.marks.uses_in(part for part in call.arguments if type(part) is int))
         return None
     return _by_module(recording, call, kind.__module__, call.arguments)
 
@@ -251,7 +267,7 @@ class _Unknown(Primitive):
     def finish(self, result: Any) -> Any:
         if result is None:
             for bulk in filter(None, map(self._recording.marks.bulks.get, self._bulk_ids)):
-                bulk.is_changed = True
+                bulk.change()
         if self._hidden and type(result) in SCALARS:
             self._uses.append(Use(Term(hidden=self._hidden), Part.CONTENTS))
         return super().finish(result)
@@ -275,7 +291,7 @@ def _pick(recording: Recording, name: str, population: Any) -> None:
     """Which of them is picked can be left open only if it makes no difference."""
     bulk = recording.marks.bulks.get(id(population))
     if bulk and name == "shuffle":
-        bulk.is_changed = True
+        bulk.change()
     elif not are_alike(population):
         recording.refuse("draw")
 

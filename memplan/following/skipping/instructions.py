@@ -74,7 +74,7 @@ def _binary(recording: Recording, slots: Slots, instruction: Instruction) -> Pri
 def _combine_containers(recording: Recording, left: Any, right: Any, *, is_in_place: bool) -> None:
     bulk = recording.marks.bulks.get(id(left)) if is_in_place else None
     if bulk:
-        bulk.is_changed = True
+        bulk.change(only_appends=True)
     operands = [right] if bulk else [left, right]
     lookups.pin_bulks(recording, operands)
     recording.pin_all(recording.marks.uses_in(operand for operand in operands if type(operand) in NUMBERS))
@@ -241,7 +241,9 @@ def _call(recording: Recording, slots: Slots, instruction: Instruction) -> Primi
     places = [index for index in range(instruction.bottom, instruction.top) if slots.id_at(index)]
     keywords = slots[places.pop()] if instruction.name == "CALL_KW" else instruction.keywords
     function = slots[places.pop(0)]
-    if any(function is iterate for iterate in calls.ITERATE):
+    if calls.needs_no_look(function):
+        return None
+    if id(function) in calls.ITERATING:
         for place in places:
             if stand_in := calls.stand_in_to_iterate(recording, slots[place]):
                 slots[place] = stand_in

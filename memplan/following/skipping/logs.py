@@ -1,6 +1,6 @@
 """Lists that a loop appends to. Turns that are left out add their items too, with the memory that those would hold."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import islice, repeat
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from memplan.allocator import block_size
 from memplan.following.skipping.recording import Recording
+from memplan.following.skipping.terms import Source
 from memplan.records.trace import Origin, Role
 from memplan.virtual.gpu import process
 from memplan.virtual.log.recorder import allocation_of
@@ -36,13 +37,18 @@ class Addition:
     layouts: tuple[_Layout, ...]
     leaves: list[Any] = field(compare=False)
     structure: pytree.TreeSpec = field(compare=False)
+    moving: tuple[int, ...]
+    """The places among its leaves of those that are worked out from registers, and so differ in a true item."""
 
     @property
     def size_bytes(self) -> int:
         return sum(block_size(layout.storage_bytes) for layout in self.layouts)
 
-    def made(self) -> Any:
-        return self.structure.unflatten([_tensor(leaf) if isinstance(leaf, _Layout) else leaf for leaf in self.leaves])
+    def made(self, as_stale: Callable[[Any], Any]) -> Any:
+        leaves = [_tensor(leaf) if isinstance(leaf, _Layout) else leaf for leaf in self.leaves]
+        for place in self.moving:
+            leaves[place] = as_stale(leaves[place])
+        return self.structure.unflatten(leaves)
 
 
 def additions_to(log: Any, count: int, first_allocation: int, recording: Recording) -> tuple[Addition, ...]:
@@ -55,15 +61,19 @@ def additions_to(log: Any, count: int, first_allocation: int, recording: Recordi
         if any(isinstance(part, Tensor) and allocation_of(part) for part in reachable(others)):
             recording.refuse("collects")
             return ()
-        additions.append(Addition(tuple(leaf for leaf in leaves if isinstance(leaf, _Layout)), leaves, structure))
+        terms = enumerate(map(recording.marks.term_of, leaves))
+        moving = tuple(place for place, term in terms if term and term.source is Source.EXACT)
+        additions.append(
+            Addition(tuple(leaf for leaf in leaves if isinstance(leaf, _Layout)), leaves, structure, moving)
+        )
     return tuple(additions)
 
 
-def extend(log: Any, additions: Iterable[Addition], turns: int) -> None:
+def extend(log: Any, additions: Iterable[Addition], turns: int, as_stale: Callable[[Any], Any]) -> None:
     recorder = process.gpu.recorder
     for addition in additions:
         singly = turns if addition.layouts and turns <= _MOST_MADE_SINGLY else 1
-        log.extend(addition.made() for _ in range(singly))
+        log.extend(addition.made(as_stale) for _ in range(singly))
         log.extend(repeat(log[-1], turns - singly))
         if addition.layouts and turns > singly:
             rest = recorder.allocate_bulk((turns - singly) * addition.size_bytes, addition.size_bytes, Role.ACTIVATIONS)

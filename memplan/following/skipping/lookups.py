@@ -78,6 +78,8 @@ def guard_key(recording: Recording, table: Any, key: Any) -> None:
 
 def contains(recording: Recording, container: Any, item: Any) -> Primitive | None:
     bulk = recording.marks.bulks.get(id(container))
+    if type(item).__eq__ is object.__eq__ and item is not None:  # it is looked for by its identity, which is no number
+        return None
     if bulk and bulk.items.name and bulk.is_as_at_start and (code := recording.expression(item)):
         uses = [*recording.marks.uses_in([item]), Use(bulk.items, Part.CONTENTS)]
         return Primitive(recording, uses, f"{code} in {bulk.items.name}")
@@ -96,7 +98,7 @@ def store(recording: Recording, container: Any, key: Any, value: Any) -> None:
     if isinstance(container, ARRAYS):
         marks.marked(container, merged(use.term for use in marks.uses_in([container, key, value])))
     elif bulk := marks.bulks.get(id(container)):
-        bulk.is_changed = True
+        bulk.change()
     else:
         recording.pin_all(marks.uses_in([key]))
         pin_bulks(recording, [value] if isinstance(key, slice) else [])
@@ -137,7 +139,7 @@ def _call_on_bulk(recording: Recording, name: str, bulk: Bulk, arguments: list[A
         return _BulkLookup(recording, bulk, key)
     if name in _ONLY_READ or name in ("__contains__", "__len__"):
         return Primitive(recording, recording.marks.uses_in([bulk.container, *arguments]))
-    bulk.is_changed = True
+    bulk.change(only_appends=name in ("append", "extend"))
     if name in ("pop", "popleft", "popitem", "setdefault"):
         return _BulkLookup(recording, bulk, arguments[0] if arguments else None)
     return None
@@ -151,6 +153,7 @@ class _BulkLookup(Primitive):
         super().__init__(recording, [*key_uses, Use(bulk.version, Part.CONTENTS)])
         self._lookup = f"{bulk.items.name}[{key_code}]" if is_readable and key_code else None
         self._is_invented = bulk.version.source is Source.INVENTED
+        self._key_uses = key_uses
         self._is_slice = isinstance(key, slice)
         self._bulk_id = id(bulk.container)
         if self._is_slice and not self._lookup:
@@ -179,7 +182,10 @@ class _BulkLookup(Primitive):
         elif self._is_slice and type(result) is list and all(type(item) in SCALARS for item in result):
             self._mark_numbers(result)
         elif self._lookup:
-            recording.guard(f"{recording.expressions.literal(kind_of)}({self._lookup})", kind_of(result), self._uses)
+            recording.guard(
+                f"{recording.expressions.literal(kind_of)}({self._lookup})", kind_of(result), self._key_uses
+            )
+            recording.check_whole(self._uses[-1].term)
             marks.spread(result, Term(source=Source.SAMPLED), is_new=False)
         else:
             bulk = marks.bulks.get(self._bulk_id)

@@ -61,8 +61,7 @@ class Machine:
             self.cost += work.SIMULATED_TURN * len(turn.guards)
             if move := self._compiled(turn):
                 self.moves[turn.start].append(move)
-        if not self.keeps_memory:
-            self._add_whole_inner_loops()
+        self._add_whole_inner_loops()
 
     def lost_by(self, turns: Iterable[Turn], already: Iterable[str] = ()) -> set[str]:
         """Return the registers whose values are not known after these turns."""
@@ -96,23 +95,31 @@ class Machine:
     def _whole_loop(self, move: Move, start: Registers) -> Move | None:
         read = set().union(*map(self._behind, (*move.guards, *move.writes.values())))
         read = {name for name in read if self.moves_with_turns(name)}
-        if not read or not read <= start.keys() or move.turn.changes.restarted or DRAW in move.guards.values():
+        turn = move.turn
+        only_counts = not (
+            turn.changes.restarted or turn.changes.additions or turn.kept_bytes or turn.asks_about_memory
+        )
+        if not read or not read <= start.keys() or not only_counts or DRAW in move.guards.values():
             return None
         first = tuple((register, start[register]) for register in sorted(read))
-        registers, turns = dict(first), 0
+        registers: Registers = {**dict(first), KEPT: 0, HIGHEST: 0, COUNT: 0}
+        turns = 0
         with suppress(Exception):  # the turn that fails is left to fail again
             while turns < _LONGEST_INNER_LOOP and move.run(registers):
                 turns += 1
         self.cost += turns * move.cost
+        last = {register: registers[register] for register in move.writes if turns}
 
         def run(now: Registers) -> bool:
             for register, value in first:
                 if now[register] != value:
                     return False
-            now.update(registers)
+            move.run(now)
+            now.update(last)
+            now[COUNT] += turns - 1
             return True
 
-        return replace(move, run=run, turns=turns) if turns > 1 else None
+        return replace(move, run=run, turns=turns, cost=2 * move.cost) if turns > 1 else None
 
     def _behind(self, value: str) -> frozenset[str]:
         return self.expressions.behind(value) if value[0] in "rv" else frozenset()

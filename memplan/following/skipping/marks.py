@@ -59,6 +59,12 @@ class Bulk:
     """It changes whenever the items do."""
     length_at_start: int
     is_changed: bool = False
+    is_reworked: bool = False
+    """It was changed otherwise than by appending."""
+
+    def change(self, *, only_appends: bool = False) -> None:
+        self.is_changed = True
+        self.is_reworked |= not only_appends
 
     @property
     def is_as_at_start(self) -> bool:
@@ -66,8 +72,10 @@ class Bulk:
 
 
 class Marks:
-    def __init__(self) -> None:
-        self.by_id: dict[int, Term] = {}
+    def __init__(self, lasting: "Marks | None" = None) -> None:
+        self.by_id: dict[int, Term] = dict(lasting.by_id) if lasting else {}
+        self.itemised: set[Term] = set()
+        """Those of stale logs whose items bear marks of their own, so that it does no harm to hand these on."""
         self.bulks: dict[int, Bulk] = {}
         self.arrays_at_start: dict[int, Term] = {}
         """By their paths."""

@@ -15,6 +15,8 @@ class Paths:
         """Containers that keep growing."""
         self.unsteady: set[int] = set()
         """Numbers and texts that change in a way that was not followed."""
+        self.stale_throughout: set[int] = set()
+        """Long containers of which any item may be stale."""
         self.moving_tuples: set[int] = set()
         self.versions: Counter[int] = Counter()
         self._lengths: dict[int, tuple[int, int]] = {}

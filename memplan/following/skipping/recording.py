@@ -24,9 +24,9 @@ class Refusal(NamedTuple):
 
 
 class Recording:
-    def __init__(self, expressions: Expressions, on_unknown: Callable[[Source], None]) -> None:
+    def __init__(self, expressions: Expressions, lasting: Marks, on_unknown: Callable[[Source], None]) -> None:
         self.expressions = expressions
-        self.marks = Marks()
+        self.marks = Marks(lasting)
         self.is_active = True
         """If not, the turn is of no use, and all that is looked for is whether a stale value decides something."""
         self.values: dict[str, Any] = {}
@@ -110,7 +110,13 @@ class Recording:
 
     def pin_all(self, uses: Iterable[Use]) -> None:
         for use in uses:
-            self.pin(use.term)
+            self.pin(self._as_a_whole(use.term))
+
+    def check_whole(self, term: Term) -> None:
+        self._check(self._as_a_whole(term))
+
+    def _as_a_whole(self, term: Term) -> Term:
+        return term._replace(stale="") if term.stale and term in self.marks.itemised else term
 
     def branch(self, term: Term) -> None:
         """The turn branches on a value that cannot be worked out."""

@@ -28,6 +28,8 @@ class Changes:
     """What it appends to each log, by the log's path."""
     restarted: set[int] = field(default_factory=set)
     """The logs that it replaces or shortens."""
+    reworked: set[int] = field(default_factory=set)
+    """The long containers that it changes otherwise than by appending."""
 
 
 def length_register(paths: Paths, path: int) -> str:
@@ -78,8 +80,11 @@ def _note_bulk(changes: Changes, recording: Recording, paths: Paths, found: Foun
     if before and is_in_place and before.is_as_at_start:
         return
     _lose_contents(changes, paths, found)
+    if not (before and is_in_place and len(container) > before.length_at_start and not before.is_reworked):
+        changes.reworked.add(path)
     length = length_register(paths, path)
     if not hasattr(container, "append") and before:  # whether a key is new cannot be told
+        changes.reworked.add(path)
         changes.writes[length] = LOST
         return
     changes.writes[length] = (recording.length_of(before).name or LOST) if before else f"({len(container)})"
@@ -172,5 +177,7 @@ def _mark_bulk(recording: Recording, found: Found, paths: Paths, stale: dict[str
     recording.values[length_name] = len(container)
     length = _as_recorded(recording, Term.of_variable(length_name, stale.get(length_name, "")))
     items = _as_recorded(recording, Term.of_variable(_items_register(paths, found.path), version.stale))
+    if found.path not in paths.stale_throughout:
+        recording.marks.itemised.add(version)
     if recording.is_active or version.stale or length.stale:
         recording.marks.bulks[id(container)] = Bulk(container, found.path, items, length, version, len(container))

@@ -49,6 +49,7 @@ class Simulation:
         self._start |= {added_bytes(path): 0 for path in changed_logs}
         self._start |= {was_restarted(path): False for path in changed_logs}
         self._logs = {path: length for path, length in logs.items() if path in changed_logs and length in self._start}
+        self._last_count = _NO_LIMIT
         self.cost = 0.0
         self.has_met_something_new = False
 
@@ -61,6 +62,7 @@ class Simulation:
             return jump
         # The turn that would reach a new height is to be run.
         has_met_something_new = self.has_met_something_new
+        self._last_count = highest_at
         jump = self._run(Jump(dict(self._start), generator_states=states), 2 * allowance, highest_at)
         self.has_met_something_new = has_met_something_new
         return jump
@@ -127,6 +129,7 @@ class Simulation:
     def _landing_test(self) -> Callable[[Registers], bool]:
         """All that was kept must be in logs that can be filled up to there."""
         logs = [(length, self._start[length], was_restarted(p), added_bytes(p)) for p, length in self._logs.items()]
+        last_count = self._last_count
 
         def can_land(registers: Registers) -> bool:
             explained_bytes = 0
@@ -134,7 +137,7 @@ class Simulation:
                 if registers[length] > _LONGEST_LOG or (registers[restarted] and registers[length] != length_at_start):
                     return False
                 explained_bytes += 0 if registers[restarted] else registers[added]
-            return bool(registers[KEPT] == explained_bytes)
+            return bool(registers[KEPT] == explained_bytes and registers[COUNT] <= last_count)
 
         return can_land
 

@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -11,11 +12,12 @@ from memplan.following import work
 from memplan.following.progress import Progress
 from memplan.following.skipping import endless, logs, registers
 from memplan.following.skipping.machine import Machine, was_restarted
+from memplan.following.skipping.marks import Marks
 from memplan.following.skipping.paths import Paths
 from memplan.following.skipping.recording import Recording, Refusal
 from memplan.following.skipping.simulation import Jump, Simulation
 from memplan.following.skipping.snapshot import Snapshot
-from memplan.following.skipping.terms import Expressions, Source, is_register
+from memplan.following.skipping.terms import Expressions, Source, Term, is_register
 from memplan.following.skipping.tracer import Tracer
 from memplan.following.skipping.turns import Turn, Turns
 from memplan.following.territory import is_watched
@@ -29,6 +31,7 @@ from memplan.virtual.user_code import here, short_line
 _GRANT, _EARNED_BY_WAITING = 0.3, 0.2
 _FIRST_HORIZON_SHARE, _HORIZON_GROWTH = 0.01, 3
 _FIRST_MOST_TURNS = 10**7
+_MOST_UNCOUNTED = 200_000
 
 
 @dataclass
@@ -52,6 +55,7 @@ class Skipper:
     ) -> None:
         self._progress, self._budget, self._on_unknown, self._on_endless = progress, budget, on_unknown, on_endless
         self._paths, self._expressions = Paths(), Expressions()
+        self._stale_items = Marks()
         self._turns = Turns(self._paths)
         self.tracer = Tracer(self._new_recording(is_active=False), self._end_turn)
         self.refusal: Refusal | None = None
@@ -79,6 +83,11 @@ class Skipper:
         elif self.tracer.is_on:
             self.tracer.note_beat(frame)
 
+    def count_instructions(self) -> None:
+        """For a long stretch with no beat."""
+        if len(self.tracer.path) > _MOST_UNCOUNTED:
+            self._charge_for_tracing()
+
     def depends_on(self, values: list[Any]) -> None:
         """Code of memplan's own goes by these values."""
         recording = self.tracer.recording
@@ -86,6 +95,7 @@ class Skipper:
             recording.pin_all(use for use in recording.marks.uses_in(values, depth=4) if not use.term.source)
 
     def _charge_for_tracing(self) -> None:
+        self.tracer.fold_path()
         self._spend(work.INSTRUCTION * (self.tracer.instructions - self._instructions))
         self._instructions = self.tracer.instructions
 
@@ -103,7 +113,7 @@ class Skipper:
         return self._credit > 0
 
     def _new_recording(self, *, is_active: bool) -> Recording:
-        recording = Recording(self._expressions, self._on_unknown)
+        recording = Recording(self._expressions, self._stale_items, self._on_unknown)
         recording.is_active = is_active
         return recording
 
@@ -115,7 +125,7 @@ class Skipper:
             return
         self._file = frame.f_code.co_filename
         self._where = short_line(self._file, line) if is_watched(self._file) else here()
-        snapshot = Snapshot.at(frame, self._paths, ended.marks, self.tracer.files_run)
+        snapshot = Snapshot.at(frame, self._paths, ended.marks, self.tracer.code_run)
         self._spend(work.OBJECT_SEEN * len(snapshot.tokens))
         shape = snapshot.shape
         self._learn(snapshot, shape, frame)
@@ -132,14 +142,15 @@ class Skipper:
             return
         self._turns.era += tracer.has_run_new_code
         recorder.log.note_height()
+        path = tracer.fold_path()
         turn = Turn(
             start=start.shape,
             end=shape,
             where=self._where,
             guards=ended.guards,
-            choice=tracer.path if ended.has_choices else 0,
+            choice=path if ended.has_choices else 0,
             changes=changes,
-            effects=(tracer.path, ended.loose_numbers, hash(tuple(recorder.sizes[start.allocation :]))),
+            effects=(path, ended.loose_numbers, hash(tuple(recorder.sizes[start.allocation :]))),
             kept_bytes=recorder.log.live_bytes - start.live_bytes,
             rise_bytes=recorder.log.recent_highest_bytes - start.live_bytes,
             asks_about_memory=process.gpu.memory_queries > 0,
@@ -221,7 +232,9 @@ class Skipper:
         for turn, count in jump.uses.items():
             for path, additions in turn.changes.additions.items():
                 if path in containers and not jump.registers[was_restarted(path)]:
-                    logs.extend(containers[path], additions, count)
+                    as_stale = partial(self._stale_items.marked, term=Term(stale=self._paths.variable(path)))
+                    logs.extend(containers[path], additions, count, as_stale)
+            self._paths.stale_throughout |= turn.changes.reworked
             self._progress.skip(turn.where, turn.tally, count)
             self.skipped_work += count * turn.work
             self._credit = min(self._credit + count * turn.work, _GRANT * self._budget.allowed)
@@ -233,7 +246,7 @@ class Skipper:
         recording = self._new_recording(is_active=is_active)
         registers.mark_registers(recording, snapshot, self._paths, values, stale)
         self.tracer.begin_turn(recording)
-        gpu.sensed = [] if is_active or stale else None
+        gpu.sensed = [] if is_active or stale or self._stale_items.by_id else None
         gpu.memory_queries = 0
         gpu.recorder.before_allocating = recording.marks.release_orphans if recording.marks.bulks else None
         self._start = None
@@ -245,5 +258,5 @@ class Skipper:
             )
             return
         self._waiting_since = self._budget.spent
-        if not stale:
+        if not stale and not self._stale_items.by_id:
             self.tracer.stop(frame)

@@ -2,13 +2,21 @@
 
 import enum
 import io
-import sys
 import weakref
 import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache, partial
-from types import CellType, FrameType, FunctionType, GeneratorType, MemberDescriptorType, MethodType, ModuleType
+from types import (
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +29,15 @@ from memplan.following.skipping import iterators
 from memplan.following.skipping.marks import NUMBERS, VALUE_OBJECTS, Marks, has_unknown_contents
 from memplan.following.skipping.paths import ROOT, Paths
 from memplan.following.skipping.terms import Source, Term, register_name
-from memplan.following.territory import Territory, is_known, is_watched, territory_of, territory_of_type
+from memplan.following.territory import (
+    Territory,
+    file_of,
+    is_known,
+    is_looked_into,
+    is_watched,
+    territory_of,
+    territory_of_type,
+)
 from memplan.virtual.log.recorder import allocation_of
 from memplan.virtual.shims.modes import modes
 from memplan.virtual.state import is_really_meta
@@ -33,7 +49,6 @@ _OPTIMIZED = 0x1
 _ATOMS = (bool, type(None), np.bool_, torch.dtype, torch.device, torch.Size, torch.layout, enum.Enum, frozenset)
 _RESULTS = (float, dict, Tensor, np.ndarray)
 _SAMPLES = (list, tuple, dict, np.ndarray)
-_LOOKED_INTO = (Territory.FOLLOWED, Territory.PLUMBING)
 
 
 class Cell(NamedTuple):
@@ -67,11 +82,24 @@ class Found(NamedTuple):
     cell: Cell | None = None
 
 
+class CodeRun:
+    """The code that was followed, outside the libraries that memplan knows. It shows which globals are in use."""
+
+    def __init__(self) -> None:
+        self.files: set[str] = set()
+        self.names: set[str] = set()
+
+    def add(self, code: CodeType) -> None:
+        if not is_known(code.co_filename):
+            self.files.add(code.co_filename)
+            self.names.update(code.co_names, (constant for constant in code.co_consts if type(constant) is str))
+
+
 class Snapshot:
     """It holds the program's objects, so it must be gone before the program goes on."""
 
-    def __init__(self, paths: Paths, marks: Marks, files_run: set[str]) -> None:
-        self._paths, self._marks, self._files_run = paths, marks, files_run
+    def __init__(self, paths: Paths, marks: Marks, code_run: CodeRun) -> None:
+        self._paths, self._marks, self._code_run = paths, marks, code_run
         self.tokens: dict[int, Hashable] = {}
         self.scalars: list[Found] = []
         self.arrays: list[Found] = []
@@ -86,9 +114,9 @@ class Snapshot:
         self._busy: set[int] = set()
 
     @classmethod
-    def at(cls, frame: FrameType, paths: Paths, marks: Marks, files_run: set[str]) -> "Snapshot":
+    def at(cls, frame: FrameType, paths: Paths, marks: Marks, code_run: CodeRun) -> "Snapshot":
         while True:
-            snapshot = cls(paths, marks, files_run)
+            snapshot = cls(paths, marks, code_run)
             snapshot._walk_from(frame)
             if not snapshot._replace_iterators():
                 return snapshot
@@ -166,12 +194,15 @@ class Snapshot:
             self._add_fixed(path, globals=_Namespace(names))
 
     def _has_own_state(self, file: str) -> bool:
-        return not is_known(file) and (file in self._files_run or is_watched(file))
+        return not is_known(file) and (file in self._code_run.files or is_watched(file))
 
     def _namespace(self, namespace: "_Namespace", path: int, *_: Any) -> None:
         names = namespace.names
         if isinstance(names, dict) and self._is_new(names, path):
-            self._add(names, path, ((name, name, value) for name, value in list(names.items()) if name[:2] != "__"))
+            # A script's own names all count. Those of a package would lead to all that it has registered.
+            used = names if names.get("__name__", "__main__") == "__main__" else self._code_run.names
+            kept = [name for name in list(names) if name in used and name[:2] != "__"]
+            self._add(names, path, ((name, name, names[name]) for name in kept))
 
     def _atom(self, value: Any, path: int, *_: Any) -> None:
         self.tokens[path] = value
@@ -294,11 +325,11 @@ class Snapshot:
                 self._add(value, path, [(slot, slot.__name__, slot.__get__(value))])
             except AttributeError:  # it was never set
                 continue
-        if id(kind) not in self._seen and self._has_own_state(_file_of(kind)):
+        if id(kind) not in self._seen and self._has_own_state(file_of(kind)):
             self._add_fixed(path, type=kind)
 
     def _class(self, kind: type, path: int, *_: Any) -> None:
-        if not self._has_own_state(_file_of(kind)):
+        if not self._has_own_state(file_of(kind)):
             self.tokens[path] = kind
         elif self._is_new(kind, path):
             self.tokens[path] = kind.__qualname__
@@ -402,24 +433,15 @@ def _visitor(kind: type) -> _Visitor:
     for bases, visitor in _BY_BASE:
         if issubclass(kind, bases):
             return visitor
-    only_reports = is_known(_file_of(kind)) and any(territory_of_type(b) is Territory.REPORTS for b in kind.__mro__)
-    is_looked_into = territory_of_type(kind) in _LOOKED_INTO and not only_reports
-    if hasattr(kind, "__next__") and not (is_looked_into and isinstance(kind.__next__, FunctionType)):
+    if hasattr(kind, "__next__") and not (is_looked_into(kind) and isinstance(kind.__next__, FunctionType)):
         return Snapshot._iterator
-    return Snapshot._instance if is_looked_into else Snapshot._opaque
+    return Snapshot._instance if is_looked_into(kind) else Snapshot._opaque
 
 
 @cache
 def _slots_of_class(kind: type) -> tuple[MemberDescriptorType, ...]:
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
     return tuple(member for member in members if isinstance(member, MemberDescriptorType))
-
-
-@cache
-def _file_of(kind: type) -> str:
-    """A class of a notebook has none, and is the user's."""
-    name = str(getattr(kind, "__module__", ""))
-    return getattr(sys.modules.get(name), "__file__", None) or ("notebook" if name == "__main__" else "<builtin>")
 
 
 @cache
@@ -451,7 +473,7 @@ def _is_of_a_model(item: Any) -> bool:
 
 def _has_own_ways(item: Any) -> bool:
     """It is no mere sample: it may count, or be changed."""
-    return _is_of_a_model(item) or (type(item).__dictoffset__ != 0 and not is_known(_file_of(type(item))))
+    return _is_of_a_model(item) or (type(item).__dictoffset__ != 0 and not is_known(file_of(type(item))))
 
 
 def stamp_of(array: Any) -> Hashable:

@@ -11,6 +11,7 @@ from memplan.following.interpreter.slots import slots_of
 from memplan.following.skipping.instructions import COMPUTING, HANDLERS
 from memplan.following.skipping.primitives import Primitive
 from memplan.following.skipping.recording import Recording
+from memplan.following.skipping.snapshot import CodeRun
 from memplan.following.territory import Territory, is_known, territory_of
 
 _MUTED = (Territory.CALCULATES, Territory.REPORTS)
@@ -20,16 +21,17 @@ class Tracer:
     def __init__(self, recording: Recording, on_turn: Callable[[FrameType, int], None]) -> None:
         self.recording = recording
         self.is_on = False
-        self.path = 0
-        """A hash of the instructions that ran."""
+        self.path: list[int] = []
+        """The offsets of the instructions that ran, since they were last folded into the hash."""
+        self._path_hash = 0
         self.instructions = 0
         self.has_run_new_code = False
-        self.files_run: set[str] = set()
+        self.code_run = CodeRun()
         self.muted = 0
         """How many frames are running whose inner workings are of no account."""
         self.turn = 0
-        self.left_for_c: tuple[int, int] | None = None
-        """The caller and the code of a frame that was running when the turn began, and has just returned."""
+        self.left_for_c: tuple[int, int, int] | None = None
+        """Of a frame that was running when the turn began, and has returned: its caller, its code and the moment."""
         self.on_turn = on_turn
         self._territories: dict[int, tuple[CodeType, Territory]] = {}
 
@@ -53,9 +55,17 @@ class Tracer:
         for frame, listener in _listeners(innermost):
             listener.beat = self.turn, frame.f_lasti
 
+    def fold_path(self) -> int:
+        """Return a hash of all the instructions of this turn."""
+        self.instructions += len(self.path)
+        self._path_hash = hash((self._path_hash, tuple(self.path)))
+        self.path.clear()
+        return self._path_hash
+
     def begin_turn(self, recording: Recording) -> None:
         self.recording = recording
-        self.path = 0
+        self.fold_path()
+        self._path_hash = 0
         self.has_run_new_code = False
         self.left_for_c = None
         self.turn += 1
@@ -67,7 +77,7 @@ class Tracer:
         if isinstance(listener, _Listener) and listener.running:
             listener.running.absorb(value)
         if is_older and caller is not None:
-            self.left_for_c = id(caller), id(frame.f_code)
+            self.left_for_c = id(caller), id(frame.f_code), self.instructions + len(self.path)
             if self._territory(caller.f_code) is not Territory.FOLLOWED:
                 self.recording.refuse("hidden", "a loop of a library that is not followed")
 
@@ -76,7 +86,8 @@ class Tracer:
             return None
         territory = self._territory(frame.f_code)
         if territory is Territory.FOLLOWED:
-            if self.left_for_c == (id(frame.f_back), id(frame.f_code)):  # as by `sum` or `map`, which keep own counts
+            # If its caller has run no instruction since, it is called by `sum` or `map`, which keep their own counts.
+            if self.left_for_c == (id(frame.f_back), id(frame.f_code), self.instructions + len(self.path)):
                 self.recording.refuse("hidden", "a loop inside a built-in function")
             return self._listen_to(frame)
         if territory in _MUTED:
@@ -100,7 +111,7 @@ class Tracer:
         known = self._territories.get(id(code))
         if known is None:
             known = self._territories[id(code)] = code, territory_of(code)
-            self.files_run.add(code.co_filename)
+            self.code_run.add(code)
         return known[1]
 
 
@@ -123,36 +134,40 @@ class _Listener:
     def __call__(self, frame: FrameType, event: str, argument: Any) -> None:
         tracer = self._tracer
         try:
-            if event == "opcode":
-                self._before(frame, tracer)
-            elif event == "return":
-                frame.f_trace = None  # a generator may next be resumed where nothing is followed
-                tracer.on_return(frame, argument, is_older=self._turn != tracer.turn)
-            elif event == "exception" and self.running:
-                running, self.running = self.running, None
-                running.fail()
+            if event != "opcode":
+                self._on_leaving(frame, event, argument)
+                return
+            # This runs for every instruction, so it is kept in one piece.
+            if self.running is not None:
+                self._finish()
+            instruction = self._heard_at.get(frame.f_lasti)
+            if instruction is None:
+                return
+            tracer.path.append(instruction.offset)
+            if not instruction.has_run:
+                instruction.has_run = tracer.has_run_new_code = True
+            if instruction.target is not None and self._ends_a_turn(instruction):
+                tracer.on_turn(frame, bytecode_of(frame.f_code).running_at(instruction.target).line)
+            if instruction.handler is not None and tracer.is_on:
+                self._begin(instruction, tracer.recording)
         except Exception as error:  # it must not reach the program, which could take it for its own
             tracer.recording.refuse("error", f"{error!r} in {frame.f_code.co_name}")
 
-    def _before(self, frame: FrameType, tracer: Tracer) -> None:
-        if self.running:
-            self._finish()
-        instruction = self._heard_at.get(frame.f_lasti)
-        if instruction is None:
-            return
-        tracer.instructions += 1
-        tracer.left_for_c = None
-        if not instruction.has_run:
-            instruction.has_run = tracer.has_run_new_code = True
-        tracer.path = hash((tracer.path, instruction.offset))
-        if instruction.target is not None and self._ends_a_turn(instruction):
-            tracer.on_turn(frame, bytecode_of(frame.f_code).running_at(instruction.target).line)
-        if instruction.handler and tracer.is_on:
-            recording, slots = tracer.recording, self._slots
-            if self._is_unknown_code and instruction.name in COMPUTING:
-                recording.heard_loose((slots[instruction.top - 2], slots[instruction.top - 1]))
-            self.running = instruction.handler(recording, slots, instruction)
-            self._result_slot = instruction.bottom
+    def _begin(self, instruction: Instruction, recording: Recording) -> None:
+        assert instruction.handler is not None
+        slots = self._slots
+        if self._is_unknown_code and instruction.name in COMPUTING:
+            recording.heard_loose((slots[instruction.top - 2], slots[instruction.top - 1]))
+        self.running = instruction.handler(recording, slots, instruction)
+        self._result_slot = instruction.top - instruction.operands
+
+    def _on_leaving(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "return":
+            frame.f_trace = None  # a generator may next be resumed where nothing is followed
+            self._tracer.on_return(frame, argument, is_older=self._turn != self._tracer.turn)
+        elif event == "exception" and self.running:
+            running, self.running = self.running, None
+            running.fail()
 
     def _ends_a_turn(self, jump: Instruction) -> bool:
         """It does if it closes a loop whose body has had a beat."""

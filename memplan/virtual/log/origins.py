@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from memplan.records.trace import Origin, Phase, Role
+from memplan.virtual.gpu import process
 from memplan.virtual.log.recorder import Recorder
 from memplan.virtual.user_code import user_lines
 
@@ -47,8 +48,11 @@ class OriginTracker:
         return Origin(operator, phase, module, shape, user_lines())
 
     def _enter(self, module: nn.Module, *_: Any) -> None:
-        if not _counts(module):
-            return
+        if _counts(module):
+            with process.gpu.untraced():
+                self._begin(module)
+
+    def _begin(self, module: nn.Module) -> None:
         if id(module) not in self._names and not self._running:
             self.name_modules(module)
         self._running.append(self._names.get(id(module), self._running[-1] if self._running else ""))

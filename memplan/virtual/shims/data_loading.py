@@ -36,3 +36,10 @@ def as_in_a_worker() -> Iterator[None]:
 
 def pass_over(batches: Any, count: int) -> None:
     next(islice(batches._sampler_iter, count, count), None)
+
+
+def batch_of(loader: Any, index: int) -> Any:
+    """Return a batch that has this one sample throughout."""
+    if loader.batch_size is None:
+        return loader.collate_fn(loader.dataset[index])
+    return loader.collate_fn([loader.dataset[index] for _ in range(loader.batch_size)])
