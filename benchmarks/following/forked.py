@@ -50,11 +50,8 @@ def _be_the_program(folder: str, words: list[str], libraries: Path | None) -> No
         start.start(folder)
         try:
             runpy.run_path(words[0], run_name="__main__")
-        except SystemExit:
-            start.sessions[0].end()
-        except BaseException as error:
-            start.sessions[0].end(error)
-        else:
-            start.sessions[0].end()
+        finally:  # a handler here would pass for the program's own
+            error = sys.exception()
+            start.sessions[0].end(None if isinstance(error, SystemExit) else error)
     finally:
         os._exit(0)

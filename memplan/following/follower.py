@@ -15,6 +15,7 @@ from memplan.following.conditions.clock import Clock
 from memplan.following.conditions.listener import Listener
 from memplan.following.data.loaders import follow_loaders
 from memplan.following.data.reader import Loaders
+from memplan.following.files import SkippedFiles
 from memplan.following.growth import Growths
 from memplan.following.handlers import FullCard
 from memplan.following.interpreter.slots import Untraced, are_frames_readable
@@ -61,6 +62,10 @@ class Follower:
         self._clock = Clock(is_fast=plan.has_other_values)
         self.listener = Listener(plan, progress, self._has_read_unknown, self._spend, self._caught)
         self._skipper = Skipper(progress, budget, self._heard_unknown, self._meet_endless_loop)
+        self._loaders = Loaders(budget, lambda cause: self._skipper.tracer.recording.refuse(cause))
+        self._loaders.may_stand_in = lambda: self._skipper.tracer.is_on
+        self._skipper.has_stood_in = lambda: self._loaders.has_stood_in
+        self._files = SkippedFiles(progress)
         self._growths = Growths(gpu.recorder)
         self.full_card = FullCard(gpu)
         if not raises_when_full:
@@ -90,9 +95,9 @@ class Follower:
         when_imported("tqdm.std", lambda module: setattr(module.tqdm, "monitor_interval", 0), is_required=False)
         if self._may_skip:
             adapters.install()
-        loaders = Loaders(self._budget, lambda cause: self._skipper.tracer.recording.refuse(cause))
-        loaders.may_stand_in = lambda: self._may_skip and self._is_time_to_skip
-        follow_loaders(self._progress, loaders if self._may_skip else None, is_virtual=True)
+        follow_loaders(self._progress, self._loaders if self._may_skip else None, is_virtual=True)
+        if self._may_skip:
+            self._files.install()
 
     def close(self) -> None:
         self._progress.on_beat = lambda: None
@@ -103,7 +108,7 @@ class Follower:
 
     @property
     def has_skipped(self) -> bool:
-        return bool(self._skipper.skipped_work)
+        return bool(self._skipper.skipped_work) or self._loaders.has_stood_in
 
     @property
     def could_run_whole(self) -> bool:
@@ -234,5 +239,7 @@ class Follower:
             found(obstacle)
         elif self._inventor.total and may_stem_from_values(error) and handlers.may_have_cut_work_short(error):
             found(Doubt.SWALLOWED(here(), error=describe_exception(error)))
-        elif self.has_skipped and isinstance(error, FileNotFoundError) and handlers.may_have_cut_work_short(error):
+        elif (
+            self._files.are_missing and isinstance(error, FileNotFoundError) and handlers.may_have_cut_work_short(error)
+        ):
             found(Doubt.FILES_UNWRITTEN(here()))

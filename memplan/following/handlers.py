@@ -14,7 +14,7 @@ import torch
 from gpu_catalog import format_bytes
 from memplan.cards.targets import Target
 from memplan.findings import Caution
-from memplan.following.territory import is_known, is_watched
+from memplan.following.territory import Territory, is_known, is_watched, module_in, territory_of_module
 from memplan.virtual.gpu import VirtualGpu
 from memplan.virtual.state import found
 from memplan.virtual.user_code import here
@@ -121,9 +121,9 @@ def _covers(block: _Try, line: int) -> bool:
 
 @cache
 def _blocks_in(file: str) -> list[_Try]:
-    source = "".join(linecache.getlines(file))
-    if "/memplan/" in file and not is_watched(file):
+    if territory_of_module(module_in(file)) is Territory.OWN:
         return []
+    source = "".join(linecache.getlines(file))
     if not is_watched(file) and not _EXPECTS_IT.search(source):
         return []
     with suppress(SyntaxError):

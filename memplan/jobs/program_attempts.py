@@ -38,6 +38,7 @@ class ProgramAttempts:
         )
         # So that a set is gone through in the same order in every run.
         self._hash_seed = {**os.environ, **dict(command.environment)}.get("PYTHONHASHSEED", "0")
+        self._shares_rows = True
         self._heaviest_plans: dict[int, Plan] = {}
 
     def __call__(self, run: Run) -> Attempt:
@@ -70,7 +71,12 @@ class ProgramAttempts:
         return attempt
 
     def _planned(self, request: Request) -> Attempt:
+        request = replace(request, shares_rows=self._shares_rows)
         attempt = self._run(request)
+        if attempt.should_not_share:
+            self._shares_rows = False
+            request = replace(request, shares_rows=False)
+            attempt = self._run(request)
         if attempt.should_not_raise:
             request = replace(request, raises_when_full=False)
             attempt = self._run(request)
@@ -102,6 +108,7 @@ def _largest(attempts: list[Attempt]) -> Attempt:
         largest,
         heard={site: heard for attempt in on_gpu for site, heard in attempt.heard.items()},
         has_used_unknown=any(attempt.has_used_unknown for attempt in on_gpu),
+        should_not_share=any(attempt.should_not_share for attempt in on_gpu),
         should_not_raise=any(attempt.should_not_raise for attempt in on_gpu),
     )
     doubts = [doubt for attempt in on_gpu for doubt in attempt.doubts]

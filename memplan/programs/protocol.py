@@ -27,6 +27,7 @@ class Request:
     run: Run = Run.FIRST
     plan: Plan = field(default_factory=Plan)
     raises_when_full: bool = True
+    shares_rows: bool = True
     rank: int = 0
     broadcasts: tuple[bytes, ...] = ()
     """What the first rank sent."""

@@ -41,6 +41,8 @@ class Attempt:
     """A doubt comes from turns that were left out, and all of them could be run."""
     should_not_raise: bool = False
     """It was told that the card is full, and did not get over that."""
+    should_not_share: bool = False
+    """Masks that share out the same rows were not treated alike, so any of them may need the most."""
     heard: dict[Site, Heard] = field(default_factory=dict)
     sizes_made: frozenset[object] = frozenset()
     has_used_unknown: bool = False

@@ -14,6 +14,7 @@ from gpu_catalog import Architecture, Card
 from memplan.kernels import BlasWorkspace
 from memplan.kernels.attention import EVERY_SET_OF_KERNELS, AttentionKernels
 from memplan.records.trace import Portability, Role, SizeLimit, Usage
+from memplan.virtual.log.partitions import Partitions
 from memplan.virtual.log.recorder import Recorder
 from memplan.virtual.state import Sense
 
@@ -35,6 +36,8 @@ class VirtualGpu:
         self._named_at = math.inf
         self.alike_attention = EVERY_SET_OF_KERNELS
         self.selects_least = False
+        self.partitions = Partitions(self.recorder)
+        self.may_share_rows: Callable[[], bool] = lambda: False
         self.unchecked_operators: set[str] = set()
         self.sensed: list[Sense] | None = None
         """For whoever has put a list here."""

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from memplan.virtual.user_code import is_user_file
 
 _MOST_ITEMS, _MOST_VALUES, _ITEMS_COMPARED = 64, 20_000, 16
+_MOST_COMPARED_WHOLE = 50_000
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _LEAVES = (Number, str, bytes, Tensor, type(None))
 _DATA = (*_LEAVES, *_CONTAINERS)
@@ -88,6 +89,8 @@ def _token(value: Any) -> Hashable:
     if issubclass(kind, _CONTAINERS):
         if len(value) <= _MOST_ITEMS or not issubclass(kind, list | tuple):
             return len(value)
+        if len(value) <= _MOST_COMPARED_WHOLE:  # in any order, since an epoch may shuffle it
+            return len(value), sum(hash(item) if type(item) in (int, float, str) else id(item) for item in value)
         some = value[:: len(value) // _ITEMS_COMPARED]
         return len(value), *(_token(item) for item in some if not isinstance(item, _CONTAINERS))
     if kind is FunctionType:

@@ -5,6 +5,7 @@ import math
 import re
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
 from datetime import date, timedelta
 from typing import Any
@@ -22,7 +23,7 @@ from memplan.virtual.state import is_really_meta, thread
 from memplan.virtual.user_code import short_line
 from memplan.virtual.values.invention import InventedFloat, Place
 
-_FIRST_RECORDS = 32
+_FIRST_RECORDS, _MOST_NUMBERS = 32, 64
 # Whichever wins, the result is a value like the others.
 _TAKES_THE_BEST = re.compile(r"= *(min|max)\([\w., ]*\)\s*(#.*)?$")
 # A loop that draws or iterates until it is content must end.
@@ -39,6 +40,8 @@ class _Ear:
         self.earlier = plan.earlier.get(site)
         self.hold = plan.holds.get(site)
         self.operands: list[object] = []
+        self.parts: list[object] = []
+        """What went into its operands."""
         self.latest: Moment = (-1, 0)
         self.unrecorded: tuple[Moment, tuple[tuple[object, ...], object]] | None = None
         self.dependence: Dependence | None = None
@@ -125,6 +128,15 @@ class Listener:
         return value
 
     @hands_on
+    def part(self, index: int, value: Any) -> Any:
+        if self._is_listening():
+            ear = self._ears.get(index) or self._new_ear(index)
+            ear.parts.append(_digest(value))
+            if type(value) is InventedFloat:
+                ear.dependence = Dependence.INVENTED
+        return value
+
+    @hands_on
     def rank(self, value: Any, is_a_bound: bool) -> Any:
         if type(value) is int:
             self.ranks_named.add(value + is_a_bound)
@@ -136,6 +148,7 @@ class Listener:
         if ear is None or not ear.operands:
             return value
         operands, ear.operands, self._open = tuple(ear.operands), [], None
+        parts, ear.parts = tuple(ear.parts), []
         dependence, ear.dependence = ear.dependence, None
         self._spend(work.CONDITION)
         is_truth = type(value) in (bool, np.bool_)
@@ -143,9 +156,13 @@ class Listener:
             return value
         natural = bool(value) if is_truth else _digest(value)
         moment = self._moment(ear)
-        ear.heard.dependence = ear.heard.dependence or dependence or self._differs(ear, moment, operands, natural)
+        ear.heard.dependence = (
+            ear.heard.dependence or dependence or self._differs(ear, moment, (*operands, *parts), natural)
+        )
         chosen = self._way(ear, moment, natural) if is_truth else self._whole_number(ear, moment, natural)
-        self._record(ear, moment, operands, chosen)
+        self._record(ear, moment, (*operands, *parts), chosen)
+        if is_truth and len(ear.heard.outcomes) == 1 and ear.wanders(operands):
+            self._wandering.add(ear)
         if chosen == natural:
             return value
         self.has_forced = True
@@ -218,8 +235,6 @@ class Listener:
         heard.follows_unknown = heard.follows_unknown or self._has_read_unknown()
         if ear.site.role is not Role.ROUNDS:
             heard.outcomes.add(bool(chosen))
-            if len(heard.outcomes) == 1 and ear.wanders(operands):
-                self._wandering.add(ear)
         ear.unrecorded = moment, (operands, chosen)
         if heard.times <= _FIRST_RECORDS or not heard.times & (heard.times - 1):
             heard.records[moment] = operands, chosen
@@ -239,7 +254,12 @@ def _digest(value: Any) -> object:
             return _digest(torch._C.TensorBase.item(value))
     if isinstance(value, date | timedelta):
         return str(value)
-    return ("length", len(value)) if kind in (list, tuple, dict, set) else None
+    if kind is np.ndarray and value.size <= _MOST_NUMBERS and value.dtype.kind == "f":
+        return tuple(map(_digest, value.flat))
+    if kind in (list, tuple, dict, set, deque):
+        last = next(reversed(value), None) if kind in (list, tuple, deque) else None
+        return len(value), _digest(last) if isinstance(last, float) else None
+    return None
 
 
 def _is_infinite(operand: object) -> bool:

@@ -24,6 +24,12 @@ HOOKS = "__memplan__"
 _COMPILERS = re.compile(r"jit|vectorize|kernel|stencil|cfunc")
 _NAMES_A_RANK = re.compile(r"rank|process_index", re.IGNORECASE)
 _ROUNDS = re.compile(r"int|round|floor|ceil|trunc|rint|digitize|searchsorted|bisect\w*")
+_COMPARES = re.compile(r"(is|all)close|(less|greater)(_equal)?")
+# Data is taken to be finite, and files are none of the program's numbers.
+_TELLS_NOTHING_OF_A_VALUE = re.compile(
+    r"is(nan|inf|finite|instance|file|dir)|is_\w*tensor|len|hasattr|exists|super|type"
+)
+_SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LONGEST_CODE = 60
 _LEFT_ALONE = (ast.Name, ast.Constant, ast.expr_context, ast.operator, ast.arguments, ast.pattern, ast.alias)
 rewritten: dict[str, str] = {}
@@ -39,7 +45,7 @@ class IdleHooks:
     def operand(self, index: int, value: Any) -> Any:
         return value
 
-    outcome = operand
+    part = outcome = operand
 
     def rank(self, value: Any, is_a_bound: bool) -> Any:
         return value
@@ -166,11 +172,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         is_plain = bool(node.args) and not any(isinstance(argument, ast.Starred) for argument in node.args)
-        name = getattr(node.func, "id", None) or getattr(node.func, "attr", "")
+        name = _name_of(node)
         has_digits = name == "round" and len(node.args) + len(node.keywords) > 1
         if is_plain and _ROUNDS.fullmatch(name) and not has_digits:
             return self._site(node, Role.ROUNDS, None)
-        return self.generic_visit(node)
+        return self._site(node, Role.CHOOSES, None) if _COMPARES.fullmatch(name) else self.generic_visit(node)
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
         return self._site(node, Role.ROUNDS, None) if isinstance(node.op, ast.FloorDiv) else self.generic_visit(node)
@@ -206,7 +212,7 @@ class _Rewriter(ast.NodeTransformer):
         sites.append(Site(self._file, lines, columns, code[:_LONGEST_CODE], role, leaves_if))
 
         def heard(operand: Any) -> Any:
-            operand = self.visit(operand)
+            operand = self.visit(operand if self._is_harmless else _Parts(index).visit(operand))
             if names_a_rank:
                 operand = _hook("rank", operand, operand, ast.Constant(is_a_bound))
             return operand if self._is_harmless else _hook("operand", operand, ast.Constant(index), operand)
@@ -215,7 +221,7 @@ class _Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.Compare):
             node.left, node.comparators = heard(node.left), list(map(heard, node.comparators))
         elif role is not Role.ROUNDS:
-            node = heard(node)
+            node = heard(node) if is_test else self._heard_within(node, index)
         elif isinstance(node, ast.Call):
             node.args = list(map(heard, node.args))
         else:
@@ -226,12 +232,51 @@ class _Rewriter(ast.NodeTransformer):
             node = _at(place, ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), node)))
         return _hook("outcome", place, ast.Constant(index), node)
 
+    def _heard_within(self, call: ast.Call, index: int) -> Any:
+        if self._is_harmless:
+            return self.generic_visit(call)
+        return _hook("operand", call, ast.Constant(index), self.generic_visit(_Parts(index).visit(call)))
+
+
+class _Parts(ast.NodeTransformer):
+    """Hears what goes into an operand. `isclose(loss, 0)` is False in every run, and only its arguments differ."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.Call) and _TELLS_NOTHING_OF_A_VALUE.fullmatch(_name_of(node)):
+            return node
+        if isinstance(node, (*_LEFT_ALONE, *_SCOPES, ast.Slice)) or _is_a_hook(node):
+            return node
+        self.generic_visit(node)
+        if isinstance(node, ast.Call):
+            node.args = list(map(self._heard, node.args))
+        elif isinstance(node, ast.FormattedValue):
+            node.value = self._heard(node.value)
+        elif isinstance(node, ast.Compare):
+            node.left = self._heard(node.left)
+        return node
+
+    def _heard(self, node: ast.expr) -> ast.expr:
+        is_plain = not isinstance(node, ast.Starred | ast.Constant | ast.GeneratorExp | ast.Lambda)
+        return _hook("part", node, ast.Constant(self._index), node) if is_plain else node
+
+
+def _is_a_hook(node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and getattr(getattr(node.func, "value", None), "id", None) == HOOKS
+
+
+def _name_of(call: ast.Call) -> str:
+    return getattr(call.func, "id", None) or getattr(call.func, "attr", "")
+
 
 def _can_move(node: ast.Compare) -> bool:
     """A test of identity or against a text has no operand that could be compared between runs."""
     operands = (node.left, *node.comparators)
     has_text = any(isinstance(operand, ast.Constant) and isinstance(operand.value, str) for operand in operands)
-    return not has_text and not any(isinstance(operator, ast.Is | ast.IsNot) for operator in node.ops)
+    is_formatted = any(isinstance(operand, ast.JoinedStr | ast.Call) for operand in operands)
+    return (is_formatted or not has_text) and not any(isinstance(operator, ast.Is | ast.IsNot) for operator in node.ops)
 
 
 def _is_compiled_by_another(node: ast.AST) -> bool:

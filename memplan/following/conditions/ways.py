@@ -146,7 +146,9 @@ class Ways:
             doubts += [Doubt.BRANCH_UNREACHED(self._lines([site])[0], code=site.code) for site in left]
         for run in finished:
             if run.twin in finished and run.plan.earlier and run.twin and self._sizes_differ(run, run.twin):
-                doubts.append(Doubt.SIZES_INVENTED(run.attempt.invented_at))
+                doubts.append(
+                    Doubt.SIZES_INVENTED(", ".join(self._lines(self._rounds_unknown(run))) or run.attempt.invented_at)
+                )
         return doubts
 
     def _sizes_differ(self, one: _Run, other: _Run) -> bool:

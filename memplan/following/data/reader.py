@@ -6,19 +6,23 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, Sampler
 
+from memplan.following.data.kinds import elements_of, is_on_host, kind_of, shapes_of
 from memplan.following.data.source import Habits, Source
-from memplan.following.data.survey import END, Survey
+from memplan.following.data.survey import END, MOST_EXACT_KINDS, Survey
 from memplan.following.interpreter.slots import Untraced
 from memplan.following.skipping.terms import hands_on
-from memplan.following.territory import is_known
+from memplan.following.territory import file_of, is_known
 from memplan.following.work import Work
 from memplan.virtual.gpu import process
 from memplan.virtual.reach import fingerprint_of, names_in, reachable
+from memplan.virtual.shims import data_loading
 from memplan.virtual.user_code import here
 
 _SHARE_FOR_SURVEYS = 0.25
 # Batches of many kinds are run as they come if that takes no more than this share of the work that is left.
 _SHARE_FOR_TRUE_BATCHES = 0.4
+_FEWEST_BATCHES, _LISTS_KEPT = 32, 3
+_SHARE_OF_A_SLOW_BATCH = 0.001
 # These decide only the order of the samples.
 _OF_THE_ORDER = frozenset(("epoch", "seed", "initial_seed", "generator"))
 
@@ -26,11 +30,29 @@ _OF_THE_ORDER = frozenset(("epoch", "seed", "initial_seed", "generator"))
 class Loaders:
     """What is known of each data set, for as long as it lives."""
 
+    current: "Loaders"
+
     def __init__(self, budget: Work, refuse: Callable[[str], None]) -> None:
         self.budget, self.refuse = budget, refuse
         self.allowance = Work(_SHARE_FOR_SURVEYS * budget.allowed)
         self.may_stand_in: Callable[[], bool] = lambda: False
+        self.has_stood_in = False
+        self._over_lists: dict[int, Any] = {}
+        Loaders.current = self
         self._known: dict[int, tuple[Habits, dict[Hashable, Survey]]] = {}
+
+    def reader_of_batches(self, items: Any) -> "Reader | None":
+        """Return None unless the items are many batches on the host, of many kinds."""
+        if type(items) is not list or len(items) < _FEWEST_BATCHES or not elements_of(kind_of(items[0])):
+            return None
+        if id(items) not in self._over_lists:
+            some = items[:: len(items) // _FEWEST_BATCHES]
+            if len({shapes_of(kind_of(item)) for item in some}) <= MOST_EXACT_KINDS or not all(map(is_on_host, some)):
+                return None
+            latest = list(self._over_lists.items())[-_LISTS_KEPT:]
+            loader = data_loading.loader_over(items)
+            self._over_lists = {**dict(latest), id(items): loader}
+        return Reader(self._over_lists[id(items)], data_loading.plain_pass, self)
 
     def known_of(self, loader: Any) -> tuple[Habits, dict[Hashable, Survey]]:
         """Libraries rebuild the loaders that they are given, so it goes by the data set, unless that is a list."""
@@ -62,15 +84,19 @@ class Reader:
     def token_in_a_shape(self) -> Hashable:
         return self._survey and self._survey.token_in_a_shape
 
+    @property
+    def stands_in(self) -> bool:
+        return self._survey is not None and self._survey.has_taken_over and self._survey.can_stand_in
+
     @hands_on
     def fetch(self, position: int) -> Survey:
         """Have the batch at this position ready for `take`, and return the survey that knows its kind."""
-        is_first = self._habits.code_run is None
+        is_first = not self._habits.cost_of_a_batch
         if is_first:
             self._read = self._true_batch(position)
         with Untraced():
             survey = self._current_survey(position)
-            if not is_first and not (survey.has_taken_over and survey.can_stand_in):
+            if not is_first and not self.stands_in:
                 self._read = self._true_batch(position)
             self._tell(survey, position)
         return survey
@@ -82,7 +108,8 @@ class Reader:
         if kind == END:
             self._source = None
             raise StopIteration
-        if survey.has_taken_over and survey.can_stand_in:
+        if self.stands_in:
+            self._loaders.has_stood_in = True
             with Untraced():
                 return survey.batch_of(kind)
         return read.pop()
@@ -98,8 +125,12 @@ class Reader:
         survey.note(position, self._read)
         if not survey.can_stand_in and survey.count_of_kinds > 2:
             self._loaders.refuse("batches")
-        elif survey.varies and not survey.has_taken_over and self._is_too_long(position):
+        elif not survey.has_taken_over and (survey.varies or self._is_slow) and self._is_too_long(position):
             survey.settle()
+
+    @property
+    def _is_slow(self) -> bool:
+        return self._habits.cost_of_a_batch > _SHARE_OF_A_SLOW_BATCH * self._loaders.budget.allowed
 
     def _is_too_long(self, position: int) -> bool:
         budget = self._loaders.budget
@@ -131,13 +162,13 @@ class Reader:
 
     def _keeps_own_state(self) -> bool:
         """Then one pass says nothing of the next."""
-        own = (code for code in self._habits.code_run or () if not is_known(code.co_filename))
+        own = (code for code in self._habits.code_run if not is_known(code.co_filename))
         return any(
             names_in(code, "STORE_ATTR") or names_in(code, "STORE_GLOBAL") for code in own if code.co_name != "__init__"
         )
 
     def _values_read(self) -> list[Any]:
-        loader, code_run = self.loader, self._habits.code_run or {}
+        loader, code_run = self.loader, self._habits.code_run
         names = {name for code in code_run for name in code.co_names}
         if isinstance(loader.dataset, IterableDataset):  # a survey reads on in it just as the program would
             names -= {name for code in code_run if code.co_name != "__init__" for name in names_in(code, "STORE_ATTR")}
@@ -146,7 +177,7 @@ class Reader:
         roots = [loader.dataset, loader.collate_fn, loader.batch_sampler, loader.sampler, *globals_read]
 
         def is_read(owner: Any, name: str) -> bool:
-            is_plain_sampler = isinstance(owner, Sampler) and owner is not loader.batch_sampler
+            is_plain_sampler = isinstance(owner, Sampler) and is_known(file_of(type(owner)))
             return name in names and not (is_plain_sampler and name in _OF_THE_ORDER)
 
         return [

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Sized
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from types import CodeType, FrameType
 from typing import Any
@@ -30,16 +30,38 @@ class Habits:
     """Of a loader, over all its passes."""
 
     def __init__(self) -> None:
-        self.code_run: dict[CodeType, dict[str, Any]] | None = None
-        """In making a batch, each with its globals. None until one was made."""
-        self.cost_of_a_batch = 1.0
+        self.code_run: dict[CodeType, dict[str, Any]] = {}
+        """In beginning a pass and in making a batch, each with its globals."""
+        self.calls = 0
+        self.cost_of_a_batch = 0.0
+        """Nothing until one was made."""
         self.reads_on_host = 0.0
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Count the calls that are made, and note the code that runs."""
+        trace, profile = sys.gettrace(), sys.getprofile()
+        sys.settrace(None)
+        sys.setprofile(self._on_event)
+        try:
+            yield
+        finally:
+            sys.setprofile(profile)
+            sys.settrace(trace)
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        territory = territory_of(frame.f_code)
+        if territory is not Territory.OWN:
+            self.calls += event in ("call", "c_call")
+        if territory is Territory.FOLLOWED:
+            self.code_run.setdefault(frame.f_code, frame.f_globals)
 
 
 class Source:
     def __init__(self, loader: Any, usual: Callable[[Any], Iterator[Any]], habits: Habits) -> None:
         self._loader, self._usual, self._habits = loader, usual, habits
-        self.batches = data_loading.batches_in_this_process(loader, usual)
+        with Untraced() if habits.cost_of_a_batch else habits.learning():
+            self.batches = data_loading.batches_in_this_process(loader, usual)
         self.position = 0
         self.is_taken = False
         """By a survey, which reads on in it."""
@@ -84,7 +106,7 @@ class Source:
         allocations = len(recorder.sizes)
         needs_no_gpu = self._loader.num_workers or habits.reads_on_host >= _READS_ON_HOST
         with process.gpu.reading_data(), data_loading.as_in_a_worker() if needs_no_gpu else nullcontext():
-            read = self._read_first() if habits.code_run is None else self._read_untraced()
+            read = self._read_untraced() if habits.cost_of_a_batch else self._read_first()
         if not needs_no_gpu:
             stayed_on_host = len(recorder.sizes) == allocations and is_on_host(read) and not self.is_stream
             habits.reads_on_host += 1 if stayed_on_host else -float("inf")
@@ -96,29 +118,12 @@ class Source:
             return list(islice(self.batches, 1))
 
     def _read_first(self) -> list[Any]:
-        """Count its calls, which say what a batch costs, and note the code that runs."""
-        code_run: dict[CodeType, dict[str, Any]] = {}
-        calls = 0
-
-        def on_event(frame: FrameType, event: str, argument: Any) -> None:
-            nonlocal calls
-            territory = territory_of(frame.f_code)
-            if territory is not Territory.OWN:
-                calls += event in ("call", "c_call")
-            if territory is Territory.FOLLOWED:
-                code_run.setdefault(frame.f_code, frame.f_globals)
-
-        trace, profile = sys.gettrace(), sys.getprofile()
-        sys.settrace(None)
-        sys.setprofile(on_event)
-        try:
+        habits = self._habits
+        habits.calls = 0
+        with habits.learning():
             read = list(islice(self.batches, 1))
-        finally:
-            sys.setprofile(profile)
-            sys.settrace(trace)
         size_bytes = _BYTES_OF_AN_ELEMENT * elements_of(kind_of(read))
-        self._habits.code_run = code_run
-        self._habits.cost_of_a_batch = work.CALL_IN_A_LOADER * calls + work.BYTE_OF_A_BATCH * size_bytes + work.OPERATOR
+        habits.cost_of_a_batch = work.CALL_IN_A_LOADER * habits.calls + work.BYTE_OF_A_BATCH * size_bytes
         return read
 
 

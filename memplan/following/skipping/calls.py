@@ -4,6 +4,7 @@ import itertools
 import random
 from collections import deque
 from functools import cache, partial
+from itertools import islice
 from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 
 from memplan.following.data.kinds import are_alike
 from memplan.following.data.reader import Reader
-from memplan.following.skipping import lookups, stand_ins
+from memplan.following.skipping import iterators, lookups, stand_ins
 from memplan.following.skipping.marks import ARRAYS, SCALARS, VALUE_OBJECTS, Part, Use
 from memplan.following.skipping.primitives import ArrayOperation, Channel, Fetching, Primitive, Report
 from memplan.following.skipping.recording import Recording
@@ -133,7 +134,7 @@ def _python_function(recording: Recording, call: Call) -> Primitive | None:
     if territory in _SEEN_INTO or function in HANDING_ON:
         return None
     if function is Reader.take:
-        return Fetching(recording, recording.marks.uses_in(arguments))
+        return Fetching(recording, recording.marks.uses_in(arguments), stands_in=arguments[0].stands_in)
     if function in PURE:
         callee = f"{recording.expressions.literal(arguments[0])}.{call.name}"
         return Primitive(recording, recording.marks.uses_in(arguments), call.code(recording, callee, arguments[1:]))
@@ -280,7 +281,8 @@ def _draw(recording: Recording, call: Call, generator: Any, arguments: list[Any]
     callee = f"{recording.expressions.literal(generator)}.{call.name}"
     code = call.code(recording, callee, arguments) if call.name != "shuffle" else None
     population = arguments[0] if arguments and isinstance(arguments[0], lookups.CONTAINERS) else None
-    if code is None and population is not None:
+    has_numbers = call.name != "shuffle" and all(type(item) in SCALARS for item in islice(population or (), 1))
+    if code is None and population is not None and not has_numbers:
         return _pick(recording, call.name, population)
     # How many it draws is its last argument, if it is told.
     sizes = [use for use in recording.marks.uses_in(arguments[-1:]) if use.part is not Part.FRACTION]
@@ -331,5 +333,5 @@ def stand_in_to_iterate(recording: Recording, items: Any) -> Any:
         return stand_ins.Counting(*(recording.computed(f"{term.name}.{p}", getattr(items, p), uses) for p in parts))
     is_long_list = id(items) in marks.bulks and type(items) in (list, tuple)
     if is_long_list or (term and type(items) is np.ndarray and items.ndim):
-        return stand_ins.Indexing(items, 0)
+        return iterators.over_sequence(items, state=0)
     return None

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from memplan.following.data.reader import Loaders
 from memplan.following.skipping import stand_ins
 
 _OVER_SEQUENCES = (type(iter([])), type(iter(())), type(iter(type("Indexed", (), {"__getitem__": None})())))
@@ -42,6 +43,13 @@ def _count_of_an_argument() -> int:
     return count(variable)
 
 
+def over_sequence(items: Any, *, state: int | None) -> stand_ins.StandIn:
+    """A list of batches of many sizes is read like a loader, so that its largest can stand in for the others."""
+    if reader := Loaders.current.reader_of_batches(items):
+        return stand_ins.Reading(reader, state or 0)
+    return stand_ins.Indexing(items, state or 0)
+
+
 def _over_range(numbers: range, *, state: int | None) -> stand_ins.StandIn:
     rest = numbers[state or 0 :]
     return stand_ins.Counting(rest.start, numbers.stop, numbers.step)
@@ -65,7 +73,7 @@ def _cycle(items: Any, *, state: tuple[list[Any], bool]) -> stand_ins.StandIn:
 
 _MAKERS: dict[type, Callable[..., stand_ins.StandIn | None]] = {
     **dict.fromkeys(_OVER_RANGES, _over_range),
-    **dict.fromkeys(_OVER_SEQUENCES, lambda items, *, state: stand_ins.Indexing(items, state or 0)),
+    **dict.fromkeys(_OVER_SEQUENCES, over_sequence),
     enumerate: lambda items, number, *, state: stand_ins.Enumerating(items, number),
     zip: lambda *sources, state: stand_ins.Zipping(list(sources), None),
     map: lambda function, *sources, state: stand_ins.Zipping(list(sources), function),

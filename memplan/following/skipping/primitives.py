@@ -6,7 +6,7 @@ from typing import Any
 
 from memplan.following.skipping.marks import ARRAYS, SCALARS, TRUTHS, VALUE_OBJECTS, Part, Use
 from memplan.following.skipping.recording import Recording
-from memplan.following.skipping.terms import Source, Term, merged
+from memplan.following.skipping.terms import ANOTHER_BATCH, Source, Term, merged
 from memplan.virtual.gpu import process
 from memplan.virtual.state import Sense
 
@@ -107,15 +107,17 @@ class Primitive:
 
 
 class Fetching(Primitive):
-    """Takes a batch from a loader."""
+    """Takes a batch from a loader. The contents of one that stands in for another are stale."""
 
-    def _tie(self) -> None:
-        self._recording.pin_all(use for use in self._uses if use.part is Part.INTEGER)
+    def __init__(self, recording: Recording, uses: list[Use], *, stands_in: bool) -> None:
+        super().__init__(recording, uses)
+        self._stands_in = stands_in
 
     def finish(self, result: Any) -> Any:
         self._tie()
-        if self._recording.is_active:
-            self._recording.marks.spread(result, Term(source=Source.SAMPLED), is_new=False)
+        if self._recording.is_active or self._stands_in:
+            term = Term(source=Source.SAMPLED, stale=ANOTHER_BATCH if self._stands_in else "")
+            self._recording.marks.spread(result, term, is_new=False)
         return result
 
 

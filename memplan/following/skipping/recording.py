@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from memplan.findings import Doubt
 from memplan.following.skipping.marks import NUMBERS, SCALARS, Bulk, Marks, Use
-from memplan.following.skipping.terms import Expressions, Source, Term, merged
+from memplan.following.skipping.terms import ANOTHER_BATCH, Expressions, Source, Term, merged
+from memplan.virtual.gpu import process
 from memplan.virtual.state import found
 from memplan.virtual.user_code import here
 
@@ -124,7 +125,8 @@ class Recording:
             self.has_choices = True
             self._on_unknown(term.source)
         if term.source is not Source.INVENTED:
-            self._check(term)
+            is_tried_both_ways = term.source is not Source.EXACT and term.stale == ANOTHER_BATCH
+            self._check(term._replace(stale="") if is_tried_both_ways else term)
             self._pin_inputs(term)
 
     def heard_loose(self, values: Iterable[Any]) -> None:
@@ -138,6 +140,7 @@ class Recording:
     def _check(self, term: Term) -> None:
         if term.stale and term.source is not Source.INVENTED:
             found(Doubt.STALE_VALUE(here(), variable=term.stale))
+            process.gpu.recorder.start_guessing()
         if term.hidden:
             self.refuse("hidden", term.hidden)
 

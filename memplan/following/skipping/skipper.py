@@ -61,6 +61,7 @@ class Skipper:
         self.refusal: Refusal | None = None
         """Why the latest turns were not left out."""
         self.skipped_work = 0.0
+        self.has_stood_in: Callable[[], bool] = lambda: False
         self._start: _Start | None = None
         self._credit = _GRANT * budget.allowed
         self._waiting_since: float | None = None
@@ -246,7 +247,8 @@ class Skipper:
         recording = self._new_recording(is_active=is_active)
         registers.mark_registers(recording, snapshot, self._paths, values, stale)
         self.tracer.begin_turn(recording)
-        gpu.sensed = [] if is_active or stale or self._stale_items.by_id else None
+        must_watch = bool(stale or self._stale_items.by_id) or self.has_stood_in()
+        gpu.sensed = [] if is_active or must_watch else None
         gpu.memory_queries = 0
         gpu.recorder.before_allocating = recording.marks.release_orphans if recording.marks.bulks else None
         self._start = None
@@ -258,5 +260,5 @@ class Skipper:
             )
             return
         self._waiting_since = self._budget.spent
-        if not stale and not self._stale_items.by_id:
+        if not must_watch:
             self.tracer.stop(frame)

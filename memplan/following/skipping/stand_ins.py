@@ -131,9 +131,9 @@ class Cycling(StandIn):
 class Reading(StandIn):
     """One pass over a loader. `reader` is a `data.reader.Reader`."""
 
-    def __init__(self, reader: Any) -> None:
+    def __init__(self, reader: Any, position: int = 0) -> None:
         self.reader = reader
-        self.position = 0
+        self.position = position
 
     def __next__(self) -> Any:
         survey = self.reader.fetch(self.position)

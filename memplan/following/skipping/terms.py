@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 _VARIABLE = re.compile(r"\b[rv]\d+\b")
 _OPERAND = r"([rvc]\d+|\([^ ()]+\))"
 _BINARY = re.compile(rf"{_OPERAND} ([-+*/%<>=!]+) {_OPERAND}")
+ANOTHER_BATCH = "the contents of a batch"
+"""Is blamed for what is stale because one batch stood in for another."""
 
 
 class Source(IntEnum):

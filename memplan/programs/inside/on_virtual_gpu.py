@@ -61,6 +61,7 @@ class VirtualSession(Session):
         wrap(recorder, "allocate", self._first_allocation)
         super().install()
         self._follower.install()
+        self._gpu.may_share_rows = lambda: self.request.shares_rows and self.progress.is_inside
         use_hooks(self._follower.listener)
         os.register_at_fork(after_in_child=self._stop_following)
 
@@ -95,6 +96,7 @@ class VirtualSession(Session):
         attempt.was_stopped = any(doubt.kind is Doubt.STOPPED for doubt in attempt.doubts)
         attempt.should_run_whole = follower.could_run_whole and any(d.kind in _FROM_SKIPPING for d in attempt.doubts)
         attempt.should_not_raise = follower.full_card.has_overwhelmed_it or isinstance(error, torch.OutOfMemoryError)
+        attempt.should_not_share = not self._gpu.partitions.were_treated_alike()
         attempt.other_ranks = self.world.other_ranks(rewritten.values(), follower.listener.ranks_named)
         attempt.broadcasts = self.world.sent
         return attempt
@@ -105,7 +107,7 @@ class VirtualSession(Session):
 
     def _failed(self, error: BaseException) -> Attempt:
         if self._follower.has_skipped:  # so the crash may be memplan's doing
-            where = next(iter(self.progress.cut_at))
+            where = next(iter(self.progress.cut_at), "a loader")
             return self._succeeded().adding(Doubt.BROKE_WHEN_HURRIED(where, error=describe_exception(error)))
         if is_missing_data(error):
             missing = Obstacle.MISSING_DATA(error=describe_exception(error), is_faked=self.request.fake_data)
@@ -130,7 +132,7 @@ class VirtualSession(Session):
         fewest = progress.fewest_steps()
         if not progress.backward_passes or fewest is None or fewest >= 2:
             return
-        if self.stopped_at or (progress.pace.steps and progress.cut_at):
+        if progress.pace.steps and (self.stopped_at or progress.cut_at):
             yield Doubt.TOO_FEW_STEPS(steps=fewest)
         elif self.stands_for_a_long_run:
             yield Doubt.ONLY_ONE_STEP()

@@ -18,7 +18,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 class Allocation:
     """Memory on the virtual GPU. It hangs on a storage, and logs its own end when the storage dies."""
 
-    __slots__ = ("most_marks", "node", "number", "recipe", "recorder")
+    __slots__ = ("most_marks", "node", "number", "recipe", "recorder", "shares")
 
     def __init__(self, recorder: "Recorder", number: int, node: int | None) -> None:
         self.recorder = recorder
@@ -29,6 +29,8 @@ class Allocation:
         """How to compute its contents, where they are known: a `contents.values.Recipe`."""
         self.most_marks = ANY_NUMBER
         """The most elements that are not zero."""
+        self.shares: Any = None
+        """For a mask, its `partitions.Share`. For what such masks are made from, its partitions by their geometry."""
 
     @property
     def device(self) -> int:

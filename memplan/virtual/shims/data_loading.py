@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _SingleProcessDataLoaderIter
 
 
@@ -43,3 +43,16 @@ def batch_of(loader: Any, index: int) -> Any:
     if loader.batch_size is None:
         return loader.collate_fn(loader.dataset[index])
     return loader.collate_fn([loader.dataset[index] for _ in range(loader.batch_size)])
+
+
+def loader_over(batches: list[Any]) -> Any:
+    """It has a generator of its own, so that the program's draws stay as they are."""
+    return DataLoader(batches, batch_size=None, collate_fn=_as_it_is, generator=torch.Generator())
+
+
+def plain_pass(loader: Any) -> Iterator[Any]:
+    return _SingleProcessDataLoaderIter(loader)
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch

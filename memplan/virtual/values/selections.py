@@ -9,6 +9,7 @@ from torch._ops import OpOverload
 
 from memplan.findings import Caution, Obstacle
 from memplan.virtual.gpu import process
+from memplan.virtual.log.partitions import Partition, Share
 from memplan.virtual.log.recorder import ANY_NUMBER, allocation_of
 from memplan.virtual.operators.kernel import empty, round_up
 from memplan.virtual.operators.rules.sorting import sorting_bytes
@@ -45,7 +46,9 @@ def has_bound(operator: OpOverload) -> bool:
 
 def follow_marks(operator: OpOverload, args: Any, result: Any, written: list[Tensor]) -> None:
     """Samplers mark a few chosen places in a tensor of zeros, and then select by it."""
-    if operator in _COUNTS_OF_MARKS and (allocation := allocation_of(result)):
+    if operator is aten.eq.Scalar and process.gpu.may_share_rows():
+        _note_share(args[0], args[1], result)
+    elif operator in _COUNTS_OF_MARKS and (allocation := allocation_of(result)):
         allocation.most_marks = _COUNTS_OF_MARKS[operator](*args)
     else:
         forget_marks(written)
@@ -54,6 +57,15 @@ def follow_marks(operator: OpOverload, args: Any, result: Any, written: list[Ten
 def forget_marks(written: list[Tensor]) -> None:
     for allocation in filter(None, map(allocation_of, written)):
         allocation.most_marks = ANY_NUMBER
+        allocation.shares = None
+
+
+def _note_share(choices: Tensor, value: object, mask: Tensor) -> None:
+    source, made = allocation_of(choices), allocation_of(mask)
+    if source and made and not choices.is_floating_point() and choices.dtype is not torch.bool:
+        source.shares = source.shares or {}
+        geometry = choices.storage_offset(), choices.shape, choices.stride()
+        made.shares = Share(source.shares.setdefault(geometry, Partition(choices.numel())), value)
 
 
 def _marks(tensor: Tensor) -> int:
@@ -85,6 +97,9 @@ def _selected(mask: Tensor) -> int:
     known = values.contents(mask)
     if known is not None:
         return int(known.count_nonzero())
+    share = getattr(allocation_of(mask), "shares", None)
+    if isinstance(share, Share) and mask.numel() == share.partition.rows:
+        return _at_most(min(_marks(mask), process.gpu.partitions.most_selected(share)))
     return _at_most(_marks(mask))
 
 
