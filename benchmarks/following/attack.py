@@ -15,7 +15,8 @@ from benchmarks.following.generator import LIBRARY, generate
 from memplan.records.results import Estimate, Verdict
 
 # Rows of 16 KiB each: a peak that is easy to see, and one that no T4 holds.
-_FITS_A_T4, _FAILS_ON_A_T4 = 2**15, 2**20
+_FITS_A_T4 = 2**15
+_FAILS_ON_A_T4 = 2**20
 # Enough to run a whole program, but so little that turns are left out from the first few on.
 _FOLLOW_S = 0.6
 

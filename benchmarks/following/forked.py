@@ -10,7 +10,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import memplan
-from memplan.following.conditions import rewriting
+from memplan.following.conditions import loading
 from memplan.guard.layout import FOLDER_VARIABLE
 from memplan.jobs import program_attempts
 from memplan.programs import protocol
@@ -46,7 +46,7 @@ def _be_the_program(folder: str, words: list[str], libraries: Path | None) -> No
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.argv = words
         sys.path[1:1] = [str(libraries)] if libraries else []
-        rewriting.install()
+        loading.install()
         start.start(folder)
         try:
             runpy.run_path(words[0], run_name="__main__")

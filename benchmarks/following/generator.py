@@ -193,10 +193,12 @@ _LOOPS = {
     "for": "for number in range(STEPS):\n{step}\n{body}",
     "while": "number = -1\nwhile number < STEPS - 1:\n    number += 1\n{step}\n{body}",
     "loader": "for number, _ in enumerate(DataLoader(torch.zeros(2 * STEPS), 2)):\n{step}\n{body}",
-    "epochs": "def epochs():\n    for epoch in range(STEPS // 10):\n        yield from range(10 * epoch, 10 * epoch + 10)\n"
+    "epochs": "def epochs():\n    for epoch in range(STEPS // 10):\n"
+    "        yield from range(10 * epoch, 10 * epoch + 10)\n"
     "for number in epochs():\n{step}\n{body}",
     "nested": "number = -1\nfor epoch in range(STEPS // 10):\n  for _ in range(10):\n    number += 1\n{step}\n{body}",
-    "library": "def after(number, loss):\n{declare}{body}\ntrainlib.fit(lambda number: model(), optimizer, STEPS, after)",
+    "library": "def after(number, loss):\n{declare}{body}\n"
+    "trainlib.fit(lambda number: model(), optimizer, STEPS, after)",
 }
 
 
@@ -210,10 +212,13 @@ class Program:
 def generate(seed: int) -> Program:
     choose = random.Random(seed)
     kinds = [choose.choice(list(table)) for table in (_HOMES, _MOTIONS, _READS, _TRIGGERS, _LOOPS)]
-    home, motion = _HOMES[kinds[0]], _MOTIONS[kinds[1]]
+    home = _HOMES[kinds[0]]
+    motion = _MOTIONS[kinds[1]]
     if motion.is_unknown:
         kinds[2] = choose.choice(_READS_OF_FRACTIONS)
-    (table, condition), (action, ending), loop = _READS[kinds[2]], _TRIGGERS[kinds[3]], _LOOPS[kinds[4]]
+    (table, condition) = _READS[kinds[2]]
+    (action, ending) = _TRIGGERS[kinds[3]]
+    loop = _LOOPS[kinds[4]]
     steps = 10 * choose.randint(7, 11)
     # One in eight never gets there.
     at = choose.randint(steps // 3, steps - 8) if choose.random() > 1 / 8 else 2 * steps

@@ -51,7 +51,8 @@ def accepted_ids(typed: list[str] | None) -> tuple[str, ...]:
 def _switch_cache_off(context: typer.Context, wanted: bool) -> None:
     """By the environment, which helper processes inherit."""
     if wanted:
-        before, os.environ[SWITCH] = os.environ.get(SWITCH, ""), "1"
+        before = os.environ.get(SWITCH, "")
+        os.environ[SWITCH] = "1"
         context.call_on_close(lambda: os.environ.update({SWITCH: before}))
 
 

@@ -91,8 +91,11 @@ class SurveyOptions:
         self.config = replace(found, accept=(*found.accept, *split_commas(accept or [])))
         self._limits = limit_options(reserve or found.reserve or "0", allocator_cap, margin or found.margin)
         self._typed_cards = cards_as_typed(context, gpu, gpu_mem, self._limits)
-        self._probe, self._slurm, self._fresh = probe or slurm, slurm, fresh
-        self._probe_timeout, self._jobs = probe_timeout, jobs
+        self._probe = probe or slurm
+        self._slurm = slurm
+        self._fresh = fresh
+        self._probe_timeout = probe_timeout
+        self._jobs = jobs
 
     def cards(self, profile: Path | None = None) -> list[CardChoice]:
         """Those on the command line, or else the profile's in the config, or else the default ones or the local GPU."""

@@ -168,12 +168,14 @@ def _prices(table: Table) -> dict[str, float]:
 
 
 def _cards(table: Table) -> Cards:
-    names, sizes = split_commas(table.texts("gpu")), split_commas(table.texts("gpu_mem"))
+    names = split_commas(table.texts("gpu"))
+    sizes = split_commas(table.texts("gpu_mem"))
     return *(CardChoice(gpu=name) for name in names), *(CardChoice(gpu_mem=size) for size in sizes)
 
 
 def _profile(table: Table) -> tuple[str, Cards]:
-    path, cards = table.text("path"), _cards(table)
+    path = table.text("path")
+    cards = _cards(table)
     table.refuse_other_keys()
     if not path:
         raise table.error("path", "it must be given")
@@ -243,9 +245,13 @@ def _settings(table: Table) -> dict[str, Any]:
 
 def _command(table: Table, settings: dict[str, Any]) -> Command | None:
     """Without `--run`, the only commands that memplan runs are these, which the user has written into the config."""
-    words, steps, timeout = table.texts("command"), table.count("steps"), table.count("timeout")
-    follow, exhaustive = table.count("follow"), table.switch("exhaustive")
-    fake_data, discard_files = table.switch("fake_data"), table.switch("discard_files")
+    words = table.texts("command")
+    steps = table.count("steps")
+    timeout = table.count("timeout")
+    follow = table.count("follow")
+    exhaustive = table.switch("exhaustive")
+    fake_data = table.switch("fake_data")
+    discard_files = table.switch("discard_files")
     if not words:
         for key in table.values.keys() & {"steps", "timeout", "follow", "exhaustive", "fake_data", "discard_files"}:
             raise table.error(key, "it is for a `command`")

@@ -21,7 +21,8 @@ def install() -> None:
 
 def _join_results_at_the_end(module: Any) -> None:
     """An evaluation joins each batch's results to all before. Small ones wait in a list, and are joined in one go."""
-    container, add = module.EvalLoopContainer, module.EvalLoopContainer.add
+    container = module.EvalLoopContainer
+    add = module.EvalLoopContainer.add
 
     def catch_up(results: Any) -> None:
         with process.gpu.untraced():

@@ -10,14 +10,14 @@ import torch
 
 from memplan.child.blame import describe_exception
 from memplan.findings import Doubt, Finding, Note, Reason
-from memplan.following import adapters, handlers, work
+from memplan.following import adapters, work
 from memplan.following.conditions.clock import Clock
 from memplan.following.conditions.listener import Listener
 from memplan.following.data.loaders import follow_loaders
 from memplan.following.data.reader import Loaders
 from memplan.following.files import SkippedFiles
 from memplan.following.growth import Growths
-from memplan.following.handlers import FullCard
+from memplan.following.handlers import FullCard, may_have_cut_work_short
 from memplan.following.interpreter.slots import Untraced, are_frames_readable
 from memplan.following.progress import Progress
 from memplan.following.skipping.skipper import Skipper
@@ -35,12 +35,16 @@ from memplan.virtual.user_code import here, user_lines
 from memplan.virtual.values.invention import Inventor
 
 # A short program is simply run, and the allocator sees the first steps of a long one as they come.
-_SHARE_BEFORE_SKIPPING, _BEATS_BEFORE_SKIPPING = 0.02, 6
+_SHARE_BEFORE_SKIPPING = 0.02
+_BEATS_BEFORE_SKIPPING = 6
 # A model that is very large may take more than all that is allowed for its first steps.
-_FEWEST_BEATS, _MOST_SHARE = 40, 3
+_FEWEST_BEATS = 40
+_MOST_SHARE = 3
 # So many operators count as a beat. The first time it takes more than any optimizer's step has.
-_OPERATORS_FOR_A_FIRST_BEAT, _OPERATORS_FOR_A_BEAT = 30_000, 1000
-_MOST_EVENTS, _BEATS_BETWEEN_WRITES = 150_000, 64
+_OPERATORS_FOR_A_FIRST_BEAT = 30_000
+_OPERATORS_FOR_A_BEAT = 1000
+_MOST_EVENTS = 150_000
+_BEATS_BETWEEN_WRITES = 64
 _SEED = 0
 
 
@@ -55,7 +59,10 @@ class Follower:
         *,
         raises_when_full: bool,
     ) -> None:
-        self._gpu, self._inventor, self._progress, self._budget = gpu, inventor, progress, budget
+        self._gpu = gpu
+        self._inventor = inventor
+        self._progress = progress
+        self._budget = budget
         pace = progress.pace
         self._may_skip = pace.skips_turns and not pace.steps and are_frames_readable()
         self._is_bounded = pace.seconds is not None and not pace.steps
@@ -95,9 +102,8 @@ class Follower:
         when_imported("tqdm.std", lambda module: setattr(module.tqdm, "monitor_interval", 0), is_required=False)
         if self._may_skip:
             adapters.install()
-        follow_loaders(self._progress, self._loaders if self._may_skip else None, is_virtual=True)
-        if self._may_skip:
             self._files.install()
+        follow_loaders(self._progress, self._loaders if self._may_skip else None, is_virtual=True)
 
     def close(self) -> None:
         self._progress.on_beat = lambda: None
@@ -124,13 +130,7 @@ class Follower:
         elif progress.cut_at:
             yield Note.TURNS_LEFT_OUT(lines=tuple(progress.cut_at))
         if stopped_at and not progress.pace.steps and not self.was_interrupted:
-            refusal = self._skipper.refusal
-            cause = (
-                refusal.cause if refusal else "none" if self._may_skip or not progress.pace.skips_turns else "python"
-            )
-            yield Doubt.STOPPED(
-                refusal.where if refusal else stopped_at, cause=cause, subject=refusal and refusal.subject
-            )
+            yield self._why_stopped(stopped_at)
         if self.full_card.unrecovered:
             yield Doubt.RAN_OUT_AND_GAVE_UP(self.full_card.raised_at)
         if self.endless_at:
@@ -139,6 +139,12 @@ class Follower:
             yield Note.LOADERS_UNREAD(lines=unread)
         if self._inventor.total:
             yield Note.METRICS_INVENTED()
+
+    def _why_stopped(self, stopped_at: str) -> Finding:
+        if refusal := self._skipper.refusal:
+            return Doubt.STOPPED(refusal.where, cause=refusal.cause, subject=refusal.subject)
+        is_python_at_fault = self._progress.pace.skips_turns and not self._may_skip
+        return Doubt.STOPPED(stopped_at, cause="python" if is_python_at_fault else "none", subject=None)
 
     @property
     def _is_time_to_skip(self) -> bool:
@@ -158,10 +164,10 @@ class Follower:
                 result = original(mode, func, types, args, kwargs)
         else:
             result = original(mode, func, types, args, kwargs)
-        if self._gpu.recorder.log.live_bytes > self.full_card.limit_bytes:
-            if error := self.full_card.error_to_raise(sys._getframe()):
-                del result
-                raise error.pop()
+        is_full = self._gpu.recorder.log.live_bytes > self.full_card.limit_bytes
+        if is_full and (error := self.full_card.error_to_raise(sys._getframe())):
+            del result
+            raise error.pop()
         self._operators_since_beat += 1
         if self._operators_since_beat > self._most_operators_without_a_beat:
             self._beat_without_a_model()
@@ -181,9 +187,13 @@ class Follower:
         budget = self._budget
         budget.spent += cost
         self._skipper.count_instructions()
-        if budget.spent > budget.allowed and self._is_bounded and self._has_begun and not self._gpu.is_reading_data:
-            if self._progress.beats > _FEWEST_BEATS or budget.share_spent > _MOST_SHARE:
-                self._progress.stop()
+        if budget.spent > budget.allowed and self._may_be_stopped():
+            self._progress.stop()
+
+    def _may_be_stopped(self) -> bool:
+        if not (self._is_bounded and self._has_begun) or self._gpu.is_reading_data:
+            return False
+        return self._progress.beats > _FEWEST_BEATS or self._budget.share_spent > _MOST_SHARE
 
     def _beat(self) -> None:
         progress = self._progress
@@ -237,9 +247,7 @@ class Follower:
         """A program that catches an error of memplan's making goes on without the work that it would really do."""
         if obstacle := obstacle_in_work(error):
             found(obstacle)
-        elif self._inventor.total and may_stem_from_values(error) and handlers.may_have_cut_work_short(error):
+        elif self._inventor.total and may_stem_from_values(error) and may_have_cut_work_short(error):
             found(Doubt.SWALLOWED(here(), error=describe_exception(error)))
-        elif (
-            self._files.are_missing and isinstance(error, FileNotFoundError) and handlers.may_have_cut_work_short(error)
-        ):
+        elif self._files.are_missing and isinstance(error, FileNotFoundError) and may_have_cut_work_short(error):
             found(Doubt.FILES_UNWRITTEN(here()))

@@ -40,7 +40,8 @@ class HeldBytes:
         return (late - middle) // span if early < middle < late else 0
 
     def _least(self, first_turn: int, span: int) -> int:
-        start, stop = bisect_left(self._turns, first_turn), bisect_left(self._turns, first_turn + span)
+        start = bisect_left(self._turns, first_turn)
+        stop = bisect_left(self._turns, first_turn + span)
         at_first = self._held[start]
         if start and self._turns[start] > first_turn:  # it was left out, and lies between two that were run
             share = (self._turns[start] - first_turn) / (self._turns[start] - self._turns[start - 1])

@@ -37,7 +37,8 @@ class FullCard:
     """Raises OutOfMemoryError where a handler waits for it. With none, the trace goes on to show what is needed."""
 
     def __init__(self, gpu: VirtualGpu) -> None:
-        self._gpu, self._log = gpu, gpu.recorder.log
+        self._gpu = gpu
+        self._log = gpu.recorder.log
         self.limit_bytes: float = self._room_bytes()
         self.unrecovered: _Try | None = None
         """The handler that has been given the error, until the program is seen to get on in spite of it."""
@@ -63,11 +64,13 @@ class FullCard:
             self.limit_bytes = float("inf")
             return []
         self._gpu.card()
-        self.unrecovered, self.raised_at = handler, here()
+        self.unrecovered = handler
+        self.raised_at = here()
         found(Caution.RAN_OUT_AND_WENT_ON(self.raised_at))
         self._doomed.append(range(self._attempt_began, len(self._gpu.recorder.sizes)))
         self._attempt_began = len(self._gpu.recorder.sizes)
-        lacking, capacity = self._log.live_bytes - int(self.limit_bytes), self._gpu.card().capacity_bytes
+        lacking = self._log.live_bytes - int(self.limit_bytes)
+        capacity = self._gpu.card().capacity_bytes
         message = f"Tried to allocate {format_bytes(lacking)}. GPU 0 has a total capacity of {format_bytes(capacity)}."
         return [torch.OutOfMemoryError(f"CUDA out of memory. {message}")]
 

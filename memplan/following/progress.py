@@ -39,7 +39,10 @@ class Progress:
     def __init__(
         self, pace: Pace, clock: Callable[[], int | None], share_spent: Callable[[], float], stop: Callable[[], None]
     ) -> None:
-        self.pace, self._clock, self._share_spent, self.stop = pace, clock, share_spent, stop
+        self.pace = pace
+        self._clock = clock
+        self._share_spent = share_spent
+        self.stop = stop
         self.tally: Counter[Hashable] = Counter()
         """By `Count`, by optimizer, and by whatever else is counted. Turns that were left out are in it."""
         self.cut_at: dict[str, None] = {}

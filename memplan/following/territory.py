@@ -3,12 +3,16 @@
 import re
 import sys
 import sysconfig
+from collections.abc import Callable
 from enum import Enum, auto
 from functools import cache
 from pathlib import Path
 from types import CodeType
+from typing import TypeVar, cast
 
 from memplan.virtual.user_code import is_user_file
+
+Result = TypeVar("Result")
 
 
 class Territory(Enum):
@@ -24,22 +28,27 @@ class Territory(Enum):
     """It prints, logs or works on files. What it is given has no bearing on the GPU."""
 
 
-def _modules(names: str) -> frozenset[str]:
-    return frozenset(names.split())
+def names_of(text: str) -> frozenset[str]:
+    return frozenset(text.split())
 
 
-_PLUMBING = _modules("""
+def cached_by_class(function: Callable[[type], Result]) -> Callable[[type], Result]:
+    """`functools.cache`, whose own annotations take no class for an argument."""
+    return cast(Callable[[type], Result], cache(function))
+
+
+_PLUMBING = names_of("""
     abc typing runpy asyncio IPython ipykernel traitlets tornado zmq weakref _weakrefset
     torch.nn.modules.module torch.utils._pytree torch.utils._python_dispatch torch.overrides torch._ops
     torch._library torch.nn.parameter torch._dynamo torch._compile torch._jit_internal
 """)
-_CALCULATES = _modules("""
+_CALCULATES = names_of("""
     random statistics re datetime _pydatetime _strptime decimal hashlib uuid inspect string textwrap
     queue threading multiprocessing concurrent importlib zipimport pkgutil sysconfig platform dis ast tokenize
     numpy scipy sklearn pandas PIL cv2 tokenizers pyarrow sympy packaging psutil
     torch._functorch._aot_autograd torch._inductor
 """)
-_REPORTS = _modules("""
+_REPORTS = names_of("""
     logging warnings _py_warnings traceback linecache pprint io _io codecs encodings json _json csv _csv pickle _pickle
     os posix posixpath genericpath pathlib shutil tempfile glob fnmatch zipfile subprocess socket signal atexit
     yaml fsspec safetensors matplotlib seaborn rich tqdm loguru
@@ -50,17 +59,17 @@ _REPORTS = _modules("""
     transformers.integrations.integration_utils timm.utils.checkpoint_saver timm.utils.summary
 """)
 # A progress bar is on the way to the data, and programs read its count.
-_COUNTING_IN_A_BAR = _modules("__init__ __iter__ __len__ __enter__ update reset trange track")
-_BARS = _modules("tqdm.std tqdm.auto tqdm.asyncio rich.progress")
+_COUNTING_IN_A_BAR = names_of("__init__ __iter__ __len__ __enter__ update reset trange track")
+_BARS = names_of("tqdm.std tqdm.auto tqdm.asyncio rich.progress")
 # What these decide by a loss or by the time is when to log, to save or to stop. They keep no count in a global.
-_KNOWN_LIBRARIES = _modules("""
+_KNOWN_LIBRARIES = names_of("""
     torch torchvision torchaudio torchmetrics timm transformers accelerate datasets diffusers peft trl deepspeed
     bitsandbytes huggingface_hub lightning pytorch_lightning lightning_fabric lightning_utilities typing_extensions
 """)
 _TAKES_STEPS = re.compile(rb"\.backward\(|optim\w*\.step\(")
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _STANDARD_FOLDER = sysconfig.get_path("stdlib")
-STAND_INS = "memplan.following.skipping.stand_ins"
+STAND_INS = "memplan.following.stand_ins"
 """The one module of memplan's that is followed like the program."""
 
 
@@ -103,14 +112,14 @@ def territory_of(code: CodeType) -> Territory:
     return territory_of_module(module)
 
 
-@cache
+@cached_by_class
 def territory_of_type(kind: type) -> Territory:
     name = str(getattr(kind, "__module__", ""))
     file = getattr(sys.modules.get(name), "__file__", None)
     return territory_of_module(module_in(file) if file and file.endswith(".py") else name)
 
 
-@cache
+@cached_by_class
 def file_of(kind: type) -> str:
     """A class of a notebook has none, and is the user's."""
     name = str(getattr(kind, "__module__", ""))

@@ -1,4 +1,4 @@
-"""What a run may spend. It counts work and never reads a clock, so a busy machine gets the same answer as a quiet one."""
+"""What a run may spend. It counts work, not time, so a busy machine gets the same answer as a quiet one."""
 
 from dataclasses import dataclass
 

@@ -86,7 +86,8 @@ def _black_box(command: Command, request: ProbeRequest, selection: Mapping[str, 
 
 def _lacked_memory(request: ProbeRequest, ending: Ending) -> Probe | None:
     assert ending.exit_code
-    failure, last_line = classify(ending.output), ending.output.strip().rpartition("\n")[2][:500]
+    failure = classify(ending.output)
+    last_line = ending.output.strip().rpartition("\n")[2][:500]
     if failure is Failure.OUT_OF_MEMORY:
         return _ended(request, ProbeOutcome.OOM, last_line)
     if failure is Failure.HOST_MEMORY or ending.exit_code == -9:
@@ -114,7 +115,8 @@ class _Meter:
     """The most that the program's processes hold on any one GPU, as the driver reports it."""
 
     def __init__(self, allowed_bytes: int) -> None:
-        self._allowed_bytes, self.peak_bytes = allowed_bytes, 0
+        self._allowed_bytes = allowed_bytes
+        self.peak_bytes = 0
         self._earlier_pids = {pid for on_gpu in bytes_by_process() for pid in on_gpu}
         self._used_before = _used_and_total_bytes()
 

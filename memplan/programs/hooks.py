@@ -39,7 +39,7 @@ def install() -> None:
     when_imported("huggingface_hub", _stop_uploads)
     when_imported("trackio", _stop_uploads)
     if os.environ.get(REWRITE_VARIABLE):
-        import_module("memplan.following.conditions.rewriting").install()
+        import_module("memplan.following.conditions.loading").install()
         when_imported("huggingface_hub", lambda _: import_module("memplan.virtual.weights.hub").install())
         when_imported("IPython", lambda _: import_module("memplan.programs.inside.cells").install())
 

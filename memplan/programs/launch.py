@@ -93,7 +93,8 @@ class _Watchdog:
     _INTERVAL_S = 0.2
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._next_look = folder, 0.0
+        self._folder = folder
+        self._next_look = 0.0
 
     def look(self, processes: list[psutil.Process]) -> bool:
         if time.monotonic() >= self._next_look:

@@ -43,7 +43,8 @@ def read_request(folder: Path) -> Request:
 
 
 def write_attempt(folder: Path, attempt: Attempt) -> None:
-    attempt.ended, draft = time.time(), folder / f"{os.getpid()}.draft"
+    attempt.ended = time.time()
+    draft = folder / f"{os.getpid()}.draft"
     draft.write_bytes(pickle.dumps(attempt))
     draft.rename(draft.with_suffix(".attempt"))
 

@@ -13,8 +13,10 @@ from memplan.errors import BadInputError
 from memplan.records.counts import checked_count
 from memplan.records.permissions import Permissions, check_guard
 
-PLACEHOLDER, SIZE_PLACEHOLDER = "{batch}", "{size}"
-DEFAULT_TIMEOUT_S, DEFAULT_FOLLOW_S = 600.0, 60.0
+PLACEHOLDER = "{batch}"
+SIZE_PLACEHOLDER = "{size}"
+DEFAULT_TIMEOUT_S = 600.0
+DEFAULT_FOLLOW_S = 60.0
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,8 @@ def _growth(size_bytes: int) -> str:
 
 
 def _leak(leak: Finding) -> str:
-    planned, oom_step = leak["steps_planned"], leak["oom_step"]
+    planned = leak["steps_planned"]
+    oom_step = leak["oom_step"]
     if planned and not 0 < oom_step <= planned:
         outlook = f"each of {planned:,} steps"
     else:

@@ -59,7 +59,8 @@ class VirtualGpu:
 
     @contextmanager
     def weightless(self) -> Iterator[None]:
-        before, self.is_building = self.is_building, lambda: True
+        before = self.is_building
+        self.is_building = lambda: True
         try:
             yield
         finally:
@@ -68,7 +69,8 @@ class VirtualGpu:
     @contextmanager
     def reading_data(self) -> Iterator[None]:
         before = self.is_reading_data, self.sensed
-        self.is_reading_data, self.sensed = True, None
+        self.is_reading_data = True
+        self.sensed = None
         try:
             yield
         finally:
@@ -79,7 +81,8 @@ class VirtualGpu:
             self.sensed.append(sense)
 
     def take_host_elements(self) -> int:
-        elements, self.host_elements = self.host_elements, 0
+        elements = self.host_elements
+        self.host_elements = 0
         return elements
 
     def card(self, *, matters: bool = True) -> Card:

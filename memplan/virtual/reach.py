@@ -2,7 +2,7 @@
 
 import dis
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from itertools import islice
@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from memplan.virtual.user_code import is_user_file
 
-_MOST_ITEMS, _MOST_VALUES, _ITEMS_COMPARED = 64, 20_000, 16
+_MOST_ITEMS = 64
+_MOST_VALUES = 20_000
+_ITEMS_COMPARED = 16
 _MOST_COMPARED_WHOLE = 50_000
 _CONTAINERS = (list, tuple, deque, set, frozenset, dict)
 _LEAVES = (Number, str, bytes, Tensor, type(None))
@@ -82,7 +84,7 @@ def _closed_over(function: FunctionType) -> list[Any]:
     return values
 
 
-def _token(value: Any) -> Hashable:
+def _token(value: Any) -> object:
     kind = type(value)
     if issubclass(kind, Number | str | bytes):
         return value if value == value else "nan"

@@ -48,13 +48,15 @@ from memplan.virtual.weights import hub
 
 class Recording:
     def __init__(self, card: Card, *, run: Run = Run.FIRST, device_count: int = 1) -> None:
-        self.gpu, self.inventor = VirtualGpu(card, device_count), Inventor(run is Run.OTHER_WAY)
+        self.gpu = VirtualGpu(card, device_count)
+        self.inventor = Inventor(run is Run.OTHER_WAY)
         self.gpu.selects_least = run is Run.LEAST
-        self.origins = OriginTracker(self.gpu.recorder)
+        self.origins = OriginTracker(self.gpu.recorder, lambda: self.gpu.untraced())
 
     @contextmanager
     def running(self) -> Iterator[VirtualGpu]:
-        process.gpu, Inventor.current = self.gpu, self.inventor
+        process.gpu = self.gpu
+        Inventor.current = self.inventor
         findings.clear()
         _patch()
         with _in_this_thread():
@@ -62,7 +64,8 @@ class Recording:
 
     def succeeded(self, batch_size: int, steady_step: SteadyStep, **parts: Any) -> Attempt:
         """`parts` are further fields of the trace."""
-        gpu, recorder = self.gpu, self.gpu.recorder
+        gpu = self.gpu
+        recorder = self.gpu.recorder
         has_convolutions = ConvolutionWorkspace in set(map(type, recorder.sizes))
         gpu.uses(cudnn=gpu.usage.cudnn or has_convolutions, cudnn_benchmark=torch.backends.cudnn.benchmark)
         if lines := tuple(dict.fromkeys(branch.line for branch in self.inventor.branches.values())):

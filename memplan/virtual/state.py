@@ -17,7 +17,8 @@ META = torch.device("meta")
 
 def honest(name: str) -> Callable[[torch.Tensor], Any]:
     """Reads a property that is patched to lie about virtual tensors. A function mode would ask the patched one."""
-    read, is_overridden = getattr(torch._C.TensorBase, name).__get__, torch.overrides.has_torch_function_unary
+    read = getattr(torch._C.TensorBase, name).__get__
+    is_overridden = torch.overrides.has_torch_function_unary
 
     def get(tensor: torch.Tensor) -> Any:
         if not is_overridden(tensor):

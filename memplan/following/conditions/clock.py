@@ -16,7 +16,8 @@ from memplan.virtual.gpu import process
 from memplan.virtual.state import Sense
 
 _CLOCKS = ("time", "monotonic", "perf_counter", "process_time", "thread_time")
-_TICK_S, _FAST_TICK_S = 0.001, 0.0037
+_TICK_S = 0.001
+_FAST_TICK_S = 0.0037
 _NANOSECONDS = 10**9
 
 

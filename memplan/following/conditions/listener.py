@@ -5,30 +5,29 @@ import math
 import re
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
-from datetime import date, timedelta
 from typing import Any
 
 import numpy as np
-import torch
 
 from memplan.following import work
+from memplan.following.conditions.digests import digest
 from memplan.following.conditions.rewriting import harmless_lines, sites
+from memplan.following.declarations import hands_on
 from memplan.following.progress import Progress
-from memplan.following.skipping.terms import hands_on
 from memplan.records.conditions import Dependence, Heard, Moment, Plan, Role, Site
 from memplan.virtual.gpu import process
-from memplan.virtual.state import is_really_meta, thread
+from memplan.virtual.state import thread
 from memplan.virtual.user_code import short_line
 from memplan.virtual.values.invention import InventedFloat, Place
 
-_FIRST_RECORDS, _MOST_NUMBERS = 32, 64
+_FIRST_RECORDS = 32
 # Whichever wins, the result is a value like the others.
 _TAKES_THE_BEST = re.compile(r"= *(min|max)\([\w., ]*\)\s*(#.*)?$")
 # A loop that draws or iterates until it is content must end.
 _MOST_STAYS_IN_A_BEAT = 200
-_FEWEST_TURNS_BACK, _SHARE_OF_TURNS_BACK = 4, 0.25
+_FEWEST_TURNS_BACK = 4
+_SHARE_OF_TURNS_BACK = 0.25
 
 
 class _Ear:
@@ -55,7 +54,8 @@ class _Ear:
         if not operands or not all(type(operand) in (int, float) for operand in operands):
             return False
         gap = operands[0] - sum(operands[1:])
-        change, self._gap = gap - self._gap, gap
+        change = gap - self._gap
+        self._gap = gap
         self._turns_back += change * self._change < 0
         self._change = change or self._change
         may_be_a_draw = is_fraction or "rand" in self.site.code
@@ -71,8 +71,11 @@ class Listener:
         spend: Callable[[float], None],
         on_caught: Callable[[BaseException], None],
     ) -> None:
-        self._plan, self._progress, self._has_read_unknown = plan, progress, has_read_unknown
-        self._spend, self._on_caught = spend, on_caught
+        self._plan = plan
+        self._progress = progress
+        self._has_read_unknown = has_read_unknown
+        self._spend = spend
+        self._on_caught = on_caught
         self.ranks_named: set[int] = set()
         self.has_forced = False
         self._ears: dict[int, _Ear] = {}
@@ -122,7 +125,7 @@ class Listener:
     def operand(self, index: int, value: Any) -> Any:
         if self._is_listening():
             ear = self._open = self._ears.get(index) or self._new_ear(index)
-            ear.operands.append(_digest(value))
+            ear.operands.append(digest(value))
             if type(value) is InventedFloat:
                 ear.dependence = Dependence.INVENTED
         return value
@@ -131,7 +134,7 @@ class Listener:
     def part(self, index: int, value: Any) -> Any:
         if self._is_listening():
             ear = self._ears.get(index) or self._new_ear(index)
-            ear.parts.append(_digest(value))
+            ear.parts.append(digest(value))
             if type(value) is InventedFloat:
                 ear.dependence = Dependence.INVENTED
         return value
@@ -147,18 +150,21 @@ class Listener:
         ear = self._ears.get(index)
         if ear is None or not ear.operands:
             return value
-        operands, ear.operands, self._open = tuple(ear.operands), [], None
-        parts, ear.parts = tuple(ear.parts), []
-        dependence, ear.dependence = ear.dependence, None
+        operands = tuple(ear.operands)
+        ear.operands = []
+        self._open = None
+        parts = tuple(ear.parts)
+        ear.parts = []
+        dependence = ear.dependence
+        ear.dependence = None
         self._spend(work.CONDITION)
         is_truth = type(value) in (bool, np.bool_)
         if not (is_truth or ear.site.role is Role.ROUNDS) or any(_is_infinite(operand) for operand in operands):
             return value
-        natural = bool(value) if is_truth else _digest(value)
+        natural = bool(value) if is_truth else digest(value)
         moment = self._moment(ear)
-        ear.heard.dependence = (
-            ear.heard.dependence or dependence or self._differs(ear, moment, (*operands, *parts), natural)
-        )
+        if not ear.heard.dependence:
+            ear.heard.dependence = dependence or self._differs(ear, moment, (*operands, *parts), natural)
         chosen = self._way(ear, moment, natural) if is_truth else self._whole_number(ear, moment, natural)
         self._record(ear, moment, (*operands, *parts), chosen)
         if is_truth and len(ear.heard.outcomes) == 1 and ear.wanders(operands):
@@ -204,10 +210,10 @@ class Listener:
         return None if is_same else Dependence.INVENTED
 
     def _way(self, ear: _Ear, moment: Moment, natural: Any) -> bool:
-        site, heard = ear.site, ear.heard
-        if site.leaves_if is not None and (
-            ear in self._must_leave or (heard.held is not None and moment[1] >= _MOST_STAYS_IN_A_BEAT)
-        ):
+        site = ear.site
+        heard = ear.heard
+        is_held_too_long = heard.held is not None and moment[1] >= _MOST_STAYS_IN_A_BEAT
+        if site.leaves_if is not None and (ear in self._must_leave or is_held_too_long):
             return site.leaves_if
         if ear.hold is None and heard.dependence is Dependence.INVENTED:
             ear.hold = self._way_to_keep(ear, natural)
@@ -218,7 +224,8 @@ class Listener:
         return ear.hold
 
     def _way_to_keep(self, ear: _Ear, natural: bool) -> bool:
-        site, earlier = ear.site, ear.earlier
+        site = ear.site
+        earlier = ear.earlier
         if site.role is not Role.FAILS and earlier and earlier.only_way is not None:
             return earlier.only_way
         return natural if site.leaves_if is None else not site.leaves_if
@@ -238,28 +245,6 @@ class Listener:
         ear.unrecorded = moment, (operands, chosen)
         if heard.times <= _FIRST_RECORDS or not heard.times & (heard.times - 1):
             heard.records[moment] = operands, chosen
-
-
-def _digest(value: Any) -> object:
-    """Return what can be compared between two runs. Texts cannot: they name folders that are new in each."""
-    kind = type(value)
-    if kind is int or kind is bool:
-        return value
-    if isinstance(value, float):
-        return float.__float__(value) + 0.0 if value == value else "nan"
-    if isinstance(value, np.generic) or (kind is np.ndarray and value.size == 1):
-        return _digest(value.item())
-    if kind is torch.Tensor and value.numel() == 1 and not is_really_meta(value):
-        with torch._C._DisableTorchDispatch():
-            return _digest(torch._C.TensorBase.item(value))
-    if isinstance(value, date | timedelta):
-        return str(value)
-    if kind is np.ndarray and value.size <= _MOST_NUMBERS and value.dtype.kind == "f":
-        return tuple(map(_digest, value.flat))
-    if kind in (list, tuple, dict, set, deque):
-        last = next(reversed(value), None) if kind in (list, tuple, deque) else None
-        return len(value), _digest(last) if isinstance(last, float) else None
-    return None
 
 
 def _is_infinite(operand: object) -> bool:

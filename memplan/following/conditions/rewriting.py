@@ -1,21 +1,13 @@
-"""Rewrites the program's source as it is loaded, so that memplan hears of its conditions, loops and errors.
+"""Rewrites the program's source so that memplan hears of its conditions, loops and errors.
 
 Lines and meanings stay as they are, and nothing is written to disk. This runs before torch is imported.
 """
 
 import ast
-import builtins
 import re
-import sys
-from collections.abc import Callable
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from pathlib import Path
-from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from memplan.following.conditions.harmless import harmless_statements
-from memplan.following.territory import is_watched
-from memplan.patching import wrap
 from memplan.records.conditions import Role, Site
 from memplan.virtual.values import branches
 
@@ -39,68 +31,9 @@ sites: list[Site] = []
 harmless_lines: set[tuple[str, int]] = set()
 
 
-class IdleHooks:
-    """Until the program has a GPU to work on, and in any process that it forks."""
-
-    def operand(self, index: int, value: Any) -> Any:
-        return value
-
-    part = outcome = operand
-
-    def rank(self, value: Any, is_a_bound: bool) -> Any:
-        return value
-
-    def turn(self) -> None:
-        return None
-
-    caught = turn
-
-
-def use_hooks(hooks: object) -> None:
-    setattr(builtins, HOOKS, hooks)
-
-
-def install() -> None:
-    use_hooks(IdleHooks())
-    wrap(SourceFileLoader, "get_code", _get_code)
-    script = Path(sys.argv[0])
-    if script.suffix == ".py" and script.is_file():
-        # Python runs a path that has an importer, as a zip file does, by asking that for `__main__`.
-        for spelling in (str(script.absolute()), f"{Path.cwd()}/{sys.argv[0]}"):
-            sys.path_importer_cache[spelling] = _Script(spelling)
-
-
-class _Script(NamedTuple):
-    path: str
-
-    def find_spec(self, name: str, target: object = None) -> ModuleSpec | None:
-        sys.path[:1] = [] if sys.flags.safe_path else [str(Path(self.path).resolve().parent)]
-        spec = ModuleSpec(name, SourceFileLoader(name, self.path), origin=self.path)
-        spec.has_location = True
-        return spec
-
-
-def _get_code(original: Callable[..., Any], loader: SourceFileLoader, name: str) -> CodeType | None:
-    file = str(loader.path)
-    if not is_watched(file):
-        return original(loader, name)
-    source = loader.get_source(name) or ""
-    tree = ast.parse(source, file)
-    rewrite(tree, file, source, is_imported=name != "__main__")
-    if name == "__main__":  # a script has none, and multiprocessing goes by that
-        start = next((i for i, node in enumerate(tree.body) if not _must_lead(node)), len(tree.body))
-        tree.body[start:start] = ast.parse("__spec__ = __package__ = None").body
-    return compile(tree, file, "exec", dont_inherit=True)
-
-
 def rewrite(tree: ast.AST, file: str, source: str, *, is_imported: bool = True) -> None:
     rewritten[file] = source
     _Rewriter(file, source, harmless_statements(tree, is_imported=is_imported)).visit(tree)
-
-
-def _must_lead(node: ast.stmt) -> bool:
-    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-    return is_text or (isinstance(node, ast.ImportFrom) and node.module == "__future__")
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -119,12 +52,13 @@ class _Rewriter(ast.NodeTransformer):
         if not isinstance(node, ast.stmt):
             return super().visit(node)
         before = self._is_in_loop, self._is_harmless
-        self._is_in_loop = isinstance(node, ast.For | ast.While) or (
-            before[0] and not isinstance(node, ast.FunctionDef)
-        )
+        if isinstance(node, ast.For | ast.While | ast.FunctionDef):
+            self._is_in_loop = not isinstance(node, ast.FunctionDef)
         self._is_harmless |= node in self._harmless
         if node in self._harmless:
-            harmless_lines.update((self._file, line) for line in range(node.lineno, node.end_lineno + 1))
+            harmless_lines.update(
+                (self._file, line) for line in range(node.lineno, (node.end_lineno or node.lineno) + 1)
+            )
         try:
             return super().visit(node)
         finally:
@@ -187,7 +121,8 @@ class _Rewriter(ast.NodeTransformer):
         return line[node.col_offset : end].decode(errors="replace")
 
     def _with_test(self, node: Any, role: Role, leaves_if: bool | None = None) -> ast.AST:
-        test, node.test = node.test, ast.Constant(None)
+        test = node.test
+        node.test = ast.Constant(None)
         self.generic_visit(node)
         node.test = self._test(test, role, leaves_if)
         return node
@@ -208,7 +143,8 @@ class _Rewriter(ast.NodeTransformer):
         names_a_rank = isinstance(node, ast.Compare) and _NAMES_A_RANK.search(code)
         is_a_bound = ">" in code.replace(">=", "") or "%" in code
         index = len(sites)
-        lines, columns = (node.lineno, node.end_lineno), (node.col_offset, node.end_col_offset)
+        lines = (node.lineno, node.end_lineno)
+        columns = (node.col_offset, node.end_col_offset)
         sites.append(Site(self._file, lines, columns, code[:_LONGEST_CODE], role, leaves_if))
 
         def heard(operand: Any) -> Any:
@@ -219,13 +155,15 @@ class _Rewriter(ast.NodeTransformer):
 
         place = node
         if isinstance(node, ast.Compare):
-            node.left, node.comparators = heard(node.left), list(map(heard, node.comparators))
+            node.left = heard(node.left)
+            node.comparators = list(map(heard, node.comparators))
         elif role is not Role.ROUNDS:
             node = heard(node) if is_test else self._heard_within(node, index)
         elif isinstance(node, ast.Call):
             node.args = list(map(heard, node.args))
         else:
-            node.left, node.right = heard(node.left), heard(node.right)
+            node.left = heard(node.left)
+            node.right = heard(node.right)
         if self._is_harmless:
             return node
         if is_test:
@@ -235,7 +173,8 @@ class _Rewriter(ast.NodeTransformer):
     def _heard_within(self, call: ast.Call, index: int) -> Any:
         if self._is_harmless:
             return self.generic_visit(call)
-        return _hook("operand", call, ast.Constant(index), self.generic_visit(_Parts(index).visit(call)))
+        self.generic_visit(_Parts(index).visit(call))
+        return _hook("operand", call, ast.Constant(index), call)
 
 
 class _Parts(ast.NodeTransformer):

@@ -87,9 +87,8 @@ class Ways:
         for site in self._dependence():
             kept = {run.heard[site].only_way for run in self._runs if site in run.heard}
             wanted = {Role.ROUNDS: set(), Role.FAILS: {not site.leaves_if}}.get(site.role, {False, True})
-            if site.role is Role.LEAVES and any(
-                site.leaves_if in h.outcomes for h in self._heard_of(site) if h.held is None
-            ):
+            unforced = [heard for heard in self._heard_of(site) if heard.held is None]
+            if site.role is Role.LEAVES and any(site.leaves_if in heard.outcomes for heard in unforced):
                 kept.add(site.leaves_if)
             if missing := wanted - kept:
                 ways[site] = min(missing, key=lambda way: way is site.leaves_if)
@@ -122,9 +121,8 @@ class Ways:
         self.heaviest_plan = heaviest.plan
         doubts = [doubt for run in finished for doubt in run.attempt.doubts]
         attempt = heaviest.attempt.adding(*doubts, *self._doubts(finished), *self._notes())
-        attempt.unsettled_counts = list(
-            dict.fromkeys(line for run in finished for line in run.attempt.unsettled_counts)
-        )
+        counts = (line for run in finished for line in run.attempt.unsettled_counts)
+        attempt.unsettled_counts = list(dict.fromkeys(counts))
         attempt.unsettled_branches = [line for run in finished for line in run.attempt.unsettled_branches]
         attempt.other_ranks = tuple(sorted({rank for run in finished for rank in run.attempt.other_ranks}))
         return self._with_lightest_way(attempt, heaviest, finished)
@@ -146,14 +144,14 @@ class Ways:
             doubts += [Doubt.BRANCH_UNREACHED(self._lines([site])[0], code=site.code) for site in left]
         for run in finished:
             if run.twin in finished and run.plan.earlier and run.twin and self._sizes_differ(run, run.twin):
-                doubts.append(
-                    Doubt.SIZES_INVENTED(", ".join(self._lines(self._rounds_unknown(run))) or run.attempt.invented_at)
-                )
+                where = ", ".join(self._lines(self._rounds_unknown(run))) or run.attempt.invented_at
+                doubts.append(Doubt.SIZES_INVENTED(where))
         return doubts
 
     def _sizes_differ(self, one: _Run, other: _Run) -> bool:
         """One that a library ended early has fewer sizes, but no others."""
-        first, second = one.attempt.sizes_made, other.attempt.sizes_made
+        first = one.attempt.sizes_made
+        second = other.attempt.sizes_made
         if self._rounds_unknown(one):
             return first != second
         return not (first <= second or second <= first)
@@ -166,8 +164,9 @@ class Ways:
         return list(dict.fromkeys(heard.where for site in sites for heard in self._heard_of(site)))
 
     def _with_lightest_way(self, attempt: Attempt, heaviest: _Run, finished: list[_Run]) -> Attempt:
-        """Any way that an invented value may decide could be the true one. What chance decided in the first run stands."""
-        trace, dependence = attempt.trace, self._dependence()
+        """Any way that an invented value decides could be the true one. What chance first decided stands."""
+        trace = attempt.trace
+        dependence = self._dependence()
         assert trace is not None
         possible = [
             run
@@ -183,7 +182,6 @@ class Ways:
             if site in dependence and (site not in lightest.heard or lightest.heard[site].only_way != heard.only_way)
         ]
         site, heard = next(iter(deciding), (None, None))
-        way = Way(
-            lightest.attempt.highest_bytes, heard.where if heard else attempt.invented_at, site.code if site else ""
-        )
+        where = heard.where if heard else attempt.invented_at
+        way = Way(lightest.attempt.highest_bytes, where, site.code if site else "")
         return replace(attempt, trace=replace(trace, lightest_way=way))

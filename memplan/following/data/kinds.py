@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -12,15 +12,18 @@ from torch import Tensor
 
 from memplan.virtual.state import is_really_meta
 
-_DEEPEST, _MOST_PARTS, _MOST_FIELDS = 6, 1024, 8
+_DEEPEST = 6
+_MOST_PARTS = 1024
+_MOST_FIELDS = 8
 _MOST_COMPARED = 3000
 
-Kind = tuple[tuple[Hashable, int], ...]
-"""Each of its measures, by a name that says where in the batch it was taken."""
+Measure = tuple[Hashable, Hashable]
+"""Where in the batch it was taken, and of what."""
+Kind = tuple[tuple[Measure, int], ...]
 
 
 def kind_of(batch: Any) -> Kind:
-    measures: dict[Hashable, int] = {}
+    measures: dict[Measure, int] = {}
     for place, leaf in _leaves(batch, (), 0):
         for name, size in _measures(leaf):
             measures[place, name] = max(size, measures.get((place, name), size))
@@ -36,12 +39,12 @@ def covers(larger: Kind, smaller: Kind) -> bool:
 
 
 def elements_of(kind: Kind) -> int:
-    return sum(size for name, size in kind if name[1] == "all elements")  # type: ignore[index]
+    return sum(size for name, size in kind if name[1] == "all elements")
 
 
 def shapes_of(kind: Kind) -> Kind:
     """Without its names and labels, if it has tensors besides."""
-    of_tensors = tuple((name, size) for name, size in kind if name[1] not in ("text", "number"))  # type: ignore[index]
+    of_tensors = tuple((name, size) for name, size in kind if name[1] not in ("text", "number"))
     return of_tensors if elements_of(kind) else kind
 
 
@@ -70,9 +73,11 @@ def _leaves(value: Any, place: tuple[Hashable, ...], depth: int) -> Iterator[tup
     if isinstance(value, list | tuple):
         # A few parts are fields, such as images and labels. Many are samples, which are measured together.
         are_fields = len(value) <= _MOST_FIELDS and not place and not isinstance(next(iter(value), None), str)
-        parts = ((index if are_fields else "each", part) for index, part in enumerate(value))
+        parts: Iterable[tuple[Hashable, Any]] = (
+            (index if are_fields else "each", part) for index, part in enumerate(value)
+        )
     else:
-        parts = iter((value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items())
+        parts = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).items()
     for name, part in islice(parts, _MOST_PARTS):
         yield from _leaves(part, (*place, name), depth + 1)
 

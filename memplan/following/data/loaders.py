@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from memplan.following.data.reader import Loaders, Reader
 from memplan.following.progress import Progress
-from memplan.following.skipping.stand_ins import Reading
+from memplan.following.stand_ins import Reading
 from memplan.patching import wrap
 from memplan.virtual.shims import data_loading
 from memplan.virtual.user_code import here, is_user_file
@@ -42,7 +42,9 @@ class _ShortPass:
     """With only so many steps to take, a short pass lets the evaluation have its turn."""
 
     def __init__(self, loader: Any, batches: Iterator[Any], progress: Progress) -> None:
-        self._loader, self._batches, self._progress = loader, batches, progress
+        self._loader = loader
+        self._batches = batches
+        self._progress = progress
         self._turns: Iterator[Any] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -66,7 +68,8 @@ class _ShortPass:
 
     def _first_few(self) -> Iterator[Any]:
         progress = self._progress
-        steps_before, passes_before = progress.steps, progress.backward_passes
+        steps_before = progress.steps
+        passes_before = progress.backward_passes
         for number, batch in enumerate(self._batches):
             done = progress.steps - steps_before if progress.backward_passes > passes_before else number
             if done >= (progress.pace.batches or 0):

@@ -9,8 +9,8 @@ from torch.utils.data import IterableDataset, Sampler
 from memplan.following.data.kinds import elements_of, is_on_host, kind_of, shapes_of
 from memplan.following.data.source import Habits, Source
 from memplan.following.data.survey import END, MOST_EXACT_KINDS, Survey
+from memplan.following.declarations import hands_on
 from memplan.following.interpreter.slots import Untraced
-from memplan.following.skipping.terms import hands_on
 from memplan.following.territory import file_of, is_known
 from memplan.following.work import Work
 from memplan.virtual.gpu import process
@@ -21,7 +21,8 @@ from memplan.virtual.user_code import here
 _SHARE_FOR_SURVEYS = 0.25
 # Batches of many kinds are run as they come if that takes no more than this share of the work that is left.
 _SHARE_FOR_TRUE_BATCHES = 0.4
-_FEWEST_BATCHES, _LISTS_KEPT = 32, 3
+_FEWEST_BATCHES = 32
+_LISTS_KEPT = 3
 _SHARE_OF_A_SLOW_BATCH = 0.001
 # These decide only the order of the samples.
 _OF_THE_ORDER = frozenset(("epoch", "seed", "initial_seed", "generator"))
@@ -33,7 +34,8 @@ class Loaders:
     current: "Loaders"
 
     def __init__(self, budget: Work, refuse: Callable[[str], None]) -> None:
-        self.budget, self.refuse = budget, refuse
+        self.budget = budget
+        self.refuse = refuse
         self.allowance = Work(_SHARE_FOR_SURVEYS * budget.allowed)
         self.may_stand_in: Callable[[], bool] = lambda: False
         self.has_stood_in = False
@@ -65,7 +67,9 @@ class Loaders:
 
 class Reader:
     def __init__(self, loader: Any, usual: Callable[[Any], Iterator[Any]], loaders: Loaders) -> None:
-        self.loader, self._usual, self._loaders = loader, usual, loaders
+        self.loader = loader
+        self._usual = usual
+        self._loaders = loaders
         self._habits, self._surveys = loaders.known_of(loader)
         self._source: Source | None = None
         self._survey: Survey | None = None
@@ -102,7 +106,8 @@ class Reader:
         return survey
 
     def take(self, kind: int) -> Any:
-        read, self._read = self._read, []
+        read = self._read
+        self._read = []
         survey = self._survey
         assert survey is not None
         if kind == END:
@@ -157,7 +162,8 @@ class Reader:
             survey = Survey(self._where, self._loaders.allowance, self._loaders.budget)
             if not position and not self._keeps_own_state():
                 survey = self._surveys.setdefault(fingerprint, survey)
-        self._survey, self._fingerprint = survey, fingerprint
+        self._survey = survey
+        self._fingerprint = fingerprint
         return survey
 
     def _keeps_own_state(self) -> bool:
@@ -168,7 +174,8 @@ class Reader:
         )
 
     def _values_read(self) -> list[Any]:
-        loader, code_run = self.loader, self._habits.code_run
+        loader = self.loader
+        code_run = self._habits.code_run
         names = {name for code in code_run for name in code.co_names}
         if isinstance(loader.dataset, IterableDataset):  # a survey reads on in it just as the program would
             names -= {name for code in code_run if code.co_name != "__init__" for name in names_in(code, "STORE_ATTR")}

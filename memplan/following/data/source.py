@@ -40,7 +40,8 @@ class Habits:
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Count the calls that are made, and note the code that runs."""
-        trace, profile = sys.gettrace(), sys.getprofile()
+        trace = sys.gettrace()
+        profile = sys.getprofile()
         sys.settrace(None)
         sys.setprofile(self._on_event)
         try:
@@ -59,7 +60,9 @@ class Habits:
 
 class Source:
     def __init__(self, loader: Any, usual: Callable[[Any], Iterator[Any]], habits: Habits) -> None:
-        self._loader, self._usual, self._habits = loader, usual, habits
+        self._loader = loader
+        self._usual = usual
+        self._habits = habits
         with Untraced() if habits.cost_of_a_batch else habits.learning():
             self.batches = data_loading.batches_in_this_process(loader, usual)
         self.position = 0
@@ -102,7 +105,8 @@ class Source:
 
     def read(self) -> list[Any]:
         """Return the next batch in a list, which is empty at the end."""
-        habits, recorder = self._habits, process.gpu.recorder
+        habits = self._habits
+        recorder = process.gpu.recorder
         allocations = len(recorder.sizes)
         needs_no_gpu = self._loader.num_workers or habits.reads_on_host >= _READS_ON_HOST
         with process.gpu.reading_data(), data_loading.as_in_a_worker() if needs_no_gpu else nullcontext():

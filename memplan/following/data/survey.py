@@ -9,14 +9,15 @@ from typing import Any
 from memplan.findings import Doubt, Note
 from memplan.following.data.kinds import Kind, copy_of, covers, elements_of, is_on_host, kind_of, shapes_of
 from memplan.following.data.source import Source
-from memplan.following.skipping.terms import pure
+from memplan.following.declarations import pure
 from memplan.following.work import Work
 from memplan.virtual.state import found
 
 END = -1
 """The kind of what comes after the last batch."""
 MOST_EXACT_KINDS = 3
-_SAMPLES_OF_A_LARGE_SET, _SHARE_FOR_SAMPLES = 24, 0.1
+_SAMPLES_OF_A_LARGE_SET = 24
+_SHARE_FOR_SAMPLES = 0.1
 _numbers = itertools.count()
 
 
@@ -24,7 +25,9 @@ class Survey:
     """Kinds are numbered. Where there are many, the largest batch takes the place of each that it covers."""
 
     def __init__(self, where: str, allowance: Work, budget: Work) -> None:
-        self.where, self._allowance, self._budget = where, allowance, budget
+        self.where = where
+        self._allowance = allowance
+        self._budget = budget
         self.token_in_a_shape = next(_numbers)
         self.source: Source | None = None
         """The pass that the program is reading, until the survey takes it over."""
@@ -142,7 +145,8 @@ class Survey:
         assert source.length is not None
         affordable = int(_SHARE_FOR_SAMPLES * self._allowance.allowed / source.cost_of_a_batch)
         count = max(2, min(_SAMPLES_OF_A_LARGE_SET, affordable))
-        first, last = source.position, min(source.length - 1, source.position + source.most_passed_over)
+        first = source.position
+        last = min(source.length - 1, source.position + source.most_passed_over)
         for position in sorted({first + (last - first) * index // count for index in range(1, count + 1)}):
             source.move_to(position)
             if read := self._next(source):
@@ -153,7 +157,8 @@ class Survey:
         self._settle(source.length, is_whole=False)
 
     def _settle(self, length: int | None, *, is_whole: bool) -> None:
-        seen, self._read = self._read, {}
+        seen = self._read
+        self._read = {}
         self._length = math.inf if length is None else length
         self.is_endless = length is None
         self.source = None

@@ -1,34 +1,33 @@
 """Sorts the functions that a turn calls by what is known of them."""
 
 import itertools
-import random
 from collections import deque
 from functools import cache, partial
-from itertools import islice
-from types import BuiltinFunctionType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 
-from memplan.following.data.kinds import are_alike
+from memplan.following import stand_ins
 from memplan.following.data.reader import Reader
-from memplan.following.skipping import iterators, lookups, stand_ins
+from memplan.following.declarations import HANDING_ON, PURE
+from memplan.following.skipping import draws, iterators, lookups
+from memplan.following.skipping.call import OPERATORS, Call
+from memplan.following.skipping.draws import GENERATORS
 from memplan.following.skipping.marks import ARRAYS, SCALARS, VALUE_OBJECTS, Part, Use
 from memplan.following.skipping.primitives import ArrayOperation, Channel, Fetching, Primitive, Report
 from memplan.following.skipping.recording import Recording
-from memplan.following.skipping.terms import HANDING_ON, PURE, Source, Term
+from memplan.following.skipping.terms import Term
 from memplan.following.territory import Territory, is_looked_into, module_in, territory_of, territory_of_module
 from memplan.virtual.state import Sense
 
-GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 ITERATE = (iter, enumerate, zip, map, itertools.islice, itertools.chain, itertools.cycle)
 """These are given a stand-in in the place of what moves."""
 ITERATING = frozenset(map(id, ITERATE))
 
 _HAND_ON = frozenset(
     {isinstance, issubclass, type, id, callable, super, vars, dir, object, property, staticmethod, classmethod}
-    | {partial, SimpleNamespace, slice, globals, locals, __build_class__, __import__}  # type: ignore[name-defined]
+    | {partial, SimpleNamespace, slice, globals, locals, __build_class__, __import__}
 )
 _IDS_THAT_HAND_ON = frozenset(map(id, _HAND_ON))
 _TAKE_A_NAME = (getattr, setattr, hasattr, delattr)
@@ -37,56 +36,9 @@ _PURE = frozenset(
 )
 _PURE_MODULES = ("math", "cmath", "_operator", "_bisect")
 _CHANNELS = ("queue", "_queue", "threading", "_thread", "multiprocessing", "concurrent")
-_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 _SEEN_INTO = (Territory.FOLLOWED, Territory.PLUMBING)
 _METHOD_IN_C = (type(str.join), type(object.__init__), type(vars(dict)["fromkeys"]))
 _BOUND_IN_C = (BuiltinFunctionType, type(object().__str__))
-
-
-class Call:
-    """`arguments` ends with those that have `keywords`, and for a method begins with its object."""
-
-    def __init__(self, function: Any, arguments: list[Any], keywords: tuple[str, ...]) -> None:
-        self.function, self.arguments, self.keywords = function, arguments, keywords
-        self.is_method = False
-        while self._unwrap():
-            pass
-
-    def _unwrap(self) -> bool:
-        function = self.function
-        kind = type(function)
-        if kind is MethodType:
-            self._bind(function.__func__, function.__self__)
-        elif kind is FunctionType:
-            is_ours = territory_of(function.__code__) is Territory.OWN and function not in HANDING_ON
-            if not (is_ours and hasattr(function, "__wrapped__")):
-                return False
-            self.function = function.__wrapped__
-        elif issubclass(kind, partial):
-            self.function = function.func
-            self.arguments = [*function.args, *self.arguments, *function.keywords.values()]
-            self.keywords = (*self.keywords, *function.keywords)
-        elif not issubclass(kind, (type, *_OPERATORS)) and isinstance(kind.__call__, FunctionType):
-            self._bind(kind.__call__, function)
-        else:
-            return False
-        return True
-
-    def _bind(self, function: Any, owner: Any) -> None:
-        self.function = function
-        self.arguments = [owner, *self.arguments]
-        self.is_method = True
-
-    @property
-    def name(self) -> str:
-        return str(getattr(self.function, "__name__", ""))
-
-    def code(self, recording: Recording, callee: str, arguments: list[Any]) -> str | None:
-        parts = [recording.expression(argument) for argument in arguments]
-        if None in parts:
-            return None
-        prefixes = [""] * (len(parts) - len(self.keywords)) + [f"{keyword}=" for keyword in self.keywords]
-        return f"{callee}({', '.join(f'{prefix}{part}' for prefix, part in zip(prefixes, parts, strict=True))})"
 
 
 def needs_no_look(function: Any) -> bool:
@@ -111,7 +63,7 @@ def begin(recording: Recording, call: Call) -> Primitive | None:
         return _class(recording, call)
     if isinstance(kind.__call__, property):
         return None
-    if issubclass(kind, _OPERATORS):
+    if issubclass(kind, OPERATORS):
         return ArrayOperation(recording, call.name.partition(".")[0], call.arguments)
     owner = getattr(function, "__self__", None) if kind in _BOUND_IN_C else None
     if owner is not None and not isinstance(owner, ModuleType | type):
@@ -129,7 +81,8 @@ def _is_cython_method(call: Call) -> bool:
 
 
 def _python_function(recording: Recording, call: Call) -> Primitive | None:
-    function, arguments = call.function, call.arguments
+    function = call.function
+    arguments = call.arguments
     territory = territory_of(function.__code__)
     if territory in _SEEN_INTO or function in HANDING_ON:
         return None
@@ -139,7 +92,7 @@ def _python_function(recording: Recording, call: Call) -> Primitive | None:
         callee = f"{recording.expressions.literal(arguments[0])}.{call.name}"
         return Primitive(recording, recording.marks.uses_in(arguments), call.code(recording, callee, arguments[1:]))
     if arguments and isinstance(arguments[0], GENERATORS):
-        return _draw(recording, call, arguments[0], arguments[1:])
+        return draws.begin(recording, call, arguments[0], arguments[1:])
     if territory is Territory.OWN:
         return ArrayOperation(recording, call.name.lstrip("_"), arguments)
     return _by_module(recording, call, module_in(function.__code__.co_filename), arguments)
@@ -176,7 +129,9 @@ def _function_in_c(recording: Recording, call: Call, module: str) -> Primitive |
 
 
 def _builtin(recording: Recording, call: Call) -> Primitive | None:
-    function, arguments, marks = call.function, call.arguments, recording.marks
+    function = call.function
+    arguments = call.arguments
+    marks = recording.marks
     if function in _HAND_ON:
         return None
     if function in _TAKE_A_NAME:
@@ -227,7 +182,7 @@ def _method_in_c(recording: Recording, call: Call, owner: Any, arguments: list[A
     if isinstance(owner, lookups.CONTAINERS):
         return lookups.call_method(recording, name, owner, arguments)
     if isinstance(owner, GENERATORS):
-        return _draw(recording, call, owner, arguments)
+        return draws.begin(recording, call, owner, arguments)
     if isinstance(owner, GeneratorType | type) or name == "__init__":
         return None
     uses = recording.marks.uses_in([owner, *arguments])
@@ -240,7 +195,8 @@ def _method_in_c(recording: Recording, call: Call, owner: Any, arguments: list[A
 def _by_module(
     recording: Recording, call: Call, module: str, operands: list[Any], *, is_stateful: bool = False
 ) -> Primitive:
-    package, territory = module.partition(".")[0], territory_of_module(module)
+    package = module.partition(".")[0]
+    territory = territory_of_module(module)
     if package in _CHANNELS:
         return Channel(recording, call.name)
     if territory is Territory.REPORTS or package == "time":
@@ -272,55 +228,6 @@ class _Unknown(Primitive):
         if self._hidden and type(result) in SCALARS:
             self._uses.append(Use(Term(hidden=self._hidden), Part.CONTENTS))
         return super().finish(result)
-
-
-def _draw(recording: Recording, call: Call, generator: Any, arguments: list[Any]) -> Primitive | None:
-    uses = recording.marks.uses_in(arguments)
-    if not recording.is_active or "state" in call.name:
-        return Primitive(recording, uses)
-    callee = f"{recording.expressions.literal(generator)}.{call.name}"
-    code = call.code(recording, callee, arguments) if call.name != "shuffle" else None
-    population = arguments[0] if arguments and isinstance(arguments[0], lookups.CONTAINERS) else None
-    has_numbers = call.name != "shuffle" and all(type(item) in SCALARS for item in islice(population or (), 1))
-    if code is None and population is not None and not has_numbers:
-        return _pick(recording, call.name, population)
-    # How many it draws is its last argument, if it is told.
-    sizes = [use for use in recording.marks.uses_in(arguments[-1:]) if use.part is not Part.FRACTION]
-    return _Draw(recording, uses, code, generator, sizes)
-
-
-def _pick(recording: Recording, name: str, population: Any) -> None:
-    """Which of them is picked can be left open only if it makes no difference."""
-    bulk = recording.marks.bulks.get(id(population))
-    if bulk and name == "shuffle":
-        bulk.change()
-    elif not are_alike(population):
-        recording.refuse("draw")
-
-
-class _Draw(Primitive):
-    """One of a single number is made again in each turn that is left out."""
-
-    def __init__(
-        self, recording: Recording, uses: list[Use], code: str | None, generator: Any, sizes: list[Use]
-    ) -> None:
-        super().__init__(recording, uses)
-        self._sizes = sizes
-        self._draw_code = code
-        self._generator = generator
-
-    def finish(self, result: Any) -> Any:
-        recording = self._recording
-        if self._draw_code and (result is None or type(result) in (*SCALARS, bool, tuple)):
-            return recording.drawn(self._draw_code, self._generator, result, self._uses)
-        if isinstance(result, np.ndarray | list):
-            recording.pin_all(self._sizes)
-        term = self._term()
-        term = term._replace(source=max(Source.DRAWN, term.source))
-        if type(result) in SCALARS:
-            return recording.marks.marked(result, term)
-        recording.marks.spread(result, term, is_new=True)
-        return result
 
 
 def stand_in_to_iterate(recording: Recording, items: Any) -> Any:

@@ -41,7 +41,9 @@ def _may_turn(machine: Machine, name: str, before: Registers, after: Registers) 
             return False
         left, operator, right = expressions.as_binary(name) or ("", "", "")
         if code.startswith("bool("):
-            left, operator, right = expressions.inputs[name][0], "!=", "(0)"
+            left = expressions.inputs[name][0]
+            operator = "!="
+            right = "(0)"
         if not operator or not (_only_adds(machine, left) and _only_adds(machine, right)):
             return True
         gaps = [abs(machine.value(left, moment) - machine.value(right, moment)) for moment in (before, after)]

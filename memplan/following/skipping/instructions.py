@@ -9,6 +9,7 @@ from torch import Tensor
 from memplan.following.interpreter.bytecode import Instruction
 from memplan.following.interpreter.slots import EMPTY, Slots
 from memplan.following.skipping import calls, lookups
+from memplan.following.skipping.call import Call
 from memplan.following.skipping.marks import ARRAYS, NUMBERS, SCALARS, Part, Use
 from memplan.following.skipping.primitives import ArrayOperation, Primitive
 from memplan.following.skipping.recording import Recording
@@ -46,7 +47,8 @@ def _is_followed(value: Any, method: str) -> bool:
 
 @_handles("BINARY_OP", "COMPARE_OP")
 def _binary(recording: Recording, slots: Slots, instruction: Instruction) -> Primitive | None:
-    left, right = slots[instruction.top - 2], slots[instruction.top - 1]
+    left = slots[instruction.top - 2]
+    right = slots[instruction.top - 1]
     symbol = instruction.symbol
     if symbol == "[]":
         return _subscript(recording, slots, instruction)
@@ -58,12 +60,10 @@ def _binary(recording: Recording, slots: Slots, instruction: Instruction) -> Pri
         if is_in_place and isinstance(left, ARRAYS):
             lookups.store(recording, left, None, right)
         return ArrayOperation(recording, "add", [left, right])
-    if (
-        not is_comparison
-        and not isinstance(left, str)
-        and any(isinstance(v, lookups.CONTAINERS) for v in (left, right))
-    ):
-        return _combine_containers(recording, left, right, is_in_place=is_in_place)
+    has_a_container = isinstance(left, lookups.CONTAINERS) or isinstance(right, lookups.CONTAINERS)
+    if has_a_container and not is_comparison and not isinstance(left, str):
+        _combine_containers(recording, left, right, is_in_place=is_in_place)
+        return None
     if type(left) in SCALARS and type(right) in SCALARS and not (id(left) in marks.by_id or id(right) in marks.by_id):
         return None
     if _is_followed(left, _METHODS[symbol]) or _is_followed(right, _METHODS[symbol]):
@@ -117,7 +117,8 @@ def _truth(recording: Recording, slots: Slots, instruction: Instruction) -> None
 @_handles("IS_OP")
 def _identity(recording: Recording, slots: Slots, instruction: Instruction) -> None:
     """Twins have taken the place of the program's numbers, which it must not notice."""
-    left, right = slots[instruction.top - 2], slots[instruction.top - 1]
+    left = slots[instruction.top - 2]
+    right = slots[instruction.top - 1]
     if type(left) is int and type(right) is int and recording.marks.uses_in([left, right]):
         lookups.pure_operation(recording, "{} == {}", left, right).finish(left == right)
         if left == right:
@@ -126,7 +127,8 @@ def _identity(recording: Recording, slots: Slots, instruction: Instruction) -> N
 
 @_handles("CONTAINS_OP")
 def _contains(recording: Recording, slots: Slots, instruction: Instruction) -> Primitive | None:
-    item, container = slots[instruction.top - 2], slots[instruction.top - 1]
+    item = slots[instruction.top - 2]
+    container = slots[instruction.top - 1]
     if _is_followed(container, "contains"):
         return None
     test = lookups.contains(recording, container, item)
@@ -160,10 +162,13 @@ def _subscript(recording: Recording, slots: Slots, instruction: Instruction) -> 
 def _store(recording: Recording, slots: Slots, instruction: Instruction) -> None:
     top = instruction.top
     if instruction.name == "STORE_SLICE":
-        value, container, key = slots[top - 4], slots[top - 3], slice(slots[top - 2], slots[top - 1])
+        value = slots[top - 4]
+        container = slots[top - 3]
+        key = slice(slots[top - 2], slots[top - 1])
     else:
         value = slots[top - 3] if instruction.name == "STORE_SUBSCR" else None
-        container, key = slots[top - 2], slots[top - 1]
+        container = slots[top - 2]
+        key = slots[top - 1]
     if _is_followed(container, "setitem"):
         return
     lookups.store(recording, container, key, value)
@@ -247,7 +252,7 @@ def _call(recording: Recording, slots: Slots, instruction: Instruction) -> Primi
         for place in places:
             if stand_in := calls.stand_in_to_iterate(recording, slots[place]):
                 slots[place] = stand_in
-    return calls.begin(recording, calls.Call(function, [slots[place] for place in places], keywords))
+    return calls.begin(recording, Call(function, [slots[place] for place in places], keywords))
 
 
 @_handles("CALL_FUNCTION_EX")
@@ -257,7 +262,7 @@ def _call_unpacking(recording: Recording, slots: Slots, instruction: Instruction
     lookups.pin_bulks(recording, [arguments])
     # Anything else would be used up by a look at it. What it yields is taken in later.
     known = list(arguments) if isinstance(arguments, list | tuple) else []
-    primitive = calls.begin(recording, calls.Call(function, [*known, *keywords.values()], tuple(keywords)))
+    primitive = calls.begin(recording, Call(function, [*known, *keywords.values()], tuple(keywords)))
     if primitive and not isinstance(arguments, list | tuple):
         primitive.forget_code()
     return primitive

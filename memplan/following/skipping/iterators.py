@@ -6,10 +6,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from memplan.following import stand_ins
 from memplan.following.data.reader import Loaders
-from memplan.following.skipping import stand_ins
 
-_OVER_SEQUENCES = (type(iter([])), type(iter(())), type(iter(type("Indexed", (), {"__getitem__": None})())))
+_OVER_SEQUENCES: tuple[type, ...] = (
+    type(iter([])),
+    type(iter(())),
+    type(iter(type("Indexed", (), {"__getitem__": None})())),
+)
 _OVER_RANGES = (type(iter(range(0))), type(iter(range(2**64))))
 
 

@@ -44,7 +44,10 @@ def leap(machine: Machine, move: Move, registers: Registers, most_turns: int) ->
 
 class _Course:
     def __init__(self, machine: Machine, move: Move, registers: Registers) -> None:
-        self._machine, self._expressions, self._move, self._registers = machine, machine.expressions, move, registers
+        self._machine = machine
+        self._expressions = machine.expressions
+        self._move = move
+        self._registers = registers
         self.slopes: dict[str, int] = {}
         """By how much each register that the turn reads moves in it."""
         self._witnesses: list[Any] = []
@@ -61,9 +64,11 @@ class _Course:
         if not all(self._value(name, 0) == self._value(wanted, 0) for name, wanted in self._move.guards.items()):
             return 0
         now = self._witnessed(0)
-        low, high = 0, _FEWEST_TURNS
+        low = 0
+        high = _FEWEST_TURNS
         while high < most_turns and self._witnessed(high) == now:
-            low, high = high, 8 * high
+            low = high
+            high = 8 * high
         high = min(high, most_turns)
         while low and high - low > 1:
             middle = (low + high) // 2
@@ -79,7 +84,8 @@ class _Course:
 
     def _slope_of(self, register: str) -> int:
         """It must be a whole number that is given a sum of itself and what stays as it is."""
-        now, written = self._registers[register], self._move.writes[register]
+        now = self._registers[register]
+        written = self._move.writes[register]
         after = self._machine.value(written, self._registers)
         if type(now) is not int or type(after) is not int or not self._is_step_of(written, register):
             raise _NotMonotone
@@ -106,7 +112,8 @@ class _Course:
         elif code.startswith("bool("):
             self._watch_comparison(self._expressions.inputs[name][0], "!=", "(0)")
         elif _LOOKS_UP_A_KIND in code:
-            survey, position = code.partition(".")[0], self._expressions.inputs[name][0]
+            survey = code.partition(".")[0]
+            position = self._expressions.inputs[name][0]
             self._require_monotone(position)
             self._witnesses.append(lambda n: self._value(survey, 0).stretch_at(self._value(position, n)))
         else:
@@ -120,7 +127,8 @@ class _Course:
         self._require_monotone(right)
 
         def order(turns: int) -> tuple[bool, ...]:
-            first, second = self._value(left, turns), self._value(right, turns)
+            first = self._value(left, turns)
+            second = self._value(right, turns)
             return first < second, first == second
 
         self._witnesses.append(order)

@@ -10,36 +10,17 @@ from memplan.following.skipping.marks import ARRAYS, SCALARS, Bulk, Part, Use
 from memplan.following.skipping.primitives import ArrayOperation, Primitive
 from memplan.following.skipping.recording import Recording
 from memplan.following.skipping.terms import Source, Term, merged
+from memplan.following.territory import names_of
 from memplan.virtual.state import Sense
 
 CONTAINERS = (list, tuple, dict, deque, set, frozenset)
 _FEWEST_ROWS_OF_DATA = 64
-_ONLY_MOVE_ITEMS = frozenset(
-    [
-        "append",
-        "appendleft",
-        "extend",
-        "update",
-        "clear",
-        "popitem",
-        "popleft",
-        "reverse",
-        "rotate",
-        "copy",
-        "items",
-        "values",
-        "keys",
-        "move_to_end",
-        "__init__",
-        "__iter__",
-        "__len__",
-        "__new__",
-    ]
-)
-_ONLY_READ = frozenset(
-    ["copy", "items", "values", "keys", "index", "count", "__iter__", "union", "intersection", "difference", "issubset"]
-)
-_TAKE_A_KEY = frozenset(["get", "pop", "setdefault", "__getitem__", "__contains__", "__setitem__", "__delitem__"])
+_ONLY_MOVE_ITEMS = names_of("""
+    append appendleft extend update clear popitem popleft reverse rotate copy items values keys move_to_end
+    __init__ __iter__ __len__ __new__
+""")
+_ONLY_READ = names_of("copy items values keys index count __iter__ union intersection difference issubset")
+_TAKE_A_KEY = names_of("get pop setdefault __getitem__ __contains__ __setitem__ __delitem__")
 
 
 def look_up(recording: Recording, container: Any, key: Any) -> Primitive | None:

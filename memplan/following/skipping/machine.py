@@ -14,7 +14,10 @@ from memplan.following.skipping.terms import Expressions, is_register
 from memplan.following.skipping.turns import Turn, Turns
 
 Registers = dict[str, Any]
-KEPT, HIGHEST, HIGHEST_AT, COUNT = "kept", "highest", "highest at", "count"
+KEPT = "kept"
+HIGHEST = "highest"
+HIGHEST_AT = "highest at"
+COUNT = "count"
 """Registers of the machine's own: the bytes that the turns have kept, and the highest point that they reach."""
 _LONGEST_INNER_LOOP = 10_000
 
@@ -214,7 +217,8 @@ def _memory_lines(turn: Turn) -> list[str]:
 
 
 def _reachable(turns_from: Callable[[int], list[Turn]], shape: int) -> list[Turn]:
-    shapes, turns = [shape], []
+    shapes = [shape]
+    turns = []
     for start in shapes:
         for turn in turns_from(start):
             turns.append(turn)

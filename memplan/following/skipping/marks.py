@@ -30,7 +30,8 @@ VALUE_OBJECTS = (PurePath, date, timedelta, Decimal, bytes, complex)
 """They never change, and hold no memory of the GPU."""
 INVENTED = Term(source=Source.INVENTED)
 
-_DEEPEST, _MOST_ITEMS = 4, 10_000
+_DEEPEST = 4
+_MOST_ITEMS = 10_000
 
 
 class Part(Enum):

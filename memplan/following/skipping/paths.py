@@ -5,7 +5,8 @@ from collections.abc import Hashable
 
 ROOT = -1
 # A list of other things may be a stack that is only getting deep.
-_GROWTHS_OF_RESULTS, _GROWTHS_OF_OTHER_THINGS = 2, 3
+_GROWTHS_OF_RESULTS = 2
+_GROWTHS_OF_OTHER_THINGS = 3
 
 
 class Paths:

@@ -176,7 +176,8 @@ class ArrayOperation(Primitive):
             self._guard_rates(operands)
 
     def _sizes_among(self, operands: Sequence[Any]) -> list[Use]:
-        uses, name = self._uses, self._name
+        uses = self._uses
+        name = self._name
         if name in _TAKES_A_SIZE_AND_VALUES:
             sizes = [operand for operand in operands if isinstance(operand, list | tuple)] or operands[:1]
             return [use for use in self._recording.marks.uses_in(sizes) if use.part is not Part.CONTENTS]

@@ -10,7 +10,9 @@ from memplan.following.skipping.logs import Addition, additions_to
 from memplan.following.skipping.marks import INVENTED, SCALARS, Bulk
 from memplan.following.skipping.paths import Paths
 from memplan.following.skipping.recording import Recording
-from memplan.following.skipping.snapshot import Found, Snapshot, stamp_of
+from memplan.following.skipping.snapshot import Snapshot
+from memplan.following.skipping.stamps import stamp_of
+from memplan.following.skipping.state import Found
 from memplan.following.skipping.terms import Source, Term, register_name
 
 LOST = "lost"
@@ -74,7 +76,8 @@ def _lose_contents(changes: Changes, paths: Paths, found: Found) -> None:
 
 
 def _note_bulk(changes: Changes, recording: Recording, paths: Paths, found: Found, first_allocation: int) -> None:
-    container, path = found.value, found.path
+    container = found.value
+    path = found.path
     before = recording.marks.bulks.get(id(container))
     is_in_place = before is not None and before.path == path
     if before and is_in_place and before.is_as_at_start:

@@ -41,7 +41,8 @@ class Simulation:
     """`logs` has the register of each log's length. The peak is so many `spare_bytes` above what is alive now."""
 
     def __init__(self, machine: Machine, shape: int, values: Registers, logs: dict[int, str], spare_bytes: int) -> None:
-        self._machine, self._home = machine, shape
+        self._machine = machine
+        self._home = shape
         self._start = {register: values.get(register) for register in machine.moving}
         self._start |= {KEPT: 0, HIGHEST: spare_bytes, HIGHEST_AT: None, COUNT: 0}
         changes = [move.turn.changes for moves in machine.moves.values() for move in moves]
@@ -70,7 +71,9 @@ class Simulation:
     def _run(self, settled: Jump, allowance: float, most_turns: int) -> Jump:
         """It goes a block at a time. `trail` has the moves since the last jump that is settled."""
         self._restore_generators(settled)
-        registers, shape, turns = dict(settled.registers), self._home, 0
+        registers = dict(settled.registers)
+        shape = self._home
+        turns = 0
         trail: list[Move] = []
         landing = 0
         self.has_met_something_new = False
@@ -82,7 +85,8 @@ class Simulation:
                 self.cost += count * move.cost
             if landing == len(trail) and not self.has_met_something_new:  # whose draws must be taken back
                 settled = self._after(settled, trail, dict(registers))
-                trail, landing = [], 0
+                trail = []
+                landing = 0
         self._restore_generators(settled)
         registers = dict(settled.registers)
         for move in trail[:landing]:
@@ -93,8 +97,11 @@ class Simulation:
         self, registers: Registers, shape: int, trail: list[Move], landing: int, most_turns: int
     ) -> tuple[int, int]:
         """Return the shape that it ends in, and how much of the trail leads to a moment at which to land."""
-        moves_from, home, can_land = self._machine.moves, self._home, self._landing_test()
-        latest, repeats = None, 0
+        moves_from = self._machine.moves
+        home = self._home
+        can_land = self._landing_test()
+        latest = None
+        repeats = 0
         for count in range(min(2 * _MOVES_IN_A_BLOCK, most_turns)):
             move = _first_that_runs(moves_from[shape], registers)
             if move is None:

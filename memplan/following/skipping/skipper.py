@@ -28,8 +28,10 @@ from memplan.virtual.user_code import here, short_line
 
 # Shares of the work allowed. Tracing stops when it has cost this much more than it has saved, and earns the right to
 # start again by waiting.
-_GRANT, _EARNED_BY_WAITING = 0.3, 0.2
-_FIRST_HORIZON_SHARE, _HORIZON_GROWTH = 0.01, 3
+_GRANT = 0.3
+_EARNED_BY_WAITING = 0.2
+_FIRST_HORIZON_SHARE = 0.01
+_HORIZON_GROWTH = 3
 _FIRST_MOST_TURNS = 10**7
 _MOST_UNCOUNTED = 200_000
 
@@ -53,8 +55,12 @@ class Skipper:
         on_unknown: Callable[[Source], None],
         on_endless: Callable[[list[Any], str, str], None],
     ) -> None:
-        self._progress, self._budget, self._on_unknown, self._on_endless = progress, budget, on_unknown, on_endless
-        self._paths, self._expressions = Paths(), Expressions()
+        self._progress = progress
+        self._budget = budget
+        self._on_unknown = on_unknown
+        self._on_endless = on_endless
+        self._paths = Paths()
+        self._expressions = Expressions()
         self._stale_items = Marks()
         self._turns = Turns(self._paths)
         self.tracer = Tracer(self._new_recording(is_active=False), self._end_turn)
@@ -68,7 +74,7 @@ class Skipper:
         self._instructions = 0
         self._horizons = 0
         """How many jumps in a row have met nothing new."""
-        self._tokens_at: dict[int, dict[int, Hashable]] = {}
+        self._tokens_at: dict[int, dict[int, object]] = {}
         self._fruitless: Counter[int] = Counter()
         self._thread = threading.get_ident()
         self._file = self._where = ""
@@ -137,7 +143,10 @@ class Skipper:
         self._begin_turn(snapshot, shape, values, stale, frame)
 
     def _learn(self, snapshot: Snapshot, shape: int, frame: FrameType) -> None:
-        start, ended, tracer, recorder = self._start, self.tracer.recording, self.tracer, process.gpu.recorder
+        start = self._start
+        ended = self.tracer.recording
+        tracer = self.tracer
+        recorder = process.gpu.recorder
         changes = registers.changes_in(ended, snapshot, self._paths, start.allocation if start else 0)
         if start is None:
             return
@@ -243,7 +252,8 @@ class Skipper:
     def _begin_turn(
         self, snapshot: Snapshot, shape: int, values: dict[str, Any], stale: dict[str, str], frame: FrameType
     ) -> None:
-        gpu, is_active = process.gpu, self._credit > 0
+        gpu = process.gpu
+        is_active = self._credit > 0
         recording = self._new_recording(is_active=is_active)
         registers.mark_registers(recording, snapshot, self._paths, values, stale)
         self.tracer.begin_turn(recording)

@@ -3,104 +3,60 @@
 import enum
 import io
 import weakref
-import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable
-from functools import cache, partial
+from functools import partial
 from types import (
     CellType,
-    CodeType,
     FrameType,
     FunctionType,
     GeneratorType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from memplan.following.interpreter.bytecode import bytecode_of
-from memplan.following.interpreter.slots import EMPTY, Slots, items_of, slots_of
-from memplan.following.skipping import iterators
+from memplan.following.interpreter.slots import EMPTY, Slots, slots_of
+from memplan.following.skipping import iterators, members
 from memplan.following.skipping.marks import NUMBERS, VALUE_OBJECTS, Marks, has_unknown_contents
 from memplan.following.skipping.paths import ROOT, Paths
+from memplan.following.skipping.state import Cell, CodeRun, Found
 from memplan.following.skipping.terms import Source, Term, register_name
 from memplan.following.territory import (
     Territory,
+    cached_by_class,
     file_of,
     is_known,
     is_looked_into,
     is_watched,
     territory_of,
-    territory_of_type,
 )
-from memplan.virtual.log.recorder import allocation_of
 from memplan.virtual.shims.modes import modes
 from memplan.virtual.state import is_really_meta
 from memplan.virtual.values.invention import InventedFloat
 
-_MOST_PLAIN_ITEMS, _MOST_KEYS, _MOST_OBJECTS = 64, 1000, 2000
-_MOST_BYTES_COMPARED = 2**18
+_MOST_PLAIN_ITEMS = 64
+_MOST_KEYS = 1000
+_MOST_OBJECTS = 2000
 _OPTIMIZED = 0x1
 _ATOMS = (bool, type(None), np.bool_, torch.dtype, torch.device, torch.Size, torch.layout, enum.Enum, frozenset)
 _RESULTS = (float, dict, Tensor, np.ndarray)
 _SAMPLES = (list, tuple, dict, np.ndarray)
 
 
-class Cell(NamedTuple):
-    """Where a value is kept."""
-
-    owner: Any
-    key: Any
-
-    def write(self, value: Any) -> None:
-        owner, key = self
-        if isinstance(owner, dict):
-            dict.__setitem__(owner, key, value)
-        elif isinstance(key, MemberDescriptorType):
-            key.__set__(owner, value)
-        elif isinstance(owner, CellType):
-            owner.cell_contents = value
-        elif isinstance(owner, type):
-            type.__setattr__(owner, key, value)
-        elif isinstance(owner, tuple):
-            items_of(owner)[key] = value
-        else:
-            owner[key] = value
-
-
-class Found(NamedTuple):
-    path: int
-    value: Any
-    term: Term | None
-    """That the turn which has just ended gave it."""
-    source: Source = Source.EXACT
-    cell: Cell | None = None
-
-
-class CodeRun:
-    """The code that was followed, outside the libraries that memplan knows. It shows which globals are in use."""
-
-    def __init__(self) -> None:
-        self.files: set[str] = set()
-        self.names: set[str] = set()
-
-    def add(self, code: CodeType) -> None:
-        if not is_known(code.co_filename):
-            self.files.add(code.co_filename)
-            self.names.update(code.co_names, (constant for constant in code.co_consts if type(constant) is str))
-
-
 class Snapshot:
     """It holds the program's objects, so it must be gone before the program goes on."""
 
     def __init__(self, paths: Paths, marks: Marks, code_run: CodeRun) -> None:
-        self._paths, self._marks, self._code_run = paths, marks, code_run
-        self.tokens: dict[int, Hashable] = {}
+        self._paths = paths
+        self._marks = marks
+        self._code_run = code_run
+        self.tokens: dict[int, object] = {}
         self.scalars: list[Found] = []
         self.arrays: list[Found] = []
         """Those whose contents the program could read."""
@@ -179,7 +135,8 @@ class Snapshot:
         self.tokens[path] = id(code), frame.f_lasti
         if territory_of(code) is not Territory.FOLLOWED:
             return
-        bytecode, slots = bytecode_of(code), slots_of(frame)
+        bytecode = bytecode_of(code)
+        slots = slots_of(frame)
         count = bytecode.settled_slots(frame.f_lasti)
         names = [*bytecode.variables, *range(count)]
         self._add(slots, path, ((i, names[i], slots[i]) for i in range(count) if slots[i] is not EMPTY))
@@ -208,7 +165,7 @@ class Snapshot:
         self.tokens[path] = value
 
     def _opaque(self, value: Any, path: int, *_: Any) -> None:
-        self.tokens[path] = getattr(value, "token_in_a_shape", None) if _is_ours(type(value)) else type(value)
+        self.tokens[path] = getattr(value, "token_in_a_shape", None) if members.is_ours(type(value)) else type(value)
 
     def _invented(self, value: Any, path: int, *_: Any) -> None:
         self.tokens[path] = Source.INVENTED
@@ -272,13 +229,15 @@ class Snapshot:
 
     def _set(self, items: Any, path: int, *_: Any) -> None:
         if self._is_new(items, path) and not self._is_bulk(items, items, path):
-            self.tokens[path] = frozenset(Counter(_key_token(item) for item in list(items)).items())
+            self.tokens[path] = frozenset(Counter(members.key_token(item) for item in list(items)).items())
 
     def _dict(self, items: dict[Any, Any], path: int, *_: Any) -> None:
         if self._is_new(items, path) and not self._is_bulk(items, dict.values(items), path):
             self.tokens[path] = type(items)
             pairs = enumerate(list(dict.items(items)))
-            self._add(items, path, ((key, key if _is_plain(key) else ("key", i), item) for i, (key, item) in pairs))
+            self._add(
+                items, path, ((key, key if members.is_plain(key) else ("key", i), item) for i, (key, item) in pairs)
+            )
             self._attributes(items, path)
 
     def _is_bulk(self, container: Any, items: Iterable[Any], path: int) -> bool:
@@ -290,8 +249,10 @@ class Snapshot:
         )
         if length <= most_items and path not in self._paths.logs:
             return False
-        is_structure = _has_own_ways(first) or (isinstance(container, dict) and _has_own_ways(next(iter(container), 0)))
-        if is_structure and length <= _MOST_OBJECTS and (path not in self._paths.logs or _is_of_a_model(first)):
+        is_structure = members.has_own_ways(first) or (
+            isinstance(container, dict) and members.has_own_ways(next(iter(container), 0))
+        )
+        if is_structure and length <= _MOST_OBJECTS and (path not in self._paths.logs or members.is_of_a_model(first)):
             return False
         source = self._source_of_items(container, items)
         self.tokens[path] = "bulk", type(container), source
@@ -318,9 +279,9 @@ class Snapshot:
     def _attributes(self, value: Any, path: int) -> None:
         kind = type(value)
         if kind.__dictoffset__ and (names := object.__getattribute__(value, "__dict__")):
-            kept = ((name, name, item) for name, item in list(names.items()) if _counts(name, item))
+            kept = ((name, name, item) for name, item in list(names.items()) if members.counts(name, item))
             self._add(names, path, kept)
-        for slot in _slots_of_class(kind):
+        for slot in members.slots_of_class(kind):
             try:
                 self._add(value, path, [(slot, slot.__name__, slot.__get__(value))])
             except AttributeError:  # it was never set
@@ -333,8 +294,8 @@ class Snapshot:
             self.tokens[path] = kind
         elif self._is_new(kind, path):
             self.tokens[path] = kind.__qualname__
-            members = [(name, name, item) for name, item in vars(kind).items() if _is_own_member(name, item)]
-            self._add(kind, path, members)
+            own = [(name, name, item) for name, item in vars(kind).items() if members.is_own_member(name, item)]
+            self._add(kind, path, own)
             self._add_fixed(path, bases=kind.__bases__)
 
     def _module(self, module: ModuleType, path: int, *_: Any) -> None:
@@ -426,7 +387,7 @@ _BY_BASE: tuple[tuple[Any, _Visitor], ...] = (
 )
 
 
-@cache
+@cached_by_class
 def _visitor(kind: type) -> _Visitor:
     if kind in NUMBERS:
         return Snapshot._number
@@ -436,54 +397,3 @@ def _visitor(kind: type) -> _Visitor:
     if hasattr(kind, "__next__") and not (is_looked_into(kind) and isinstance(kind.__next__, FunctionType)):
         return Snapshot._iterator
     return Snapshot._instance if is_looked_into(kind) else Snapshot._opaque
-
-
-@cache
-def _slots_of_class(kind: type) -> tuple[MemberDescriptorType, ...]:
-    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).values())
-    return tuple(member for member in members if isinstance(member, MemberDescriptorType))
-
-
-@cache
-def _is_ours(kind: type) -> bool:
-    return territory_of_type(kind) is Territory.OWN
-
-
-def _is_own_member(name: str, item: Any) -> bool:
-    return isinstance(item, FunctionType) or not (name.startswith("__") or name == "_abc_impl")
-
-
-def _counts(name: str, item: Any) -> bool:
-    """Most of a module's attributes are empty tables of hooks."""
-    is_empty_table = issubclass(type(item), dict | set) and not item and str(name).startswith("_")
-    return not is_empty_table and name != "_only_kept_alive"
-
-
-def _is_plain(key: Any) -> bool:
-    return type(key) in (str, int, float, bool, type(None)) or (type(key) is tuple and all(map(_is_plain, key)))
-
-
-def _key_token(key: Any) -> Hashable:
-    return key if _is_plain(key) else type(key)
-
-
-def _is_of_a_model(item: Any) -> bool:
-    return issubclass(type(item), nn.Module | nn.Parameter)
-
-
-def _has_own_ways(item: Any) -> bool:
-    """It is no mere sample: it may count, or be changed."""
-    return _is_of_a_model(item) or (type(item).__dictoffset__ != 0 and not is_known(file_of(type(item))))
-
-
-def stamp_of(array: Any) -> Hashable:
-    """Return what changes if the array is written to, even by code that is not followed."""
-    if isinstance(array, np.ndarray):
-        is_small = array.nbytes <= _MOST_BYTES_COMPARED and not array.dtype.hasobject
-        return zlib.crc32(array.tobytes()) if is_small else None
-    version = None if array.is_inference() else array._version
-    if allocation := allocation_of(array):
-        return version, allocation.recipe.number if allocation.recipe else None
-    is_small = type(array) is Tensor and array.layout is torch.strided and array.numel() <= _MOST_PLAIN_ITEMS
-    with torch._C._DisableTorchDispatch():
-        return version, repr(torch._C.TensorBase.tolist(array)) if is_small and not is_really_meta(array) else None

@@ -2,9 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 _VARIABLE = re.compile(r"\b[rv]\d+\b")
 _OPERAND = r"([rvc]\d+|\([^ ()]+\))"
@@ -74,7 +74,7 @@ class Expressions:
         self.places: dict[str, str] = {}
         """The line at which each first decided something."""
         self._names: dict[str, str] = {}
-        self._constant_names: dict[Hashable, str] = {}
+        self._constant_names: dict[object, str] = {}
         self._registers_behind: dict[str, frozenset[str]] = {}
 
     def named(self, code: str) -> str:
@@ -106,7 +106,7 @@ class Expressions:
         if value is None or kind is bool or kind is int or (kind is float and math.isfinite(value)):
             return f"({value!r})"
         try:
-            key: Hashable = (kind, value)
+            key: object = (kind, value)
             name = self._constant_names.get(key)
         except TypeError:
             key = id(value)
@@ -115,20 +115,3 @@ class Expressions:
             name = self._constant_names[key] = f"c{len(self.constants)}"
             self.constants[name] = value
         return name
-
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-HANDING_ON: set[object] = set()
-PURE: set[object] = set()
-
-
-def hands_on(function: Function) -> Function:
-    """Declare of a function of memplan's that nothing in the program hangs on its arguments."""
-    HANDING_ON.add(function)
-    return function
-
-
-def pure(function: Function) -> Function:
-    """Declare of a method of memplan's that it can be called in a turn's place."""
-    PURE.add(function)
-    return function

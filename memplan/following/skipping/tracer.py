@@ -11,7 +11,7 @@ from memplan.following.interpreter.slots import slots_of
 from memplan.following.skipping.instructions import COMPUTING, HANDLERS
 from memplan.following.skipping.primitives import Primitive
 from memplan.following.skipping.recording import Recording
-from memplan.following.skipping.snapshot import CodeRun
+from memplan.following.skipping.state import CodeRun
 from memplan.following.territory import Territory, is_known, territory_of
 
 _MUTED = (Territory.CALCULATES, Territory.REPORTS)
@@ -166,7 +166,8 @@ class _Listener:
             frame.f_trace = None  # a generator may next be resumed where nothing is followed
             self._tracer.on_return(frame, argument, is_older=self._turn != self._tracer.turn)
         elif event == "exception" and self.running:
-            running, self.running = self.running, None
+            running = self.running
+            self.running = None
             running.fail()
 
     def _ends_a_turn(self, jump: Instruction) -> bool:
@@ -175,7 +176,8 @@ class _Listener:
         return turn == self._tracer.turn and jump.closes_a_loop and (jump.target or 0) <= offset <= jump.offset
 
     def _finish(self) -> None:
-        running, self.running = self.running, None
+        running = self.running
+        self.running = None
         assert running is not None
         result = self._slots[self._result_slot]
         marked = running.finish(result)

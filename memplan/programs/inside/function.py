@@ -11,7 +11,8 @@ from memplan.records.pace import STEADY_STEPS
 
 if __name__ == "__main__":
     file, *search_path = sys.argv[1:]
-    sys.path[:0], sys.argv[1:] = search_path, []
+    sys.path[:0] = search_path
+    sys.argv[1:] = []
     function, arguments = pickle.loads(Path(file).read_bytes())
     sessions[0].stands_for_a_long_run = True
     step = function(*arguments)

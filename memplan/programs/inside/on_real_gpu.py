@@ -23,7 +23,8 @@ from memplan.virtual.guards import when_cuda_starts
 class RealSession(Session):
     def __init__(self, folder: Path, request: Request) -> None:
         assert request.probe is not None
-        self._probe, self._measurement = request.probe, Measurement(request.probe)
+        self._probe = request.probe
+        self._measurement = Measurement(request.probe)
         self._began: float | None = None
         super().__init__(folder, request)
 

@@ -12,7 +12,8 @@ import torch
 
 from memplan.child.blame import describe_exception
 from memplan.findings import Doubt, Finding, Obstacle
-from memplan.following.conditions.rewriting import IdleHooks, rewritten, use_hooks
+from memplan.following.conditions.loading import IdleHooks, use_hooks
+from memplan.following.conditions.rewriting import rewritten
 from memplan.following.follower import Follower
 from memplan.following.work import Work
 from memplan.guard.layout import has_interfered
@@ -40,7 +41,8 @@ class VirtualSession(Session):
         device_count = max(request.gpus, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         self._recording = Recording(request.card, run=request.run, device_count=device_count)
         self._gpu = self._recording.gpu
-        self._gpu.is_building, self._gpu.draws_are_data = is_in_a_constructor, True
+        self._gpu.is_building = is_in_a_constructor
+        self._gpu.draws_are_data = True
         self._for_ever = ExitStack()
         self._budget = Work.of_seconds(request.pace.seconds or DEFAULT_FOLLOW_S)
         super().__init__(folder, request)
@@ -83,7 +85,8 @@ class VirtualSession(Session):
 
     def attempt(self, error: BaseException | None) -> Attempt:
         self._stop_following()
-        follower, inventor = self._follower, self._recording.inventor
+        follower = self._follower
+        inventor = self._recording.inventor
         if error is None or (isinstance(error, KeyboardInterrupt) and follower.was_interrupted):
             attempt = self._succeeded() if any(self._gpu.recorder.sizes) or follower.full_card.raised_at else Attempt()
         else:

@@ -31,12 +31,14 @@ _SECONDS_TO_CLEAN_UP = 3
 
 class Session(ABC):
     def __init__(self, folder: Path, request: Request) -> None:
-        self.request, self._started = request, time.time()
+        self.request = request
+        self._started = time.time()
         self.progress = Progress(request.pace, self.clock, self.share_spent, self._stop)
         self.world = World(request.rank, request.broadcasts, self.joined_world)
         self.stopped_at = ""
         self.stands_for_a_long_run = False
-        self._folder, self._pid = folder, os.getpid()
+        self._folder = folder
+        self._pid = os.getpid()
         self._has_reported = False
 
     def install(self) -> None:

@@ -47,7 +47,8 @@ _FILLED_WITH = {
     **dict.fromkeys((aten.zeros_like.default, aten.new_zeros.default), False),
 }
 _COSTLY = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
-_MOST_COSTLY_ELEMENTS, _FEWEST_TYPICAL_DRAWS = 2**12, 2**10
+_MOST_COSTLY_ELEMENTS = 2**12
+_FEWEST_TYPICAL_DRAWS = 2**10
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 _MOST_PLANS = 200_000
 
@@ -64,7 +65,8 @@ class VirtualDispatch(TorchDispatchMode):
         if types and any(map(_is_wrapper, types)):
             with self:  # given NotImplemented, the wrapper comes back with the plain tensors within it
                 return run_on_shards(func, args, kwargs or {})
-        operator, kwargs = describe(func), kwargs or {}
+        operator = describe(func)
+        kwargs = kwargs or {}
         if torch._C._get_dispatch_mode(_FAKE_MODE):  # DTensor works out the shapes of its results in it
             return func(*args, **kwargs)
         if operator.is_composite or func in CUDA_COMPOSITES:
@@ -136,9 +138,10 @@ def _sense(operator: Operator, args: Any, kwargs: Any) -> None:
     overload = operator.overload
     if operator.is_random:
         process.gpu.sense(Sense.DRAWN)
-    elif overload not in (aten._to_copy.default, aten.copy_.default) and _may_read_contents(overload):
-        if readback.reads_contents(overload, args, kwargs):
-            process.gpu.sense(Sense.CONTENTS)
+        return
+    only_copies = overload in (aten._to_copy.default, aten.copy_.default)
+    if not only_copies and _may_read_contents(overload) and readback.reads_contents(overload, args, kwargs):
+        process.gpu.sense(Sense.CONTENTS)
 
 
 def _involves_gpu(tensors: list[torch.Tensor], device: torch.device | None, kwargs: Any) -> bool:
@@ -206,8 +209,10 @@ def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch
 
 def _carry_out(plan: CallPlan, name: str) -> list[torch.Tensor]:
     gpu = process.gpu
-    recorder, node = gpu.recorder, _current_node()
-    fresh, scratch = [], []
+    recorder = gpu.recorder
+    node = _current_node()
+    fresh = []
+    scratch = []
     for action, subject in plan.actions:
         if action is Action.OUTPUT:
             shape, strides, dtype, storage_bytes = subject
@@ -264,7 +269,8 @@ def _is_worth_knowing(operator: Operator, result: Any) -> bool:
 
 
 def _allow_overwrite(operand: torch.Tensor, result: torch.Tensor) -> None:
-    old, new = allocation_of(operand), allocation_of(result)
+    old = allocation_of(operand)
+    new = allocation_of(result)
     if old is None or new is None or operand.stride() != result.stride():
         return
     # A sum of gradients overwrites one that an earlier node made, unless it is a view. A formula's own sums do not.

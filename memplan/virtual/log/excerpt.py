@@ -1,4 +1,4 @@
-"""Turns the recorder's log into the events of a trace: those of the fullest GPU, with the highest point of its quiet stretches."""
+"""Turns the recorder's log into a trace's events: the fullest GPU's, with the highest point of its quiet stretches."""
 
 from itertools import accumulate
 from typing import Any
@@ -13,7 +13,8 @@ _MOST_PIECES = 500
 
 
 def trace_parts(recorder: Recorder, steady_step: SteadyStep) -> dict[str, Any]:
-    log, (start, stop, handovers) = recorder.log, steady_step
+    log = recorder.log
+    (start, stop, handovers) = steady_step
     log.note_height()
     events = list(log.events)
     if log.summit.live_bytes > (1 + _NEGLIGIBLE_SHARE) * log.highest_written_bytes:

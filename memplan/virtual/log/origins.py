@@ -1,8 +1,8 @@
 """Says where each allocation comes from: the phase of the step, the module and the user's line."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -10,14 +10,14 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from memplan.records.trace import Origin, Phase, Role
-from memplan.virtual.gpu import process
 from memplan.virtual.log.recorder import Recorder
 from memplan.virtual.user_code import user_lines
 
 
 class OriginTracker:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, untraced: Callable[[], AbstractContextManager[Any]]) -> None:
         self._recorder = recorder
+        self._untraced = untraced
         self._names: dict[int, str] = {}
         self._running: list[str] = []
         self._first_nodes: list[int] = []
@@ -36,10 +36,12 @@ class OriginTracker:
         self._names.update({id(part): name for name, part in model.named_modules() if id(part) not in self._names})
 
     def _describe(self, operator: str, tensor: torch.Tensor | None) -> Origin:
-        node, module = torch._C._current_autograd_node(), self._running[-1] if self._running else None
+        node = torch._C._current_autograd_node()
+        module = self._running[-1] if self._running else None
         if node is not None:
             index = bisect_right(self._first_nodes, node._sequence_nr())
-            phase, module = Phase.BACKWARD, module or (self._node_owners[index - 1] if index else None)
+            phase = Phase.BACKWARD
+            module = module or (self._node_owners[index - 1] if index else None)
         elif self._recorder.role is Role.WORKSPACE:
             phase = Phase.OPTIMIZER
         else:
@@ -49,7 +51,7 @@ class OriginTracker:
 
     def _enter(self, module: nn.Module, *_: Any) -> None:
         if _counts(module):
-            with process.gpu.untraced():
+            with self._untraced():
                 self._begin(module)
 
     def _begin(self, module: nn.Module) -> None:

@@ -41,7 +41,7 @@ class Partitions:
         return all(map(self._was_treated_alike, self._used))
 
     def _was_treated_alike(self, partition: Partition) -> bool:
-        """What follows each mask must be what follows the first, in proportion to its rows, and must hold the expert."""
+        """What follows each mask must be what follows the first, in proportion to its rows, expert included."""
         first, *others = partition.starts.values()
         if not others:
             return True

@@ -108,7 +108,8 @@ class Recorder:
         return number
 
     def free(self, number: int) -> None:
-        overwritable, self._overwritable = self._overwritable, None
+        overwritable = self._overwritable
+        self._overwritable = None
         is_overwritten = overwritable is not None and overwritable[0] == number
         if overwritable and is_overwritten:
             result = overwritable[1]

@@ -40,7 +40,8 @@ def install() -> None:
         | dict.fromkeys(_WIDEST.split(), _in_widest_type)
         | {"binary_cross_entropy": _refuse}
     )
-    everything, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    everything = torch.library.Library("_", "IMPL")
+    library = torch.library.Library("aten", "IMPL")
     if not torch._C._dispatch_has_backend_fallback(_KEY):
         everything.fallback(torch.library.fallthrough_kernel, _KEY.name)
     for qualified_name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"):

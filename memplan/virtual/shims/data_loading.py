@@ -45,7 +45,7 @@ def batch_of(loader: Any, index: int) -> Any:
     return loader.collate_fn([loader.dataset[index] for _ in range(loader.batch_size)])
 
 
-def loader_over(batches: list[Any]) -> Any:
+def loader_over(batches: Any) -> Any:
     """It has a generator of its own, so that the program's draws stay as they are."""
     return DataLoader(batches, batch_size=None, collate_fn=_as_it_is, generator=torch.Generator())
 

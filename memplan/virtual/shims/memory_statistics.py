@@ -28,7 +28,9 @@ class _LiveAllocator:
     def caught_up(self) -> CachingAllocator:
         process.gpu.recorder.log.be_complete()
         process.gpu.memory_queries += 1
-        allocator, recorder, events = self._allocator, process.gpu.recorder, process.gpu.recorder.events
+        allocator = self._allocator
+        recorder = process.gpu.recorder
+        events = process.gpu.recorder.events
         for event in events[self._position :]:
             self._position += 1
             if event < 0:
@@ -52,7 +54,8 @@ def _allocator() -> CachingAllocator:
 
 def _memory_stats(device: Any = None) -> dict[str, int]:
     """Every other statistic reads as zero."""
-    allocator, stats = _allocator(), defaultdict[str, int](int)
+    allocator = _allocator()
+    stats = defaultdict[str, int](int)
     for name in ("allocated", "active", "requested"):
         stats[f"{name}_bytes.all.current"] = allocator.allocated_bytes
         stats[f"{name}_bytes.all.peak"] = allocator.peak_allocated_bytes
@@ -63,7 +66,8 @@ def _memory_stats(device: Any = None) -> dict[str, int]:
 
 def _reset_peaks(device: Any = None) -> None:
     allocator = _allocator()
-    allocator.peak_allocated_bytes, allocator.peak_reserved_bytes = allocator.allocated_bytes, allocator.reserved_bytes
+    allocator.peak_allocated_bytes = allocator.allocated_bytes
+    allocator.peak_reserved_bytes = allocator.reserved_bytes
 
 
 def _free_and_total(device: Any = None) -> tuple[int, int]:

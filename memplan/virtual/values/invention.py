@@ -29,12 +29,16 @@ from memplan.virtual.values.branches import Stakes, is_only_printed, stakes_at
 # Like a loss or an accuracy, so that they trip neither a guard against divergence nor an early stop.
 _NUMBERS = (0.7, 0.4)
 _FAR_NUMBERS = (0.01, 100.0)
-_FALLING, _RISING, _READS_TO_DRIFT_HALFWAY = (0.7, 0.4), (0.01, 0.04), 50
-_MOST_VARIED, _MOST_LINES_NAMED = 2**20, 3
+_FALLING = (0.7, 0.4)
+_RISING = (0.01, 0.04)
+_READS_TO_DRIFT_HALFWAY = 50
+_MOST_VARIED = 2**20
+_MOST_LINES_NAMED = 3
 _GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand|nonzero")
 # What is gathered into an array of whole numbers is mostly predictions, and a count is mostly read alone.
 _GATHERS = re.compile(r"_to_copy|\.cat\.|stack|clone")
-_MOST_READS_COMPARED, _MOST_SIZES_COMPARED = 200, 50
+_MOST_READS_COMPARED = 200
+_MOST_SIZES_COMPARED = 50
 # A loop that draws until it is content must end.
 _MOST_FLIPS = 5000
 _COMPARES_TWO = re.compile(r"aten\.[lg][te]\.Tensor")
@@ -106,18 +110,22 @@ class Inventor:
         known = values.contents(tensor)
         if known is not None:
             return known
-        allocation, recorder, (place, matters) = allocation_of(tensor), process.gpu.recorder, _caller()
+        allocation = allocation_of(tensor)
+        recorder = process.gpu.recorder
+        (place, matters) = _caller()
         source = recorder.operators[allocation.number] if allocation else ""
         reads = self._reads.setdefault(place, _Reads(here(), matters))
         if len(reads.positions) < _MOST_READS_COMPARED:
             reads.positions.append(len(recorder.sizes))
         self.compares_two = bool(_COMPARES_TWO.fullmatch(source))
-        turn, self.latest = self._turns[place] % 2, place
+        turn = self._turns[place] % 2
+        self.latest = place
         self._turns[place] += 1
         self.total += 1
         self.was_used |= matters and not is_only_printed(*place[:2])
         process.gpu.sense(Sense.INVENTED)
-        is_in_model, is_number = _is_in_model(), tensor.is_floating_point() or tensor.is_complex()
+        is_in_model = _is_in_model()
+        is_number = tensor.is_floating_point() or tensor.is_complex()
         reads.escapes |= is_in_model and not self.is_followed
         if is_in_model and not is_number:
             process.gpu.uses(invented=True)
@@ -128,7 +136,8 @@ class Inventor:
         else:
             # A position must be valid among two classes, and a count may be divided by.
             is_position = _GIVES_POSITIONS.search(source) or (tensor.numel() > 1 and _GATHERS.search(source))
-            value, reads.is_count = turn + (not is_position), True
+            value = turn + (not is_position)
+            reads.is_count = True
         if self._drift is _RISING and not reads.escapes:
             return self._varied(tensor, value, is_position=not is_number and bool(_GIVES_POSITIONS.search(source)))
         return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
@@ -168,7 +177,8 @@ class Inventor:
         if branch.is_open:
             process.gpu.uses(invented=True)
             if self._high and branch.flips < _MOST_FLIPS:
-                outcome, branch.flips = not outcome, branch.flips + 1
+                outcome = not outcome
+                branch.flips = branch.flips + 1
                 process.gpu.recorder.start_guessing()
         branch.taken.add(outcome)
         return outcome
@@ -190,7 +200,8 @@ class Inventor:
 
     def sizes_after_counts(self) -> dict[str, list[Any]]:
         """What is allocated right after each line first reads one. Two runs that were cut can still be compared so."""
-        sizes, after = process.gpu.recorder.sizes, {}
+        sizes = process.gpu.recorder.sizes
+        after = {}
         for reads in self._reads.values():
             start, end, *_ = *reads.positions, len(sizes)
             after[reads.line] = sizes[start : min(end, start + _MOST_SIZES_COMPARED)]
@@ -244,7 +255,8 @@ def _is_in_model() -> bool:
 
 def _followed(read: Callable[[Tensor], Any], tensor: Tensor) -> Any:
     inventor = Inventor.current
-    before, inventor.is_followed = inventor.total, True
+    before = inventor.total
+    inventor.is_followed = True
     try:
         value = read(tensor)
     finally:

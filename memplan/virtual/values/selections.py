@@ -61,7 +61,8 @@ def forget_marks(written: list[Tensor]) -> None:
 
 
 def _note_share(choices: Tensor, value: object, mask: Tensor) -> None:
-    source, made = allocation_of(choices), allocation_of(mask)
+    source = allocation_of(choices)
+    made = allocation_of(mask)
     if source and made and not choices.is_floating_point() and choices.dtype is not torch.bool:
         source.shares = source.shares or {}
         geometry = choices.storage_offset(), choices.shape, choices.stride()

@@ -19,7 +19,8 @@ from memplan.virtual.values.host import is_hollow
 
 LARGEST_KNOWN_BYTES = 256 * 2**20
 _LARGEST_COPIED_BYTES = 16 * 2**20
-_DEEPEST_RECIPE, _MOST_FLAGS = 40, 4096
+_DEEPEST_RECIPE = 40
+_MOST_FLAGS = 4096
 _recipe_numbers = count()
 
 
@@ -33,7 +34,9 @@ class Recipe:
 
     def storage(self) -> torch.UntypedStorage:
         if self._compute is not None:
-            self._storage, self._compute, self.depth = self._compute(), None, 0
+            self._storage = self._compute()
+            self._compute = None
+            self.depth = 0
         return self._storage
 
 
@@ -143,14 +146,17 @@ def _clone(storage: torch.UntypedStorage) -> torch.UntypedStorage:
 
 def _filled_from(tensor: torch.Tensor, compute: Callable[[], torch.Tensor], depth: int) -> Recipe:
     """The CPU kernel may choose other strides than CUDA's, so its result is copied into the virtual tensor's layout."""
-    shape, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
+    shape = tensor.shape
+    strides = tensor.stride()
+    dtype = tensor.dtype
     return Recipe(
         lambda: torch.empty_strided(shape, strides, dtype=dtype, device="cpu").copy_(compute()).untyped_storage(), depth
     )
 
 
 def _set_recipe(tensor: torch.Tensor, recipe: Recipe) -> None:
-    allocation, size_bytes = allocation_of(tensor), tensor.untyped_storage().nbytes()
+    allocation = allocation_of(tensor)
+    size_bytes = tensor.untyped_storage().nbytes()
     if allocation is None:
         return
     # A long chain is cut by computing it now, if that is cheap, so that it cannot overflow the stack later.

@@ -60,7 +60,8 @@ class _CompiledModule(nn.Module):
 class _Compiled:
     def __init__(self, function: Callable[..., Any], mode: str | None) -> None:
         owner = getattr(function, "__self__", None)
-        self._function, self._module = function, owner if isinstance(owner, nn.Module) else nn.Module()
+        self._function = function
+        self._module = owner if isinstance(owner, nn.Module) else nn.Module()
         self._uses_cuda_graphs = mode in ("reduce-overhead", "max-autotune")
         self._graphs: dict[Any, Callable[..., Any] | None] = {}
         self._settings_seen: set[int] = set()
