@@ -13,6 +13,7 @@ from memplan.findings import Doubt, Finding, Note, Reason
 from memplan.following import adapters, work
 from memplan.following.conditions.clock import Clock
 from memplan.following.conditions.listener import Listener
+from memplan.following.conditions.timers import Timers
 from memplan.following.data.loaders import follow_loaders
 from memplan.following.data.reader import Loaders
 from memplan.following.files import SkippedFiles
@@ -68,6 +69,7 @@ class Follower:
         self._is_bounded = pace.seconds is not None and not pace.steps
         self._clock = Clock(is_fast=plan.has_other_values)
         self.listener = Listener(plan, progress, self._has_read_unknown, self._spend, self._caught)
+        self._timers = Timers(self.listener.goes_off)
         self._skipper = Skipper(progress, budget, self._heard_unknown, self._meet_endless_loop)
         self._loaders = Loaders(budget, lambda cause: self._skipper.tracer.recording.refuse(cause))
         self._loaders.may_stand_in = lambda: self._skipper.tracer.is_on
@@ -95,6 +97,7 @@ class Follower:
         wrap(torch.autograd.profiler.record_function, "__enter__", lambda _, mark: mark)
         wrap(torch.autograd.profiler.record_function, "__exit__", lambda *_: None)
         self._clock.install()
+        self._timers.install()
         # Whatever the program does not seed itself goes alike in every run.
         random.seed(_SEED)
         torch.default_generator.manual_seed(_SEED)
@@ -209,6 +212,7 @@ class Follower:
             self._growths.note(place, progress.tally[place])
             progress.tally[place] += 1
             self._keep_log_short()
+        self._timers.beat()
         if self._must_interrupt:
             self._interrupt()
         if self._may_skip and self._is_time_to_skip:
@@ -247,6 +251,8 @@ class Follower:
         """A program that catches an error of memplan's making goes on without the work that it would really do."""
         if obstacle := obstacle_in_work(error):
             found(obstacle)
+        elif self.listener.has_forced_a_failure:  # another run does the work that this one misses
+            return
         elif self._inventor.total and may_stem_from_values(error) and may_have_cut_work_short(error):
             found(Doubt.SWALLOWED(here(), error=describe_exception(error)))
         elif self._files.are_missing and isinstance(error, FileNotFoundError) and may_have_cut_work_short(error):

@@ -18,6 +18,7 @@ from memplan.following.territory import Territory, is_known, is_watched, module_
 from memplan.virtual.gpu import VirtualGpu
 from memplan.virtual.state import found
 from memplan.virtual.user_code import here
+from memplan.virtual.values.branches import ends_the_program, only_tells
 
 _CATCHES_IT = re.compile(r"OutOfMemory|\b(RuntimeError|Exception|BaseException)\b")
 _EXPECTS_IT = re.compile(r"OutOfMemory|out of memory|(?<![a-z])oom(?![a-z])|should_reduce_batch_size", re.IGNORECASE)
@@ -28,6 +29,7 @@ class _Try(NamedTuple):
     file: str
     first_line: int
     last_line: int
+    goes_on_after_errors: bool
     catches_full_card: bool
     expects_full_card: bool
     is_one_call_on_host: bool
@@ -105,6 +107,11 @@ def may_have_cut_work_short(error: BaseException) -> bool:
     return is_in_own_code or not blocks or not blocks[-1].is_one_call_on_host
 
 
+def may_be_caught(frame: FrameType) -> bool:
+    """Return whether the program could go on after an error that is raised here."""
+    return any(block.goes_on_after_errors and is_watched(block.file) for block in _blocks_around(frame))
+
+
 def _blocks_around(innermost: FrameType) -> list[_Try]:
     """Return them from the innermost. A library's count only if they expect a full card."""
     blocks = []
@@ -142,6 +149,7 @@ def _described(file: str, node: ast.Try) -> _Try:
         file=file,
         first_line=node.body[0].lineno,
         last_line=node.body[-1].end_lineno or node.lineno,
+        goes_on_after_errors=not all(map(_only_ends, node.handlers)),
         catches_full_card=bool(catching) and not _only_raises(catching[0]),
         expects_full_card=any(_EXPECTS_IT.search(ast.unparse(handler)) for handler in catching),
         is_one_call_on_host=is_one_call and not node.orelse and not _MAY_ALLOCATE.search(ast.unparse(node.body[0])),
@@ -150,3 +158,8 @@ def _described(file: str, node: ast.Try) -> _Try:
 
 def _only_raises(handler: ast.ExceptHandler) -> bool:
     return isinstance(handler.body[-1], ast.Raise) and not any(isinstance(part, ast.If) for part in handler.body)
+
+
+def _only_ends(handler: ast.ExceptHandler) -> bool:
+    waits_for_the_user = handler.type is not None and ast.unparse(handler.type) == "KeyboardInterrupt"
+    return waits_for_the_user or (ends_the_program(handler.body[-1]) and all(map(only_tells, handler.body[:-1])))

@@ -25,7 +25,7 @@ class Territory(Enum):
     CALCULATES = auto()
     """Known by its arguments and its result alone."""
     REPORTS = auto()
-    """It prints, logs or works on files. What it is given has no bearing on the GPU."""
+    """It prints, logs, downloads or works on files. What it is given has no bearing on the GPU."""
 
 
 def names_of(text: str) -> frozenset[str]:
@@ -51,6 +51,7 @@ _CALCULATES = names_of("""
 _REPORTS = names_of("""
     logging warnings _py_warnings traceback linecache pprint io _io codecs encodings json _json csv _csv pickle _pickle
     os posix posixpath genericpath pathlib shutil tempfile glob fnmatch zipfile subprocess socket signal atexit
+    http urllib urllib3 requests httpx httpcore filelock
     yaml fsspec safetensors matplotlib seaborn rich tqdm loguru
     tensorboard tensorboardX wandb mlflow comet_ml neptune clearml trackio google
     torch.serialization torch._tensor_str torch.utils.tensorboard torch.autograd.profiler torch.profiler

@@ -10,7 +10,7 @@ class Role(Enum):
     LEAVES = auto()
     """One of its ways leaves a loop."""
     FAILS = auto()
-    """One of its ways only ends the program, and need not be tried."""
+    """One of its ways only raises an error, and need not be tried unless that may be caught."""
     ROUNDS = auto()
     """It has no ways, but makes a whole number, which may be a size or an index."""
 
@@ -47,6 +47,8 @@ class Heard:
     dependence: Dependence | None = None
     held: bool | None = None
     """The way that it was made to keep to."""
+    may_be_caught: bool = False
+    """The program may go on after the way that fails."""
 
     @property
     def only_way(self) -> bool | None:

@@ -14,6 +14,7 @@ from memplan.following import work
 from memplan.following.conditions.digests import digest
 from memplan.following.conditions.rewriting import harmless_lines, sites
 from memplan.following.declarations import hands_on
+from memplan.following.handlers import may_be_caught
 from memplan.following.progress import Progress
 from memplan.records.conditions import Dependence, Heard, Moment, Plan, Role, Site
 from memplan.virtual.gpu import process
@@ -78,7 +79,9 @@ class Listener:
         self._on_caught = on_caught
         self.ranks_named: set[int] = set()
         self.has_forced = False
-        self._ears: dict[int, _Ear] = {}
+        self.has_forced_a_failure = False
+        self._ears: dict[int | Site, _Ear] = {}
+        """By the index that the hooks are given, and a timer's by its site."""
         self._open: _Ear | None = None
         """The one whose operands were heard last, until it has its outcome."""
         self._wandering: set[_Ear] = set()
@@ -120,6 +123,13 @@ class Listener:
         if latest := max(untaken, key=lambda ear: min(beats, ear.latest[0]), default=None):
             self._must_leave.add(latest)
         return latest is not None
+
+    def goes_off(self, timer: Site) -> bool:
+        ear = self._ears.get(timer) or self._ears.setdefault(timer, _Ear(timer, self._plan))
+        ear.heard.dependence = Dependence.INVENTED
+        ear.heard.held = bool(ear.hold)
+        self._record(ear, self._moment(ear), (), ear.heard.held)
+        return ear.heard.held
 
     @hands_on
     def operand(self, index: int, value: Any) -> Any:
@@ -169,6 +179,8 @@ class Listener:
         self._record(ear, moment, (*operands, *parts), chosen)
         if is_truth and len(ear.heard.outcomes) == 1 and ear.wanders(operands):
             self._wandering.add(ear)
+        if ear.site.role is Role.FAILS and ear.heard.dependence:
+            self._note_failing(ear, chosen)
         if chosen == natural:
             return value
         self.has_forced = True
@@ -222,6 +234,11 @@ class Listener:
             return bool(natural)
         heard.held = ear.hold
         return ear.hold
+
+    def _note_failing(self, ear: _Ear, chosen: object) -> None:
+        self.has_forced_a_failure |= ear.hold is ear.site.leaves_if is chosen
+        if not ear.heard.may_be_caught and ear.heard.times <= _FIRST_RECORDS:
+            ear.heard.may_be_caught = may_be_caught(sys._getframe())
 
     def _way_to_keep(self, ear: _Ear, natural: bool) -> bool:
         site = ear.site

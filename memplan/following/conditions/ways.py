@@ -30,6 +30,10 @@ class _Run:
     def leaves_early(self) -> bool:
         return any(site.leaves_if is heard.held is not None for site, heard in self.heard.items())
 
+    @property
+    def was_made_to_fail(self) -> bool:
+        return any(site.role is Role.FAILS and way is site.leaves_if for site, way in self.plan.holds.items())
+
 
 class Ways:
     def __init__(self, run: Callable[[Plan], Attempt]) -> None:
@@ -86,13 +90,19 @@ class Ways:
         ways = {}
         for site in self._dependence():
             kept = {run.heard[site].only_way for run in self._runs if site in run.heard}
-            wanted = {Role.ROUNDS: set(), Role.FAILS: {not site.leaves_if}}.get(site.role, {False, True})
             unforced = [heard for heard in self._heard_of(site) if heard.held is None]
             if site.role is Role.LEAVES and any(site.leaves_if in heard.outcomes for heard in unforced):
                 kept.add(site.leaves_if)
-            if missing := wanted - kept:
+            if missing := self._ways_of(site) - kept:
                 ways[site] = min(missing, key=lambda way: way is site.leaves_if)
         return ways
+
+    def _ways_of(self, site: Site) -> set[bool]:
+        if site.role is Role.ROUNDS:
+            return set()
+        if site.role is Role.FAILS and not any(heard.may_be_caught for heard in self._heard_of(site)):
+            return {not site.leaves_if}
+        return {False, True}
 
     def _heard_of(self, site: Site) -> list[Heard]:
         return [run.heard[site] for run in self._runs if site in run.heard]
@@ -136,7 +146,7 @@ class Ways:
     def _doubts(self, finished: list[_Run]) -> list[Finding]:
         doubts = []
         for run in self._runs[1:]:
-            if run.attempt.has_failed and not run.attempt.was_refused:
+            if run.attempt.has_failed and not (run.attempt.was_refused or run.was_made_to_fail):
                 where = ", ".join(self._lines(run.plan.holds)) or run.attempt.invented_at
                 doubts += [*run.attempt.obstacles, Doubt.OTHER_WAY_FAILED(where, error=run.attempt.crash)]
         if not self._is_hopeless(self._runs[0]):

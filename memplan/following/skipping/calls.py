@@ -153,7 +153,21 @@ def _length(recording: Recording, value: Any) -> Primitive | None:
     if bulk := recording.marks.bulks.get(id(value)):
         length = recording.length_of(bulk)
         return Primitive(recording, [Use(length, Part.LENGTH)], length.name and f"({length.name})")
-    return lookups.pure_operation(recording, "len({})", value) if type(value) in SCALARS else None
+    if type(value) in SCALARS:
+        return lookups.pure_operation(recording, "len({})", value)
+    return _OwnLength(recording, []) if isinstance(getattr(type(value), "__len__", None), FunctionType) else None
+
+
+class _OwnLength(Primitive):
+    """`len` makes a new number of what `__len__` returns, so the mark must be carried over."""
+
+    _returned: Term | None = None
+
+    def absorb(self, value: Any) -> None:
+        self._returned = self._recording.marks.term_of(value)
+
+    def finish(self, result: Any) -> Any:
+        return self._recording.marks.marked(result, self._returned) if self._returned else result
 
 
 def _pure(recording: Recording, call: Call) -> Primitive:

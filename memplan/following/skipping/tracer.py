@@ -14,6 +14,8 @@ from memplan.following.skipping.recording import Recording
 from memplan.following.skipping.state import CodeRun
 from memplan.following.territory import Territory, is_known, territory_of
 
+# What these return loses its mark, as in `if buffer:`, unless another of the same name hands it on.
+_ANSWER_THE_INTERPRETER = ("__len__", "__index__", "__hash__")
 _MUTED = (Territory.CALCULATES, Territory.REPORTS)
 
 
@@ -74,8 +76,11 @@ class Tracer:
         """A frame is older if it was running when the turn began."""
         caller = frame.f_back
         listener = caller and caller.f_trace
+        name = frame.f_code.co_name
         if isinstance(listener, _Listener) and listener.running:
             listener.running.absorb(value)
+        elif name in _ANSWER_THE_INTERPRETER and (caller is None or caller.f_code.co_name != name):
+            self.recording.pin_all(self.recording.marks.uses_in([value]))
         if is_older and caller is not None:
             self.left_for_c = id(caller), id(frame.f_code), self.instructions + len(self.path)
             if self._territory(caller.f_code) is not Territory.FOLLOWED:

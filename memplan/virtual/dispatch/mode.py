@@ -31,7 +31,7 @@ _IN_PLACE_WITHOUT_A_MODE = {
     aten.scatter_add.default,
 }
 # They leave a gradient scaler's flag at "no overflow" and its scale as it is, so that every step is taken.
-_KEEP_CONTENTS = {aten._amp_foreach_non_finite_check_and_unscale_.default, aten._amp_update_scale_.default}
+_KEEP_CONTENTS = {aten._amp_foreach_non_finite_check_and_unscale_.default}
 # Data is taken to be finite and valid, so that guards against NaN, and torch's own checks, need no invented answer.
 _FOR_SOUND_DATA = {
     aten.isnan.default: False,

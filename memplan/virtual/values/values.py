@@ -28,6 +28,8 @@ class Recipe:
     """Computes the bytes of one storage, once."""
 
     def __init__(self, compute: Callable[[], torch.UntypedStorage], depth: int) -> None:
+        self.largest_bytes = 0
+        """Of the storages that must yet be computed on the way to it."""
         self._compute: Callable[[], torch.UntypedStorage] | None = compute
         self.depth = depth
         self.number = next(_recipe_numbers)
@@ -37,6 +39,7 @@ class Recipe:
             self._storage = self._compute()
             self._compute = None
             self.depth = 0
+            self.largest_bytes = 0
         return self._storage
 
 
@@ -111,7 +114,9 @@ def derive(
     operator: OpOverload, args: Any, kwargs: Any, fresh: list[torch.Tensor], written: list[torch.Tensor]
 ) -> None:
     """Give recipes to what a call made or wrote to. All its operands must be known."""
-    depth = 1 + max((r.depth for t in tensors_in([*args, *kwargs.values()]) if (r := _recipe(t))), default=0)
+    inputs = [recipe for tensor in tensors_in([*args, *kwargs.values()]) if (recipe := _recipe(tensor))]
+    depth = 1 + max((recipe.depth for recipe in inputs), default=0)
+    largest_bytes = max((recipe.largest_bytes for recipe in inputs), default=0)
     frozen = map_leaves(torch.Tensor, _freeze, (args, kwargs))
 
     def run(thaw: Callable[[_View], torch.Tensor] = _View.tensor) -> list[torch.Tensor]:
@@ -127,12 +132,13 @@ def derive(
             run(lambda view: view.over(storage) if view.recipe is before else view.tensor())
             return storage
 
-        _set_recipe(written[0], Recipe(rewritten, depth))
+        _set_recipe(written[0], Recipe(rewritten, depth), largest_bytes)
     elif written:
         forget(written)
     else:
         for index, tensor in enumerate(fresh):
-            _set_recipe(tensor, _filled_from(tensor, lambda index=index: run()[index], depth))  # type: ignore[misc]
+            recipe = _filled_from(tensor, lambda index=index: run()[index], depth)  # type: ignore[misc]
+            _set_recipe(tensor, recipe, largest_bytes)
 
 
 def _freeze(tensor: torch.Tensor) -> Any:
@@ -154,16 +160,18 @@ def _filled_from(tensor: torch.Tensor, compute: Callable[[], torch.Tensor], dept
     )
 
 
-def _set_recipe(tensor: torch.Tensor, recipe: Recipe) -> None:
+def _set_recipe(tensor: torch.Tensor, recipe: Recipe, largest_input_bytes: int = 0) -> None:
     allocation = allocation_of(tensor)
     size_bytes = tensor.untyped_storage().nbytes()
     if allocation is None:
         return
+    recipe.largest_bytes = max(size_bytes, largest_input_bytes)
+    if recipe.depth < _DEEPEST_RECIPE:
+        allocation.recipe = recipe if size_bytes <= LARGEST_KNOWN_BYTES else None
+        return
     # A long chain is cut by computing it now, if that is cheap, so that it cannot overflow the stack later.
     cheap_bytes = 2**16 if tensor.is_floating_point() else _LARGEST_COPIED_BYTES
-    if size_bytes > (LARGEST_KNOWN_BYTES if recipe.depth < _DEEPEST_RECIPE else cheap_bytes):
-        allocation.recipe = None
-        return
-    if recipe.depth >= _DEEPEST_RECIPE:
+    is_cheap = size_bytes <= cheap_bytes and recipe.largest_bytes <= _LARGEST_COPIED_BYTES
+    if is_cheap:
         recipe.storage()
-    allocation.recipe = recipe
+    allocation.recipe = recipe if is_cheap else None
