@@ -69,7 +69,7 @@ class Follower:
         self._is_bounded = pace.seconds is not None and not pace.steps
         self._clock = Clock(is_fast=plan.has_other_values)
         self.listener = Listener(plan, progress, self._has_read_unknown, self._spend, self._caught)
-        self._timers = Timers(self.listener.goes_off)
+        self._timers = Timers(self.listener.happens)
         self._skipper = Skipper(progress, budget, self._heard_unknown, self._meet_endless_loop)
         self._loaders = Loaders(budget, lambda cause: self._skipper.tracer.recording.refuse(cause))
         self._loaders.may_stand_in = lambda: self._skipper.tracer.is_on

@@ -5,9 +5,12 @@ A statement is harmless if it only prints or saves, or keeps a number under a na
 
 import ast
 import math
+import re
 from collections.abc import Iterator
 
 from memplan.virtual.values.branches import has_plain_calls, only_tells
+
+_FALLBACK = re.compile(r"-?([\d.e]+|float\('-?(inf|nan)'\)|\w+\.(inf|nan))")
 
 
 def harmless_statements(tree: ast.AST, *, is_imported: bool) -> set[ast.AST]:
@@ -24,6 +27,13 @@ def harmless_statements(tree: ast.AST, *, is_imported: bool) -> set[ast.AST]:
         if not read_elsewhere:
             return {node for node in harmless if _is_after(node, first_lines)}
         inert -= read_elsewhere
+
+
+def only_sets_a_number(statement: ast.stmt) -> bool:
+    """Return whether it prints, or falls back on a figure such as `float("inf")`."""
+    if isinstance(statement, ast.Assign | ast.Return) and statement.value:
+        return bool(_FALLBACK.fullmatch(ast.unparse(statement.value)))
+    return isinstance(statement, ast.Continue) or only_tells(statement)
 
 
 def _statements_in(node: ast.AST) -> Iterator[ast.stmt]:

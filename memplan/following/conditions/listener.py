@@ -81,7 +81,7 @@ class Listener:
         self.has_forced = False
         self.has_forced_a_failure = False
         self._ears: dict[int | Site, _Ear] = {}
-        """By the index that the hooks are given, and a timer's by its site."""
+        """By the index that the hooks are given, and an event's by its site."""
         self._open: _Ear | None = None
         """The one whose operands were heard last, until it has its outcome."""
         self._wandering: set[_Ear] = set()
@@ -124,12 +124,19 @@ class Listener:
             self._must_leave.add(latest)
         return latest is not None
 
-    def goes_off(self, timer: Site) -> bool:
-        ear = self._ears.get(timer) or self._ears.setdefault(timer, _Ear(timer, self._plan))
+    def happens(self, event: Site) -> bool:
+        """Of what has no operands, such as a timer that goes off. It happens in the run that the plan says."""
+        ear = self._ears.get(event) or self._ears.setdefault(event, _Ear(event, self._plan))
         ear.heard.dependence = Dependence.INVENTED
         ear.heard.held = bool(ear.hold)
         self._record(ear, self._moment(ear), (), ear.heard.held)
         return ear.heard.held
+
+    @hands_on
+    def fails(self, index: int) -> bool:
+        fails = self._is_listening() and self._has_read_unknown() and self.happens(sites[index])
+        self.has_forced_a_failure |= fails
+        return fails
 
     @hands_on
     def operand(self, index: int, value: Any) -> Any:

@@ -25,6 +25,9 @@ class IdleHooks:
     def rank(self, value: Any, is_a_bound: bool) -> Any:
         return value
 
+    def fails(self, index: int) -> bool:
+        return False
+
     def turn(self) -> None:
         return None
 

@@ -4,10 +4,11 @@ Lines and meanings stay as they are, and nothing is written to disk. This runs b
 """
 
 import ast
+import copy
 import re
 from typing import Any
 
-from memplan.following.conditions.harmless import harmless_statements
+from memplan.following.conditions.harmless import harmless_statements, only_sets_a_number
 from memplan.records.conditions import Role, Site
 from memplan.virtual.values import branches
 
@@ -21,6 +22,7 @@ _COMPARES = re.compile(r"(is|all)close|(less|greater)(_equal)?")
 _TELLS_NOTHING_OF_A_VALUE = re.compile(
     r"is(nan|inf|finite|instance|file|dir)|is_\w*tensor|len|hasattr|exists|super|type"
 )
+_ARITHMETIC_ERRORS = re.compile(r"(Overflow|ZeroDivision|FloatingPoint|Arithmetic|LinAlg)Error$")
 _SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _LONGEST_CODE = 60
 _LEFT_ALONE = (ast.Name, ast.Constant, ast.expr_context, ast.operator, ast.arguments, ast.pattern, ast.alias)
@@ -71,6 +73,16 @@ class _Rewriter(ast.NodeTransformer):
     def visit_ExceptHandler(self, node: ast.ExceptHandler) -> ast.AST:
         self.generic_visit(node)
         node.body.insert(0, _at(node, ast.Expr(_hook("caught", node))))
+        return node
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        """Arithmetic on a loss may fail, so a handler that waits for that is a condition on the loss."""
+        awaited = [(handler, kind) for handler in node.handlers if (kind := _arithmetic_error_of(handler))]
+        self.generic_visit(node)
+        for handler, kind in awaited:
+            index = self._new_site(kind, Role.CHOOSES, None)
+            failing = ast.If(_hook("fails", handler, ast.Constant(index)), [ast.Raise(copy.deepcopy(kind))], [])
+            node.body.insert(0, _at(node.body[0], failing))
         return node
 
     def visit_For(self, node: ast.For) -> ast.AST:
@@ -138,14 +150,17 @@ class _Rewriter(ast.NodeTransformer):
             return self._site(node, role, leaves_if, is_test=True)
         return node
 
+    def _new_site(self, node: Any, role: Role, leaves_if: bool | None) -> int:
+        lines = node.lineno, node.end_lineno
+        columns = node.col_offset, node.end_col_offset
+        sites.append(Site(self._file, lines, columns, self._code_of(node)[:_LONGEST_CODE], role, leaves_if))
+        return len(sites) - 1
+
     def _site(self, node: Any, role: Role, leaves_if: bool | None, *, is_test: bool = False) -> Any:
         code = self._code_of(node)
         names_a_rank = isinstance(node, ast.Compare) and _NAMES_A_RANK.search(code)
         is_a_bound = ">" in code.replace(">=", "") or "%" in code
-        index = len(sites)
-        lines = (node.lineno, node.end_lineno)
-        columns = (node.col_offset, node.end_col_offset)
-        sites.append(Site(self._file, lines, columns, code[:_LONGEST_CODE], role, leaves_if))
+        index = self._new_site(node, role, leaves_if)
 
         def heard(operand: Any) -> Any:
             operand = self.visit(operand if self._is_harmless else _Parts(index).visit(operand))
@@ -200,6 +215,13 @@ class _Parts(ast.NodeTransformer):
     def _heard(self, node: ast.expr) -> ast.expr:
         is_plain = not isinstance(node, ast.Starred | ast.Constant | ast.GeneratorExp | ast.Lambda)
         return _hook("part", node, ast.Constant(self._index), node) if is_plain else node
+
+
+def _arithmetic_error_of(handler: ast.ExceptHandler) -> ast.expr | None:
+    if handler.type is None or all(map(only_sets_a_number, handler.body)):
+        return None
+    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    return next((kind for kind in kinds if _ARITHMETIC_ERRORS.search(ast.unparse(kind))), None)
 
 
 def _is_a_hook(node: ast.AST) -> bool:
