@@ -53,7 +53,7 @@ def test_counters_intervals_and_tables_come_round_in_millions_of_steps(cli, tmp_
     assert found["reach"]["shortened"] and found["reach"]["stopped_at"] is None
 
 
-def test_what_changes_within_a_model_is_not_answered_from_memory(cli, tmp_path):
+def test_what_changes_within_a_model_counts_however_many_turns_are_left_out(cli, tmp_path):
     body = """
         import torchvision
         class Resizing(nn.Module):
@@ -75,14 +75,14 @@ def test_what_changes_within_a_model_is_not_answered_from_memory(cli, tmp_path):
         train(2)
         """
     script = write(tmp_path, "\n        import sys" + body)
-    traced, repeated = (run(cli, script, "--gpu t4", steps)[1] for steps in ("2", "150"))
-    assert repeated["reach"] == {
+    whole, shortened = (run(cli, script, "--gpu t4", steps)[1] for steps in ("2", "150"))
+    assert shortened["reach"] == {
         "optimizer_steps": 302,
         "evaluation_batches": 0,
-        "shortened": False,
+        "shortened": True,
         "stopped_at": None,
     }
-    assert repeated["peak_allocated_bytes"] == pytest.approx(traced["peak_allocated_bytes"], rel=0.02)
+    assert shortened["peak_allocated_bytes"] == pytest.approx(whole["peak_allocated_bytes"], rel=0.02)
 
 
 @pytest.mark.slow
@@ -107,7 +107,7 @@ def test_a_branch_by_chance_or_by_the_clock_earns_neither_verdict(cli, tmp_path)
     body = """
         import random, time
         began = time.time()
-        for number in range(10**7):
+        for number in range(200_000):
             step(x)
             if random.random() < 1e-12:
                 torch.empty(2**33, device="cuda")
@@ -116,7 +116,7 @@ def test_a_branch_by_chance_or_by_the_clock_earns_neither_verdict(cli, tmp_path)
         assert seen
         """
     code, found, _ = run(cli, write(tmp_path, MARKING + body), "--gpu t4 --follow 4")
-    assert code == 3 and "if it takes a branch" in found["reason"] and "hurried" not in said(found)
+    assert code == 3 and "one way at" in found["reason"] and found["reach"]["stopped_at"] is None
 
 
 def test_a_program_that_cannot_be_hurried_is_stopped_and_never_said_to_fit(cli, tmp_path):

@@ -34,7 +34,8 @@ def test_days_of_training_answer_and_the_oom_is_traced_to_a_rare_validation(cli,
     assert done.returncode == 1
     assert "It runs out of memory at" in done.stdout
     assert 'train.py:20: model(torch.empty(2**19, 1024, device="cuda"))' in done.stdout
-    assert "turns of its loops" in done.stdout and "to its end" not in done.stdout
+    report = " ".join(done.stdout.split())
+    assert "turns of its loops" in report and "to its end" not in report
 
 
 def test_an_endless_loop_is_left_and_steps_stops_it(cli, tmp_path):
