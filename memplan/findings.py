@@ -43,6 +43,7 @@ class Doubt(Kind):
     COMMUNICATION_HOOK = auto()
     LATE_ALLOCATOR_OPTIONS = auto()
     BATCHES_UNSEEN = auto()
+    DATA_WAITS_FOR_A_COUNT = auto()
     IMAGE_SIZE_INVENTED = auto()
     SEVERAL_PROCESSES = auto()
     LEAK = auto()

@@ -1,5 +1,6 @@
 """Runs a program as `memplan run` does, but in a fork of this process, which has torch loaded, and with no guard."""
 
+import atexit
 import gc
 import os
 import runpy
@@ -46,10 +47,12 @@ def _be_the_program(folder: str, words: list[str], libraries: Path | None) -> No
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.argv = words
         sys.path[1:1] = [str(libraries)] if libraries else []
+        atexit._clear()
         loading.install()
         start.start(folder)
         try:
             runpy.run_path(words[0], run_name="__main__")
+            atexit._run_exitfuncs()
         finally:  # a handler here would pass for the program's own
             error = sys.exception()
             start.sessions[0].end(None if isinstance(error, SystemExit) else error)

@@ -21,10 +21,11 @@ _SEARCHES = ("/glob.py", "/pathlib.py", "/pathlib/__init__.py", "/pathlib/_local
 
 
 class SkippedFiles:
-    """A listing alone does no harm, as when old checkpoints are pruned. It does if the program then loads files."""
+    """A listing alone does no harm, as when old checkpoints are pruned. It does if they are loaded or counted."""
 
-    def __init__(self, progress: Progress) -> None:
+    def __init__(self, progress: Progress, on_listing: Callable[[str], None]) -> None:
         self._progress = progress
+        self._on_listing = on_listing
         self._written = 0
         self._listed_at = ""
 
@@ -59,14 +60,15 @@ class SkippedFiles:
                 self._note_writing()
             elif self._listed_at and Path(str(arguments[0])).suffix not in (".py", ".pyc"):
                 self._note_reading()
-        elif event in _LISTINGS and self.are_missing and _is_asked_by_program():
+        elif event in _LISTINGS and self.are_missing and is_watched(file := _file_that_asks()):
             self._listed_at = here()
+            self._on_listing(file)
 
 
-def _is_asked_by_program() -> bool:
+def _file_that_asks() -> str:
     frame = sys._getframe(1)
     while frame.f_back and (
         frame.f_code.co_filename.endswith(_SEARCHES) or territory_of(frame.f_code) is Territory.OWN
     ):
         frame = frame.f_back
-    return is_watched(frame.f_code.co_filename)
+    return frame.f_code.co_filename

@@ -31,8 +31,9 @@ from memplan.records.trace import Growth
 from memplan.virtual.crashes import may_stem_from_values, obstacle_in_work
 from memplan.virtual.dispatch.mode import VirtualDispatch
 from memplan.virtual.gpu import VirtualGpu
+from memplan.virtual.state import findings as found_so_far
 from memplan.virtual.state import found
-from memplan.virtual.user_code import here, user_lines
+from memplan.virtual.user_code import here, short_line, user_lines
 from memplan.virtual.values.invention import Inventor
 
 # A short program is simply run, and the allocator sees the first steps of a long one as they come.
@@ -74,7 +75,7 @@ class Follower:
         self._loaders = Loaders(budget, lambda cause: self._skipper.tracer.recording.refuse(cause))
         self._loaders.may_stand_in = lambda: self._skipper.tracer.is_on
         self._skipper.has_stood_in = lambda: self._loaders.has_stood_in
-        self._files = SkippedFiles(progress)
+        self._files = SkippedFiles(progress, self.listener.may_count_files)
         self._growths = Growths(gpu.recorder)
         self.full_card = FullCard(gpu)
         if not raises_when_full:
@@ -136,6 +137,9 @@ class Follower:
             yield self._why_stopped(stopped_at)
         if self.full_card.unrecovered:
             yield Doubt.RAN_OUT_AND_GAVE_UP(self.full_card.raised_at)
+        if any(finding.kind is Note.BATCHES_SAMPLED for finding in found_so_far):
+            for site in self.listener.counts_in_data.waiting():
+                yield Doubt.DATA_WAITS_FOR_A_COUNT(short_line(site.file, site.lines[0]), code=site.code)
         if self.endless_at:
             yield Note.ENDLESS(self.endless_at)
         if unread := progress.loaders_never_read():

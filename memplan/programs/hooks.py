@@ -5,19 +5,24 @@ The interpreter may belong to another venv, with no memplan in it.
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from memplan.guard.layout import FOLDER_VARIABLE
-from memplan.patching import when_imported
+from memplan.patching import when_imported, wrap
 
 REWRITE_VARIABLE = "MEMPLAN_REWRITE"
 _PACKAGES = str(Path(__file__).parents[2])
 _IS_RECENT = sys.version_info >= (3, 11)
+_exit_handlers: list[tuple[Any, Any, Any]] = []
+"""Those that the script registers before it imports torch."""
 
 
 class _OwnPackages:
@@ -34,6 +39,7 @@ def install() -> None:
     sys.meta_path.insert(0, _OwnPackages)
     if (folder / "request").exists():  # a black box has none
         when_imported("torch", _start)
+        wrap(atexit, "register", _note_exit_handler)
     if not _IS_RECENT:
         return
     when_imported("huggingface_hub", _stop_uploads)
@@ -54,6 +60,21 @@ def _start(torch: ModuleType) -> None:
         failure = f"{sys.executable}\n{torch.__version__}\n{error}"
         Path(folder, f"{os.getpid()}.failed").write_text(failure, encoding="utf-8")
         os._exit(1)
+    _run_exit_handlers_before_report()
+
+
+def _note_exit_handler(register: Callable[..., Any], handler: Any, *args: Any, **kwargs: Any) -> Any:
+    if "torch" not in sys.modules and getattr(handler, "__module__", None) == "__main__":
+        _exit_handlers.append((handler, args, kwargs))
+    return register(handler, *args, **kwargs)
+
+
+def _run_exit_handlers_before_report() -> None:
+    """The handler that came last runs first, so those of the script are put in again after memplan's."""
+    for handler, _, _ in _exit_handlers:
+        atexit.unregister(handler)
+    for handler, args, kwargs in _exit_handlers:
+        atexit.register(handler, *args, **kwargs)
 
 
 def _stop_uploads(library: ModuleType) -> None:

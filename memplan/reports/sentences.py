@@ -174,6 +174,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.BROKE_WHEN_HURRIED: f"It failed after turns of the loop at {{where}} were left out: {{error}}. {_EVERY_TURN}",
     Doubt.BATCHES_UNSEEN: "The batches at {where} differ in size, and are too many to look at all. "
     f"Pad them to the largest size for the check. {_FURTHER}",
+    Doubt.DATA_WAITS_FOR_A_COUNT: "`{code}` at {where} may go otherwise for the batches that were not read. "
+    f"{_FURTHER}",
     Doubt.STALE_VALUE: "What happens at {where} hangs on `{variable}`, which the turns that were left out would have "
     f"changed. {_EVERY_TURN}",
     Doubt.FILES_UNWRITTEN: "It looks for files at {where}, and the turns that were left out would have written some. "

@@ -12,6 +12,7 @@ import numpy as np
 
 from memplan.following import work
 from memplan.following.conditions.digests import digest
+from memplan.following.conditions.in_data import CountsInData
 from memplan.following.conditions.rewriting import harmless_lines, sites
 from memplan.following.declarations import hands_on
 from memplan.following.handlers import may_be_caught
@@ -78,6 +79,8 @@ class Listener:
         self._spend = spend
         self._on_caught = on_caught
         self.ranks_named: set[int] = set()
+        self.counts_in_data = CountsInData()
+        self._counts_files_in = ""
         self.has_forced = False
         self.has_forced_a_failure = False
         self._ears: dict[int | Site, _Ear] = {}
@@ -92,6 +95,11 @@ class Listener:
     def beat(self) -> None:
         self._has_begun = True
         self._thread = threading.get_ident()
+        self._counts_files_in = ""
+
+    def may_count_files(self, file: str) -> None:
+        """Code in this file has listed a folder, in which the turns that were left out would have put more."""
+        self._counts_files_in = file
 
     def heard(self) -> dict[Site, Heard]:
         for ear in self._ears.values():
@@ -145,7 +153,17 @@ class Listener:
             ear.operands.append(digest(value))
             if type(value) is InventedFloat:
                 ear.dependence = Dependence.INVENTED
+            elif self._counts_files_in == ear.site.file and type(value) is int:
+                self._hear_count_of_files(ear)
+        elif process.gpu.is_reading_data:
+            self.counts_in_data.operand(sites[index], value)
         return value
+
+    def _hear_count_of_files(self, ear: _Ear) -> None:
+        self._counts_files_in = ""
+        only_prunes = ear.site.leaves_if is False  # as `while len(checkpoints) > 3` does
+        if not only_prunes:
+            ear.dependence = Dependence.INVENTED
 
     @hands_on
     def part(self, index: int, value: Any) -> Any:
@@ -164,6 +182,8 @@ class Listener:
 
     @hands_on
     def outcome(self, index: int, value: Any) -> Any:
+        if process.gpu.is_reading_data:
+            self.counts_in_data.outcome(sites[index], value)
         ear = self._ears.get(index)
         if ear is None or not ear.operands:
             return value

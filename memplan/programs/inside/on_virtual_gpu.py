@@ -32,7 +32,13 @@ from memplan.virtual.recording import Recording
 from memplan.virtual.values.host import is_in_a_constructor
 
 _ALLOC_CONF_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
-_FROM_SKIPPING = (Doubt.STALE_VALUE, Doubt.BROKE_WHEN_HURRIED, Doubt.BATCHES_UNSEEN, Doubt.FILES_UNWRITTEN)
+_FROM_SKIPPING = (
+    Doubt.STALE_VALUE,
+    Doubt.BROKE_WHEN_HURRIED,
+    Doubt.BATCHES_UNSEEN,
+    Doubt.DATA_WAITS_FOR_A_COUNT,
+    Doubt.FILES_UNWRITTEN,
+)
 
 
 class VirtualSession(Session):

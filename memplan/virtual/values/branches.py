@@ -9,7 +9,8 @@ from functools import cache
 
 _ONLY_TELLS = re.compile(
     r"print|(self\.)?_?(log|logger|logging)\.(debug|info|warning|error)|warnings\.warn|torch\.save|wandb\.log"
-    r"|shutil\.copy\w*|os\.makedirs|[\w.]+\.(add_scalars?|set_postfix|set_description)|sys\.std(out|err)\.(write|flush)"
+    r"|shutil\.(copy\w*|rmtree)|os\.(makedirs|remove)|.+\.unlink"
+    r"|[\w.]+\.(add_scalars?|set_postfix|set_description)|sys\.std(out|err)\.(write|flush)"
 )
 _PLAIN_CALLS = re.compile(r".*\.(format|item|state_dict|join|time)|float|int|len|round|str")
 _ENDS_THE_PROGRAM = re.compile(r"((sys|os)\.)?_?exit|quit")
