@@ -3,16 +3,19 @@
 import sys
 from collections.abc import Callable
 from functools import cache
+from logging import LogRecord
 from types import CodeType, FrameType
 from typing import Any
 
 from memplan.following.interpreter.bytecode import Bytecode, Instruction, bytecode_of
 from memplan.following.interpreter.slots import slots_of
 from memplan.following.skipping.instructions import COMPUTING, HANDLERS
+from memplan.following.skipping.marks import INVENTED
 from memplan.following.skipping.primitives import Primitive
 from memplan.following.skipping.recording import Recording
 from memplan.following.skipping.state import CodeRun
 from memplan.following.territory import Territory, is_known, territory_of
+from memplan.virtual.user_code import is_user_file
 
 # What these return loses its mark, as in `if buffer:`, unless another of the same name hands it on.
 _ANSWER_THE_INTERPRETER = ("__len__", "__index__", "__hash__")
@@ -88,7 +91,7 @@ class Tracer:
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> Any:
         if self.muted:
-            return None
+            return self._listen_to_callback(frame) if _is_users(frame.f_code.co_filename) else None
         territory = self._territory(frame.f_code)
         if territory is Territory.FOLLOWED:
             # If its caller has run no instruction since, it is called by `sum` or `map`, which keep their own counts.
@@ -100,6 +103,17 @@ class Tracer:
             frame.f_trace_lines = False
             return self._on_muted
         return None
+
+    def _listen_to_callback(self, frame: FrameType) -> "_Listener":
+        """A library that is not followed may call the user's code, such as a handler of its log."""
+        listener = self._listen_to(frame)
+        listener.muted_around = self.muted
+        self.muted = 0
+        for index in range(frame.f_code.co_argcount):
+            if isinstance(entry := slots_of(frame)[index], LogRecord):  # its times are as little known as the clock
+                times = {name: value for name, value in vars(entry).items() if type(value) is float}
+                vars(entry).update({name: self.recording.marks.marked(time, INVENTED) for name, time in times.items()})
+        return listener
 
     def _on_muted(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "return":
@@ -123,7 +137,17 @@ class Tracer:
 class _Listener:
     """The trace function of one frame."""
 
-    __slots__ = ("_heard_at", "_is_unknown_code", "_result_slot", "_slots", "_tracer", "_turn", "beat", "running")
+    __slots__ = (
+        "_heard_at",
+        "_is_unknown_code",
+        "_result_slot",
+        "_slots",
+        "_tracer",
+        "_turn",
+        "beat",
+        "muted_around",
+        "running",
+    )
 
     def __init__(self, tracer: Tracer, frame: FrameType) -> None:
         self._tracer = tracer
@@ -133,6 +157,7 @@ class _Listener:
         self.running: Primitive | None = None
         self._result_slot = 0
         self._turn = tracer.turn
+        self.muted_around = 0
         self.beat = -1, 0
         """The turn of the latest beat, and where this frame was at it."""
 
@@ -170,6 +195,7 @@ class _Listener:
         if event == "return":
             frame.f_trace = None  # a generator may next be resumed where nothing is followed
             self._tracer.on_return(frame, argument, is_older=self._turn != self._tracer.turn)
+            self._tracer.muted += self.muted_around
         elif event == "exception" and self.running:
             running = self.running
             self.running = None
@@ -188,6 +214,11 @@ class _Listener:
         marked = running.finish(result)
         if marked is not result:
             self._slots[self._result_slot] = marked
+
+
+@cache
+def _is_users(file: str) -> bool:
+    return is_user_file(file) and not is_known(file) and not file.startswith("<")
 
 
 @cache

@@ -1,0 +1,26 @@
+"""No shortcut changes an answer. The benchmarks fork, so each runs in a process of its own."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+
+def benchmark(name, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.following.{name}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.mark.parametrize("count", [8, pytest.param(100, marks=pytest.mark.slow)])
+def test_generated_programs_get_the_answer_of_an_exhaustive_run(count):
+    outcomes = ast.literal_eval(benchmark("attack", count, count)[-1])
+    assert "wrong" not in outcomes and outcomes.get("undecided", 0) <= 0.15 * count
+
+
+@pytest.mark.slow
+def test_no_trap_is_said_to_fit():
+    verdicts = [line.split()[-1] for line in benchmark("traps")]
+    assert set(verdicts) == {"oom", "unknown"}

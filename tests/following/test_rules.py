@@ -1,0 +1,119 @@
+"""One program for each thing that a long run must get right, beside the turns that it leaves out."""
+
+import pytest
+
+from gpu_catalog import GIB
+from tests.support.scripts import HEAD, run, said, write
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_script_that_halves_its_batch_is_judged_by_what_it_settles_on(cli, tmp_path):
+    body = """
+        rows = 2**20
+        while True:
+            try:
+                step(torch.empty(rows, 1024, device="cuda"))
+                break
+            except torch.OutOfMemoryError:
+                rows //= 2
+        for _ in range(3):
+            step(torch.empty(rows, 1024, device="cuda"))
+        print("settled on", rows)
+        """
+    code, found, errors = run(cli, write(tmp_path, body))
+    assert code == 0 and f"settled on {2**18}" in errors, errors + said(found)
+    assert 10 * GIB < found["peak_allocated_bytes"] < 14 * GIB
+
+
+def test_a_script_that_swallows_running_out_does_not_fit(cli, tmp_path):
+    body = """
+        for _ in range(3):
+            try:
+                step(torch.empty(2**20, 1024, device="cuda"))
+            except Exception as error:
+                print(error)
+        """
+    assert run(cli, write(tmp_path, body))[0] == 1
+
+
+def test_a_swallowed_crash_that_an_invented_value_caused_never_fits(cli, tmp_path):
+    body = """
+        names = {}
+        for _ in range(3):
+            loss = step(torch.ones(8, 1024)).item()
+            try:
+                print(names[round(loss, 2)])
+                step(torch.empty(2**20, 1024, device="cuda"))
+            except KeyError:
+                pass
+        """
+    code, found, _ = run(cli, write(tmp_path, body))
+    assert code == 3 and "invented value" in found["reason"] and "train.py:" in found["reason"]
+
+
+def test_exhaustive_settles_what_a_refusal_names(cli, tmp_path):
+    body = """
+        import zlib
+        for number in range(1500):
+            step(torch.ones(8, 1024))
+            if zlib.crc32(str(number).encode()) == zlib.crc32(b"1400"):
+                torch.empty(2**33, device="cuda")
+        """
+    script = write(tmp_path, body)
+    code, found, _ = run(cli, script, "--gpu t4 --follow 0.5")
+    assert code == 3 and all(part in found["reason"] for part in ("train.py:17", "`number`", "--exhaustive"))
+    code, found, _ = run(cli, script, "--gpu t4 --follow 0.5 --exhaustive")
+    assert code == 1 and found["reach"]["optimizer_steps"] == 1500 and not found["reach"]["shortened"]
+
+
+def test_a_checkpoint_that_is_loaded_back_takes_memory(cli, tmp_path):
+    body = """
+        table = torch.empty(2**31, device="cuda")
+        torch.save({"table": table}, "checkpoint.pt")
+        loaded = torch.load("checkpoint.pt", map_location="cuda")
+        """
+    code, found, _ = run(cli, write(tmp_path, body))
+    assert code == 1 and found["peak_allocated_bytes"] > 16 * GIB
+
+
+def test_experts_that_share_out_the_rows_keep_each_row_once(cli, tmp_path):
+    body = """
+        class Mixture(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gate = nn.Linear(1024, 16)
+                self.experts = nn.ModuleList(nn.Linear(1024, 1024) for _ in range(16))
+            def forward(self, x):
+                choices, mixed = self.gate(x).argmax(-1), torch.zeros_like(x)
+                for number, expert in enumerate(self.experts):
+                    is_chosen = choices == number
+                    mixed[is_chosen] = expert(x[is_chosen])
+                return mixed
+        model.insert(0, Mixture().cuda())
+        for _ in range(3):
+            step(torch.empty(2**17, 1024, device="cuda"))
+        """
+    code, found, _ = run(cli, write(tmp_path, body))
+    assert code == 0 and found["peak_allocated_bytes"] < 10 * GIB
+
+
+def test_a_handler_of_the_exit_counts_even_if_it_came_before_torch(cli, tmp_path):
+    head = 'import atexit\natexit.register(lambda: torch.empty(2**33, device="cuda"))\n' + HEAD
+    assert run(cli, write(tmp_path, "", head=head))[0] == 1
+
+
+def test_a_slow_machine_gets_the_same_answer(cli, tmp_path):
+    body = """
+        import select, sys, time
+        for epoch in range(36):
+            began = time.time()
+            for number in range(10_000):
+                loss = step(torch.ones(8, 1024))
+            select.select([], [], [], float(sys.argv[1]))
+            print(loss.item(), time.time() - began)
+        """
+    script = write(tmp_path, body)
+    quick, slow = (run(cli, script, "--gpu t4 --follow 3", pause)[1] for pause in ("0", "1"))
+    assert quick["verdict"] == "fits" and quick["reach"]["optimizer_steps"] == 360_000
+    assert all(quick[key] == slow[key] for key in ("verdict", "reach", "peak_allocated_bytes", "peak_reserved_bytes"))
