@@ -275,6 +275,75 @@ TRAPS = {
             buffer.count += 1
             step(ROWS if len(buffer) == 90_000 else 8)
         """,
+    "pool-evaluates": """
+        from concurrent.futures import ThreadPoolExecutor
+        pool = ThreadPoolExecutor(1)
+        def evaluate(number):
+            if number >= 90_000:
+                torch.empty(16 * ROWS, 1024, device="cuda")
+        for number in range(100_000):
+            step(8)
+            if number % 1000 == 0:
+                pool.submit(evaluate, number)
+        pool.shutdown()
+        """,
+    "thread-is-started": """
+        def evaluate(number):
+            if number >= 90_000:
+                torch.empty(16 * ROWS, 1024, device="cuda")
+        for number in range(100_000):
+            step(8)
+            if number % 1000 == 0:
+                worker = threading.Thread(target=evaluate, args=(number,))
+                worker.start()
+                worker.join()
+        """,
+    "consumer-counts": """
+        import queue
+        requests = queue.Queue()
+        def consume():
+            for count, _ in enumerate(iter(requests.get, None)):
+                if count == 900:
+                    torch.empty(16 * ROWS, 1024, device="cuda")
+        consumer = threading.Thread(target=consume)
+        consumer.start()
+        for number in range(100_000):
+            step(8)
+            if number % 100 == 0:
+                requests.put(number)
+        requests.put(None)
+        consumer.join()
+        """,
+    "log-file-is-read-back": """
+        import tempfile
+        with tempfile.TemporaryFile("w+") as log:
+            for number in range(100_000):
+                step(8)
+                print(number, file=log)
+            log.seek(0)
+            step(ROWS * len(log.readlines()) // 100_000 + 1)
+        """,
+    "one-cycle-momentum": """
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, total_steps=100_000)
+        for number in range(100_000):
+            step(ROWS if number > 50_000 and optimizer.param_groups[0]["betas"][0] > 0.9499 else 8)
+            schedule.step()
+        """,
+    "bar-counts": """
+        bar = tqdm(total=100_000, file=open("/dev/null", "w"))
+        while bar.n < bar.total:
+            step(ROWS if bar.n == 88_888 else 8)
+            bar.update()
+        """,
+    "recursion-of-stages": """
+        def stage(depth):
+            for _ in range(5000):
+                step(8)
+            kept = torch.empty(ROWS, 512, device="cuda")
+            if depth < 19:
+                stage(depth + 1)
+        stage(0)
+        """,
 }
 
 

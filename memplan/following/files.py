@@ -1,5 +1,6 @@
 """Notices when the program looks for files that the turns which were left out would have written."""
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any
 
 import torch
 
-from memplan.findings import Doubt
+from memplan.findings import Doubt, Finding
 from memplan.following.progress import Progress
 from memplan.following.territory import Territory, is_watched, territory_of
 from memplan.patching import wrap
@@ -17,7 +18,15 @@ from memplan.virtual.state import found
 from memplan.virtual.user_code import here
 
 _LISTINGS = ("os.listdir", "os.scandir")
-_SEARCHES = ("/glob.py", "/pathlib.py", "/pathlib/__init__.py", "/pathlib/_local.py", "<frozen os>", "/os.py")
+_SEARCHES = (
+    "/glob.py",
+    "/pathlib.py",
+    "/pathlib/__init__.py",
+    "/pathlib/_local.py",
+    "<frozen os>",
+    "/os.py",
+    "/tempfile.py",
+)
 
 
 class SkippedFiles:
@@ -28,6 +37,11 @@ class SkippedFiles:
         self._on_listing = on_listing
         self._written = 0
         self._listed_at = ""
+        self._appended_to: set[str] = set()
+        self._short: set[str] = set()
+        """Files that may lack what the turns which were left out would have added."""
+        self._short_read: tuple[str, int] | None = None
+        """Where one was first read, and how many allocations there had been by then."""
 
     @property
     def are_missing(self) -> bool:
@@ -37,6 +51,26 @@ class SkippedFiles:
         sys.addaudithook(self._audit)
         wrap(torch, "save", self._save)
         wrap(torch, "load", self._load)
+
+    def note_jump(self, open_files: list[Any]) -> None:
+        self._short |= self._appended_to
+        for file in open_files:
+            self._short.add(_full_path(getattr(file, "name", "")))
+            if file.readable() and "seek" not in getattr(file, "__dict__", ("seek",)):
+                wrap(file, "seek", self._seek)
+
+    def doubts(self) -> list[Finding]:
+        """To read back a log does no harm once the work on the GPU is done, as when a chart is drawn from it."""
+        where, allocations = self._short_read or ("", math.inf)
+        return [Doubt.FILES_UNWRITTEN(where)] if len(process.gpu.recorder.sizes) > allocations else []
+
+    def _seek(self, seek: Callable[..., int], *args: Any) -> int:
+        self._note_short_read()
+        return seek(*args)
+
+    def _note_short_read(self) -> None:
+        if self._short_read is None and is_watched(_file_that_asks()):
+            self._short_read = here(), len(process.gpu.recorder.sizes)
 
     def _note_writing(self) -> None:
         self._written += 1
@@ -54,15 +88,26 @@ class SkippedFiles:
         if self._listed_at:
             found(Doubt.FILES_UNWRITTEN(self._listed_at))
 
+    def _note_opening(self, path: str, flags: int) -> None:
+        if flags & os.O_APPEND:
+            self._appended_to.add(path)
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            self._note_writing()
+        elif path in self._short:
+            self._note_short_read()
+        elif self._listed_at and Path(path).suffix not in (".py", ".pyc"):
+            self._note_reading()
+
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not process.gpu.is_reading_data:
-            if arguments[2] & (os.O_WRONLY | os.O_RDWR):
-                self._note_writing()
-            elif self._listed_at and Path(str(arguments[0])).suffix not in (".py", ".pyc"):
-                self._note_reading()
+            self._note_opening(_full_path(arguments[0]), flags=arguments[2])
         elif event in _LISTINGS and self.are_missing and is_watched(file := _file_that_asks()):
             self._listed_at = here()
             self._on_listing(file)
+
+
+def _full_path(name: object) -> str:
+    return str(Path(str(name)).absolute())
 
 
 def _file_that_asks() -> str:

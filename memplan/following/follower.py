@@ -10,7 +10,7 @@ import torch
 
 from memplan.child.blame import describe_exception
 from memplan.findings import Doubt, Finding, Note, Reason
-from memplan.following import adapters, work
+from memplan.following import adapters, threads, work
 from memplan.following.conditions.clock import Clock
 from memplan.following.conditions.listener import Listener
 from memplan.following.conditions.timers import Timers
@@ -76,6 +76,7 @@ class Follower:
         self._loaders.may_stand_in = lambda: self._skipper.tracer.is_on
         self._skipper.has_stood_in = lambda: self._loaders.has_stood_in
         self._files = SkippedFiles(progress, self.listener.may_count_files)
+        self._skipper.on_jump = self._files.note_jump
         self._growths = Growths(gpu.recorder)
         self.full_card = FullCard(gpu)
         if not raises_when_full:
@@ -106,6 +107,7 @@ class Follower:
         when_imported("tqdm.std", lambda module: setattr(module.tqdm, "monitor_interval", 0), is_required=False)
         if self._may_skip:
             adapters.install()
+            threads.install()
             self._files.install()
         follow_loaders(self._progress, self._loaders if self._may_skip else None, is_virtual=True)
 
@@ -140,6 +142,7 @@ class Follower:
         if any(finding.kind is Note.BATCHES_SAMPLED for finding in found_so_far):
             for site in self.listener.counts_in_data.waiting():
                 yield Doubt.DATA_WAITS_FOR_A_COUNT(short_line(site.file, site.lines[0]), code=site.code)
+        yield from self._files.doubts()
         if self.endless_at:
             yield Note.ENDLESS(self.endless_at)
         if unread := progress.loaders_never_read():

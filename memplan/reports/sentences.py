@@ -178,7 +178,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     f"{_FURTHER}",
     Doubt.STALE_VALUE: "What happens at {where} hangs on `{variable}`, which the turns that were left out would have "
     f"changed. {_EVERY_TURN}",
-    Doubt.FILES_UNWRITTEN: "It looks for files at {where}, and the turns that were left out would have written some. "
+    Doubt.FILES_UNWRITTEN: "It looks at files at {where}, to which the turns that were left out would have added. "
     + _EVERY_TURN,
     Doubt.SWALLOWED: "It catches an error at {where} that an invented value may have caused, and goes on without the "
     "rest of that work: {error}",

@@ -63,7 +63,7 @@ def test_operands_are_found_on_the_stack_in_loops_calls_and_handlers():
             except ValueError:
                 assert [None, number < 7][1]
 
-    assert operands_heard(program, "COMPARE_OP") == [(0, 5), (7, 0), (1, 5), (7, 1)]
+    assert operands_heard(program, "COMPARE_OP") == [(0, 5), (0, 7), (1, 5), (1, 7)]
 
 
 def test_nothing_is_heard_where_tracing_is_paused():

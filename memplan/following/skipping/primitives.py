@@ -7,6 +7,8 @@ from typing import Any
 from memplan.following.skipping.marks import ARRAYS, SCALARS, TRUTHS, VALUE_OBJECTS, Part, Use
 from memplan.following.skipping.recording import Recording
 from memplan.following.skipping.terms import ANOTHER_BATCH, Source, Term, merged
+from memplan.following.territory import names_of
+from memplan.following.threads import helpers
 from memplan.virtual.gpu import process
 from memplan.virtual.state import Sense
 
@@ -24,6 +26,8 @@ _TELLS_OF_THE_LAYOUT = re.compile(
     r"size|shape|n?dim(ension)?|numel|nelement|stride|is_(?!nonzero)\w+|data_ptr|element_size|get_device"
     r"|\w*storage\w*|__len__|_?has_\w+|register_\w+|result_type"
 )
+_RECEIVE = names_of("get get_nowait result recv is_set empty qsize")
+_GIVE_WORK = names_of("start submit map apply apply_async put put_nowait send set notify notify_all")
 _SOURCES = {Sense.INVENTED: Source.INVENTED, Sense.DRAWN: Source.DRAWN}
 
 
@@ -151,7 +155,8 @@ class Channel(Primitive):
         self._name = name
 
     def finish(self, result: Any) -> Any:
-        if result is not None and self._name in ("get", "get_nowait", "result", "recv", "is_set", "empty", "qsize"):
+        receives = result is not None and self._name in _RECEIVE
+        if receives or (self._name in _GIVE_WORK and helpers.may_matter):
             self._recording.refuse("hidden", "another thread or process")
         return result
 

@@ -68,6 +68,8 @@ class Skipper:
         """Why the latest turns were not left out."""
         self.skipped_work = 0.0
         self.has_stood_in: Callable[[], bool] = lambda: False
+        self.on_jump: Callable[[list[Any]], None] = lambda files: None
+        """Is told which files the program has open for writing."""
         self._start: _Start | None = None
         self._credit = _GRANT * budget.allowed
         self._waiting_since: float | None = None
@@ -215,6 +217,7 @@ class Skipper:
         if self._horizons > 1:
             self._look_ahead(machine, values, jump)
         self._land(snapshot, machine, jump, values, stale)
+        self.on_jump(snapshot.files)
 
     def _blocked_by(self, register: str) -> Refusal:
         deciding = (name for name in self._turns.guarded if register in self._expressions.behind(name))

@@ -63,6 +63,8 @@ class Snapshot:
         self.bulks: list[Found] = []
         self.hidden: list[Found] = []
         """Iterators whose position is not known."""
+        self.files: list[io.IOBase] = []
+        """Those that are open for writing."""
         self._seen: dict[int, tuple[int, Any]] = {}
         self._waiting: list[tuple[Any, int, Any, Any]] = []
         self._iterator_cells: dict[int, list[Cell]] = {}
@@ -345,6 +347,7 @@ class Snapshot:
     def _file(self, file: io.IOBase, path: int, *_: Any) -> None:
         if file.closed or file.writable():
             self.tokens[path] = type(file)
+            self.files += [] if file.closed else [file]
         else:
             self._iterator(file, path, None, None)
 
