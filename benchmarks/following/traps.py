@@ -344,6 +344,66 @@ TRAPS = {
                 stage(depth + 1)
         stage(0)
         """,
+    "array-module": """
+        import array
+        losses = array.array("f")
+        for number in range(100_000):
+            losses.append(step(8).item())
+        step(ROWS if len(losses) > 90_000 else 8)
+        """,
+    "bytes-are-collected": """
+        marks = bytearray()
+        for number in range(100_000):
+            step(8)
+            marks.append(1)
+        step(ROWS * len(marks) // 100_000 + 1)
+        """,
+    "queue-as-a-list": """
+        import queue
+        results = queue.Queue()
+        for number in range(100_000):
+            step(8)
+            results.put(number)
+        step(ROWS * results.qsize() // 100_000 + 1)
+        """,
+    "writer-of-text": """
+        import io, csv
+        text = io.StringIO()
+        writer = csv.writer(text)
+        for number in range(100_000):
+            step(8)
+            writer.writerow([1])
+        step(ROWS if len(text.getvalue()) > 200_000 else 8)
+        """,
+    "hash-of-steps": """
+        import hashlib
+        digest = hashlib.md5()
+        for number in range(100_000):
+            step(8)
+            digest.update(b"x")
+        step(ROWS if digest.hexdigest() == hashlib.md5(b"x" * 100_000).hexdigest() else 8)
+        """,
+    "next-of-count": """
+        ticket = itertools.count().__next__
+        for number in range(100_000):
+            step(8)
+            ticket()
+        step(ROWS if ticket() > 90_000 else 8)
+        """,
+    "buffer-is-filled": """
+        filled = np.zeros(100_000, dtype=bool)
+        for number in range(100_000):
+            step(8)
+            filled[number] = True
+        step(int(filled.sum()) * ROWS // 100_000 + 1)
+        """,
+    "features-on-the-host": """
+        features = []
+        for number in range(100_000):
+            step(8)
+            features.append(torch.zeros(1))
+        torch.cat(features).cuda()[:, None].repeat(1, ROWS // 8)
+        """,
 }
 
 

@@ -17,6 +17,7 @@ from memplan.virtual.gpu import process
 from memplan.virtual.state import found
 from memplan.virtual.user_code import here
 
+_HELPING = (Territory.OWN, Territory.CALCULATES)
 _LISTINGS = ("os.listdir", "os.scandir")
 _SEARCHES = (
     "/glob.py",
@@ -112,8 +113,6 @@ def _full_path(name: object) -> str:
 
 def _file_that_asks() -> str:
     frame = sys._getframe(1)
-    while frame.f_back and (
-        frame.f_code.co_filename.endswith(_SEARCHES) or territory_of(frame.f_code) is Territory.OWN
-    ):
+    while frame.f_back and (frame.f_code.co_filename.endswith(_SEARCHES) or territory_of(frame.f_code) in _HELPING):
         frame = frame.f_back
     return frame.f_code.co_filename

@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from functools import cache, partial
+from io import BytesIO, IOBase, StringIO
 from types import BuiltinFunctionType, FunctionType, GeneratorType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -95,7 +96,9 @@ def _python_function(recording: Recording, call: Call) -> Primitive | None:
         return draws.begin(recording, call, arguments[0], arguments[1:])
     if territory is Territory.OWN:
         return ArrayOperation(recording, call.name.lstrip("_"), arguments)
-    return _by_module(recording, call, module_in(function.__code__.co_filename), arguments)
+    primitive = _by_module(recording, call, module_in(function.__code__.co_filename), arguments)
+    is_a_method = bool(arguments) and hasattr(type(arguments[0]), call.name)
+    return _on_opaque(recording, primitive, arguments[0]) if is_a_method else primitive
 
 
 def _class(recording: Recording, call: Call) -> Primitive | None:
@@ -143,6 +146,7 @@ def _builtin(recording: Recording, call: Call) -> Primitive | None:
         return Report(recording, marks.uses_in(arguments))
     if function in (next, list, tuple, dict, reversed) or function in ITERATE:
         lookups.pin_bulks(recording, arguments)
+        recording.touched.update(map(id, arguments[:1] if function is next else ()))
         opened = [argument for argument in arguments[: 1 if function is next else None] if id(argument) in marks.by_id]
         recording.pin_all(marks.uses_in(opened if function is not dict else ()))
         return None
@@ -155,6 +159,8 @@ def _length(recording: Recording, value: Any) -> Primitive | None:
         return Primitive(recording, [Use(length, Part.LENGTH)], length.name and f"({length.name})")
     if type(value) in SCALARS:
         return lookups.pure_operation(recording, "len({})", value)
+    if not isinstance(value, ARRAYS) and (term := recording.marks.by_id.get(id(value))) and term.stale:
+        return Primitive(recording, [Use(term, Part.LENGTH)])
     return _OwnLength(recording, []) if isinstance(getattr(type(value), "__len__", None), FunctionType) else None
 
 
@@ -203,7 +209,41 @@ def _method_in_c(recording: Recording, call: Call, owner: Any, arguments: list[A
     if isinstance(owner, (*SCALARS, *VALUE_OBJECTS)):
         callee = recording.expression(owner) if uses else None
         return Primitive(recording, uses, callee and call.code(recording, f"{callee}.{name}", arguments))
-    return _by_module(recording, call, type(owner).__module__, [owner, *arguments], is_stateful=True)
+    primitive = _by_module(recording, call, type(owner).__module__, [owner, *arguments], is_stateful=True)
+    return _on_opaque(recording, primitive, owner)
+
+
+def _on_opaque(recording: Recording, primitive: Primitive, owner: Any) -> Primitive:
+    """For a method of an object that is not looked into."""
+    is_a_value = type(owner).__hash__ not in (None, object.__hash__)
+    keeps_what_it_gets = isinstance(primitive, _Unknown | Channel) or isinstance(owner, StringIO | BytesIO)
+    return _OpaqueMethod(recording, primitive, owner) if keeps_what_it_gets and not is_a_value else primitive
+
+
+class _OpaqueMethod(Primitive):
+    """One that returns nothing has changed its object. What another returns is as stale as the object is."""
+
+    def __init__(self, recording: Recording, call: Primitive, owner: Any) -> None:
+        super().__init__(recording, [])
+        self._call = call
+        self._owner_id = id(owner)
+        self._moves_on = hasattr(owner, "__next__") and not isinstance(owner, IOBase)
+        self._stale = call.take_stale(recording.marks.by_id.get(id(owner)))
+
+    def absorb(self, value: Any) -> None:
+        self._call.absorb(value)
+
+    def fail(self) -> None:
+        self._call.fail()
+
+    def finish(self, result: Any) -> Any:
+        only_changes = result is None or id(result) == self._owner_id
+        if only_changes or self._moves_on:
+            self._recording.touched.add(self._owner_id)
+        result = self._call.finish(result)
+        if only_changes or not self._stale:
+            return result
+        return Primitive(self._recording, [Use(Term(stale=self._stale), Part.CONTENTS)]).finish(result)
 
 
 def _by_module(

@@ -174,6 +174,7 @@ def _store(recording: Recording, slots: Slots, instruction: Instruction) -> None
     lookups.store(recording, container, key, value)
     if not isinstance(container, (*ARRAYS, *lookups.CONTAINERS)):  # such as the environment
         recording.pin_all(recording.marks.uses_in([value]))
+        recording.touched.add(id(container))
 
 
 @_handles("BUILD_MAP", "BUILD_SET", "MAP_ADD", "SET_ADD")

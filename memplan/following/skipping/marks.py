@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from array import array
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -100,6 +101,9 @@ class Marks:
             self.watch(value, term)
         return value
 
+    def mark_opaque(self, value: Any, term: Term) -> None:
+        (self.watch if type(value).__weakrefoffset__ else self.keep)(value, term)
+
     def keep(self, value: Any, term: Term) -> None:
         self.by_id[id(value)] = term
         self._kept.append(value)
@@ -156,6 +160,8 @@ class Marks:
 def _part_for(kind: type) -> Part:
     if kind in INTEGERS or kind is range or kind is str:
         return Part.INTEGER
+    if kind in (bytearray, array):
+        return Part.LENGTH
     return Part.FRACTION if kind in NUMBERS or kind is InventedFloat else Part.CONTENTS
 
 

@@ -52,6 +52,13 @@ class Primitive:
     def _take_as_sizes(self, uses: list[Use]) -> None:
         return None
 
+    def take_stale(self, term: Term | None) -> str:
+        """Return the variable to blame if this term of an operand is stale, and go on as if it were not."""
+        if term is None or not term.stale:
+            return ""
+        self._uses = [Use(term._replace(stale=""), use.part) if use.term is term else use for use in self._uses]
+        return term.stale
+
     def forget_code(self) -> None:
         self._code = None
 

@@ -35,6 +35,8 @@ class Recording:
         """Of the arrays at the start, by their paths."""
         self.array_registers: dict[int, tuple[Term, Term]] = {}
         """For a NumPy array, by its id: its term at the start, and that by which its items can be looked up."""
+        self.touched: set[int] = set()
+        """The ids of objects that are not looked into, and that the turn may have changed."""
         self.guards: dict[str, str] = {}
         """What each variable must be, in order."""
         self.refusal: Refusal | None = None

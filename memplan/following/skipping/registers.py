@@ -32,6 +32,8 @@ class Changes:
     """The logs that it replaces or shortens."""
     reworked: set[int] = field(default_factory=set)
     """The long containers that it changes otherwise than by appending."""
+    touched: set[int] = field(default_factory=set)
+    """The objects that are not looked into, and that it may change."""
 
 
 def length_register(paths: Paths, path: int) -> str:
@@ -58,6 +60,9 @@ def changes_in(recording: Recording, snapshot: Snapshot, paths: Paths, first_all
             _lose_contents(changes, paths, found)
     for found in snapshot.bulks:
         _note_bulk(changes, recording, paths, found, first_allocation)
+    changes.touched = {
+        found.path for found in (*snapshot.opaque, *snapshot.hidden) if id(found.value) in recording.touched
+    }
     return changes
 
 
@@ -144,8 +149,8 @@ def mark_registers(
     for found in snapshot.bulks:
         _mark_bulk(recording, found, paths, stale)
     for found in snapshot.hidden if recording.is_active else ():
-        term = Term(hidden=f"the iterator in {paths.variable(found.path)}")
-        (marks.watch if type(found.value).__weakrefoffset__ else marks.keep)(found.value, term)
+        stale_as = marks.by_id.get(id(found.value), Term()).stale
+        marks.mark_opaque(found.value, Term(hidden=f"the iterator in {paths.variable(found.path)}", stale=stale_as))
 
 
 def _as_recorded(recording: Recording, term: Term, *, is_plain: bool = True) -> Term:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
+from io import StringIO
 from types import FrameType
 from typing import Any
 
@@ -242,6 +243,7 @@ class Skipper:
             stale.setdefault(register, self._paths.variable(registers.path_of(register)) if is_own_fault else blamed)
         values |= {register: jump.registers[register] for register in (written & values.keys()) - machine.lost}
         containers = {found.path: found.value for found in snapshot.bulks}
+        self._mark_touched(snapshot, jump)
         for turn, count in jump.uses.items():
             for path, additions in turn.changes.additions.items():
                 if path in containers and not jump.registers[was_restarted(path)]:
@@ -251,6 +253,13 @@ class Skipper:
             self._progress.skip(turn.where, turn.tally, count)
             self.skipped_work += count * turn.work
             self._credit = min(self._credit + count * turn.work, _GRANT * self._budget.allowed)
+
+    def _mark_touched(self, snapshot: Snapshot, jump: Jump) -> None:
+        touched = set().union(*(turn.changes.touched for turn in jump.uses))
+        for found in (*snapshot.opaque, *snapshot.hidden):
+            is_touched = found.path in touched or isinstance(found.value, StringIO)  # anything may write to one
+            if is_touched and id(found.value) not in self._stale_items.by_id:
+                self._stale_items.mark_opaque(found.value, Term(stale=self._paths.variable(found.path)))
 
     def _begin_turn(
         self, snapshot: Snapshot, shape: int, values: dict[str, Any], stale: dict[str, str], frame: FrameType

@@ -12,6 +12,7 @@ from types import (
     FunctionType,
     GeneratorType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
 )
 from typing import Any
@@ -63,6 +64,8 @@ class Snapshot:
         self.bulks: list[Found] = []
         self.hidden: list[Found] = []
         """Iterators whose position is not known."""
+        self.opaque: list[Found] = []
+        """Objects that may have state which is not looked into, as all that are written in C have."""
         self.files: list[io.IOBase] = []
         """Those that are open for writing."""
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -168,6 +171,7 @@ class Snapshot:
 
     def _opaque(self, value: Any, path: int, *_: Any) -> None:
         self.tokens[path] = getattr(value, "token_in_a_shape", None) if members.is_ours(type(value)) else type(value)
+        self.opaque.append(Found(path, value, None))
 
     def _invented(self, value: Any, path: int, *_: Any) -> None:
         self.tokens[path] = Source.INVENTED
@@ -277,6 +281,7 @@ class Snapshot:
         if self._is_new(value, path):
             self.tokens[path] = type(value)
             self._attributes(value, path)
+            self.opaque.append(Found(path, value, None))
 
     def _attributes(self, value: Any, path: int) -> None:
         kind = type(value)
@@ -348,6 +353,7 @@ class Snapshot:
         if file.closed or file.writable():
             self.tokens[path] = type(file)
             self.files += [] if file.closed else [file]
+            self.opaque.append(Found(path, file, None))
         else:
             self._iterator(file, path, None, None)
 
@@ -381,7 +387,7 @@ _BY_BASE: tuple[tuple[Any, _Visitor], ...] = (
     (type, Snapshot._class),
     (ModuleType, Snapshot._module),
     (FunctionType, Snapshot._function),
-    ((MethodType, type(len), staticmethod, classmethod), Snapshot._method),
+    ((MethodType, type(len), MethodWrapperType, staticmethod, classmethod), Snapshot._method),
     (partial, Snapshot._partial),
     (CellType, Snapshot._cell),
     (io.IOBase, Snapshot._file),
