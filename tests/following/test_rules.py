@@ -1,5 +1,7 @@
 """One program for each thing that a long run must get right, beside the turns that it leaves out."""
 
+import re
+
 import pytest
 
 from gpu_catalog import GIB
@@ -10,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 def test_a_script_that_halves_its_batch_is_judged_by_what_it_settles_on(cli, tmp_path):
     body = """
-        rows = 2**20
+        rows = 3 * 2**18
         while True:
             try:
                 step(torch.empty(rows, 1024, device="cuda"))
@@ -19,11 +21,11 @@ def test_a_script_that_halves_its_batch_is_judged_by_what_it_settles_on(cli, tmp
                 rows //= 2
         for _ in range(3):
             step(torch.empty(rows, 1024, device="cuda"))
-        print("settled on", rows)
+        assert rows == 3 * 2**16, rows
         """
     code, found, errors = run(cli, write(tmp_path, body))
-    assert code == 0 and f"settled on {2**18}" in errors, errors + said(found)
-    assert 10 * GIB < found["peak_allocated_bytes"] < 14 * GIB
+    assert code == 0, errors + said(found)
+    assert 9 * GIB < found["peak_allocated_bytes"] < 11 * GIB
 
 
 def test_a_script_that_swallows_running_out_does_not_fit(cli, tmp_path):
@@ -62,7 +64,8 @@ def test_exhaustive_settles_what_a_refusal_names(cli, tmp_path):
         """
     script = write(tmp_path, body)
     code, found, _ = run(cli, script, "--gpu t4 --follow 0.5")
-    assert code == 3 and all(part in found["reason"] for part in ("train.py:17", "`number`", "--exhaustive"))
+    assert code == 3
+    assert re.search(r"train.py:18, which hangs on `number`.*--exhaustive", found["reason"]), found["reason"]
     code, found, _ = run(cli, script, "--gpu t4 --follow 0.5 --exhaustive")
     assert code == 1 and found["reach"]["optimizer_steps"] == 1500 and not found["reach"]["shortened"]
 

@@ -165,7 +165,7 @@ def test_a_size_from_an_invented_value_never_fits_and_a_branch_is_tried_both_way
                 torch.empty(2**33, device="cuda")
         """
     code, found, _ = run(cli, write(tmp_path, branching))
-    assert code == 3 and "if it takes a branch" in found["reason"]
+    assert code == 3 and "if it takes one way at `step(" in found["reason"]
     assert "train.py:17 were decided by invented values" in said(found)
 
 

@@ -146,8 +146,8 @@ def _builtin(recording: Recording, call: Call) -> Primitive | None:
         return Report(recording, marks.uses_in(arguments))
     if function in (next, list, tuple, dict, reversed) or function in ITERATE:
         lookups.pin_bulks(recording, arguments)
-        recording.touched.update(map(id, arguments[:1] if function is next else ()))
         opened = [argument for argument in arguments[: 1 if function is next else None] if id(argument) in marks.by_id]
+        recording.touched.update(id(iterator) for iterator in opened if marks.by_id[id(iterator)].hidden)
         recording.pin_all(marks.uses_in(opened if function is not dict else ()))
         return None
     return _pure(recording, call) if function in _PURE else Primitive(recording, marks.uses_in(arguments))

@@ -7,6 +7,7 @@ import numpy as np
 
 from memplan.following.data.kinds import are_alike, kind_of
 from memplan.following.skipping.marks import ARRAYS, SCALARS, Bulk, Part, Use
+from memplan.following.skipping.members import is_plain
 from memplan.following.skipping.primitives import ArrayOperation, Primitive
 from memplan.following.skipping.recording import Recording
 from memplan.following.skipping.terms import Source, Term, merged
@@ -118,12 +119,20 @@ def _call_on_bulk(recording: Recording, name: str, bulk: Bulk, arguments: list[A
                 test.finish(False)
             return None
         return _BulkLookup(recording, bulk, key)
+    if name == "add" and arguments and _holds(bulk.container, arguments[0]) and bulk.is_as_at_start:
+        if test := contains(recording, bulk.container, arguments[0]):  # so it stays as it is
+            test.finish(True)
+        return None
     if name in _ONLY_READ or name in ("__contains__", "__len__"):
         return Primitive(recording, recording.marks.uses_in([bulk.container, *arguments]))
     bulk.change(only_appends=name in ("append", "extend"))
     if name in ("pop", "popleft", "popitem", "setdefault"):
         return _BulkLookup(recording, bulk, arguments[0] if arguments else None)
     return None
+
+
+def _holds(container: Any, item: Any) -> bool:
+    return isinstance(container, set) and is_plain(item) and item in container
 
 
 class _BulkLookup(Primitive):
