@@ -20,7 +20,6 @@ class Doubt(Kind):
 
     # The virtual GPU
     CUSTOM_OPERATOR = auto()
-    COMPILER_GRAPHS = auto()
     OTHER_ALLOCATOR = auto()
     PATCH_MISSING = auto()
     SIZES_INVENTED = auto()
@@ -44,6 +43,7 @@ class Doubt(Kind):
     LATE_ALLOCATOR_OPTIONS = auto()
     BATCHES_UNSEEN = auto()
     DATA_WAITS_FOR_A_COUNT = auto()
+    VALUES_UNTRIED = auto()
     IMAGE_SIZE_INVENTED = auto()
     SEVERAL_PROCESSES = auto()
     LEAK = auto()
@@ -126,6 +126,7 @@ class Caution(Kind):
 
     SELECTION = auto()
     RAN_OUT_AND_WENT_ON = auto()
+    COMPILER_GRAPHS = auto()
     EAGER_FOR_COMPILED = auto()
     EAGER_FOR_TORCHSCRIPT = auto()
     WEIGHTS_UNTIED = auto()
@@ -178,6 +179,7 @@ class Note(Kind):
     LOADERS_UNREAD = auto()
     TURNS_LEFT_OUT = auto()
     ENDLESS = auto()
+    VALUES_SWEPT = auto()
     BATCHES_SAMPLED = auto()
     LARGEST_BATCH_STANDS_IN = auto()
     FULLEST_DEVICE = auto()

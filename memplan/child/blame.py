@@ -17,7 +17,7 @@ def describe_exception(error: BaseException) -> str:
 
 def _is_plumbing(filename: str) -> bool:
     path = Path(filename)
-    in_library = _short_path(filename).startswith("torch/") or path.name == "contextlib.py"
+    in_library = _short_path(filename).startswith("torch/") or path.name in ("contextlib.py", "functools.py")
     return in_library or filename.startswith("<frozen") or path.is_relative_to(_OWN_PACKAGE)
 
 

@@ -10,7 +10,7 @@ import torch
 
 from memplan.child.blame import describe_exception
 from memplan.findings import Doubt, Finding, Note, Reason
-from memplan.following import adapters, threads, work
+from memplan.following import adapters, swept_draws, threads, work
 from memplan.following.conditions.clock import Clock
 from memplan.following.conditions.listener import Listener
 from memplan.following.conditions.timers import Timers
@@ -21,7 +21,7 @@ from memplan.following.growth import Growths
 from memplan.following.handlers import FullCard, may_have_cut_work_short
 from memplan.following.interpreter.slots import Untraced, are_frames_readable
 from memplan.following.progress import Progress
-from memplan.following.skipping.skipper import Skipper
+from memplan.following.skipping.skipper import A_DRAW, Skipper
 from memplan.following.skipping.terms import Source
 from memplan.following.territory import is_known, is_watched
 from memplan.following.work import Work
@@ -39,6 +39,7 @@ from memplan.virtual.values.invention import Inventor
 # A short program is simply run, and the allocator sees the first steps of a long one as they come.
 _SHARE_BEFORE_SKIPPING = 0.02
 _BEATS_BEFORE_SKIPPING = 6
+_SHARE_BEFORE_SWEEPING = 0.25
 # A model that is very large may take more than all that is allowed for its first steps.
 _FEWEST_BEATS = 40
 _MOST_SHARE = 3
@@ -93,6 +94,7 @@ class Follower:
         self._progress.on_beat = self._beat
         self._progress.on_done = lambda: self.full_card.pass_is_done(sys._getframe(1))
         self._gpu.untraced = Untraced
+        self._gpu.sweeps.on_trying = lambda: self._skipper.tracer.recording.refuse("sweep")
         self._gpu.depends_on = self._skipper.depends_on
         wrap(VirtualDispatch, "__torch_dispatch__", self._dispatch)
         # No profiler listens, and the marks that optimizers leave for one would be a sixth of a small step.
@@ -127,7 +129,7 @@ class Follower:
         return self.has_skipped and self._budget.spent + self._skipper.skipped_work < self._budget.allowed
 
     def growths(self, *, was_stopped: bool) -> tuple[Growth, ...]:
-        return self._growths.found(is_endless=bool(self.endless_at), was_stopped=was_stopped)
+        return self._growths.found(self._progress.beats, is_endless=bool(self.endless_at), was_stopped=was_stopped)
 
     def findings(self, stopped_at: str) -> Iterator[Finding]:
         progress = self._progress
@@ -143,6 +145,9 @@ class Follower:
             for site in self.listener.counts_in_data.waiting():
                 yield Doubt.DATA_WAITS_FOR_A_COUNT(short_line(site.file, site.lines[0]), code=site.code)
         yield from self._files.doubts()
+        yield from map(Doubt.VALUES_UNTRIED, self._gpu.sweeps.cut_short())
+        if self._gpu.sweeps:
+            yield Note.VALUES_SWEPT()
         if self.endless_at:
             yield Note.ENDLESS(self.endless_at)
         if unread := progress.loaders_never_read():
@@ -214,9 +219,10 @@ class Follower:
             self._budget.spent = 0
         with Untraced():
             self.listener.beat()
+            self._gpu.sweeps.beat()
             self.full_card.forget_doomed()
             place = user_lines()
-            self._growths.note(place, progress.tally[place])
+            self._growths.note(place, progress.tally[place], progress.beats)
             progress.tally[place] += 1
             self._keep_log_short()
         self._timers.beat()
@@ -224,7 +230,18 @@ class Follower:
             self._interrupt()
         if self._may_skip and self._is_time_to_skip:
             self._skipper.beat(sys._getframe())
+            self._sweep_draws_if_in_the_way()
         self._spend(work.BEAT)
+
+    def _sweep_draws_if_in_the_way(self) -> None:
+        refusal = self._skipper.refusal
+        if refusal is None:
+            return
+        # Draws that can be repeated are exact, so they first get their chance.
+        is_too_varied = refusal.subject == A_DRAW and self._budget.share_spent > _SHARE_BEFORE_SWEEPING
+        if refusal.cause == "draw" or is_too_varied:
+            with Untraced():
+                swept_draws.install()
 
     def _keep_log_short(self) -> None:
         recorder = self._gpu.recorder

@@ -10,6 +10,9 @@ from memplan.virtual.log.recorder import Recorder
 # It has stopped growing once it has gone this many times longer without a new height than it ever did before.
 _PATIENCE = 8
 _TURNS_IF_ENDLESS = 1_000_000
+# What a short loop keeps near the start of a long program is what it sets up, and no leak.
+_MOST_TURNS_OF_SETTING_UP = 200
+_SHARE_OF_SETTING_UP = 0.1
 
 
 class HeldBytes:
@@ -59,10 +62,12 @@ class Growths:
         self._recorder = recorder
         self._held: dict[Hashable, HeldBytes] = {}
         self._first_numbers: dict[Hashable, int] = {}
+        self._last_beats: dict[Hashable, int] = {}
         self._sources: dict[Hashable, tuple[int, str]] = {}
         """The line that makes most of what is kept, and how much was alive when that was found out."""
 
-    def note(self, place: Hashable, turn: int) -> None:
+    def note(self, place: Hashable, turn: int, beat: int) -> None:
+        self._last_beats[place] = beat
         live_bytes = self._recorder.log.live_bytes
         held = self._held.setdefault(place, HeldBytes())
         held.add(live_bytes, turn)
@@ -71,10 +76,13 @@ class Growths:
         if turn >= 2 * known_at + 3:
             self._sources[place] = turn, self._source_since(first_number)
 
-    def found(self, *, is_endless: bool, was_stopped: bool) -> tuple[Growth, ...]:
+    def found(self, beats: int, *, is_endless: bool, was_stopped: bool) -> tuple[Growth, ...]:
         by_source: dict[str, Growth] = {}
         for place, held in sorted(self._held.items(), key=lambda item: item[1].turns):
-            if (rate := held.rate()) and place in self._sources:
+            is_set_up = (
+                held.turns <= _MOST_TURNS_OF_SETTING_UP and self._last_beats[place] < _SHARE_OF_SETTING_UP * beats
+            )
+            if (rate := held.rate()) and place in self._sources and not is_set_up:
                 _, source = self._sources[place]
                 planned = None if is_endless or was_stopped else held.turns
                 unseen_bytes = rate * _TURNS_IF_ENDLESS if is_endless else 0

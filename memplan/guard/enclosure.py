@@ -46,6 +46,8 @@ class Launch:
     environment: Mapping[str, str]
     stdout: IO[bytes] | int
     stderr: IO[bytes]
+    terminal: int | None = None
+    """The descriptor of its input, if it has any."""
     is_worker: bool = False
     """It reads requests from its input, and may serve several jobs."""
     own_keeper: list[str] | None = None
@@ -203,6 +205,7 @@ class Enclosure:
             relay=self._relay.address if self._relay else "",
             canary=canary.arguments,
             shares_input=launch.is_worker,
+            terminal=launch.terminal,
             thins_at_once=launch.is_black_box,
         )
         tell(plan.folder, "plan", plan._asdict())
@@ -218,7 +221,7 @@ class Enclosure:
             stderr=launch.stderr,
             cwd=launch.directory,
             env={**launch.environment, **self.variables},
-            pass_fds=[self._lock.fileno()] if os.name == "posix" else [],
+            pass_fds=[self._lock.fileno(), *filter(None, [launch.terminal])] if os.name == "posix" else [],
             start_new_session=True,
         )
 

@@ -53,7 +53,8 @@ def keep(folder: str, prepare: Callable[[], Callable[[], object]] | None = None)
 
 
 def _start(plan: Plan) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(plan.words, stdin=None if plan.shares_input else subprocess.DEVNULL, start_new_session=True)
+    own_input = plan.terminal or subprocess.DEVNULL
+    return subprocess.Popen(plan.words, stdin=None if plan.shares_input else own_input, start_new_session=True)
 
 
 def _fork(main: Callable[[], object]) -> Any:

@@ -22,6 +22,7 @@ class Plan(NamedTuple):
     """The arguments of `canary.try_harm`."""
     shares_input: bool
     """Whether the program reads the keeper's input, as a worker does."""
+    terminal: int | None
     thins_at_once: bool
     """Nothing inside the program will say when it has a model."""
 

@@ -13,7 +13,7 @@ from memplan.guard.blame import with_aftermath
 from memplan.programs.hooks import REWRITE_VARIABLE
 from memplan.programs.launch import failure_among, run_with_memplan
 from memplan.programs.protocol import Request
-from memplan.records.attempt import Attempt, Run
+from memplan.records.attempt import Attempt, Run, Values
 from memplan.records.command import DEFAULT_TIMEOUT_S, Command
 from memplan.records.conditions import Plan
 from memplan.records.pace import Pace
@@ -39,6 +39,7 @@ class ProgramAttempts:
         # So that a set is gone through in the same order in every run.
         self._hash_seed = {**os.environ, **dict(command.environment)}.get("PYTHONHASHSEED", "0")
         self._shares_rows = True
+        self._values = Values.PLAIN
         self._heaviest_plans: dict[int, Plan] = {}
 
     def __call__(self, run: Run) -> Attempt:
@@ -67,12 +68,20 @@ class ProgramAttempts:
             return self._planned(replace(request, plan=self._heaviest_plans.get(request.rank, Plan())))
         ways = Ways(lambda plan: self._planned(replace(request, plan=plan)))
         attempt = ways.explored()
+        if self._values is Values.PLAIN and ways.has_stumbled_on_other_values:
+            self._values = Values.PLAUSIBLE
+            return self._as_rank(request)
         self._heaviest_plans[request.rank] = ways.heaviest_plan
         return attempt
 
     def _planned(self, request: Request) -> Attempt:
-        request = replace(request, shares_rows=self._shares_rows)
+        request = replace(request, shares_rows=self._shares_rows, values=self._values)
         attempt = self._run(request)
+        is_first = request.run is Run.FIRST and request.plan == Plan() and not request.rank
+        while is_first and attempt.better_values not in (None, self._values):
+            self._values = attempt.better_values or self._values
+            request = replace(request, values=self._values)
+            attempt = self._run(request)
         if attempt.should_not_share:
             self._shares_rows = False
             request = replace(request, shares_rows=False)

@@ -13,6 +13,7 @@ from memplan.findings import Findings
 from memplan.guard import layout, macos
 from memplan.guard.enclosure import Enclosure, Launch
 from memplan.programs.output import Output
+from memplan.programs.terminal import terminal_like_the_users
 from memplan.records.command import Command
 
 Look = Callable[[list[psutil.Process]], bool]
@@ -49,6 +50,7 @@ def run_guarded(
             environment={**os.environ, **dict(command.environment), **variables},
             stdout=outputs[0].file,
             stderr=outputs[-1].file,
+            terminal=stack.enter_context(terminal_like_the_users()),
             is_black_box=command.black_box,
         )
         enclosure.start(launch)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpu_catalog import Card
 from memplan.findings import Obstacle
-from memplan.records.attempt import Attempt, Run
+from memplan.records.attempt import Attempt, Run, Values
 from memplan.records.conditions import Plan
 from memplan.records.pace import Pace
 from memplan.records.probe_request import ProbeRequest
@@ -26,6 +26,7 @@ class Request:
     """For the real one."""
     run: Run = Run.FIRST
     plan: Plan = field(default_factory=Plan)
+    values: Values = Values.PLAIN
     raises_when_full: bool = True
     shares_rows: bool = True
     rank: int = 0

@@ -22,6 +22,16 @@ class Run(Enum):
     """Whatever is bounded keeps as little as it can, to see whether the job fails even so."""
 
 
+class Values(Enum):
+    """What is invented for a tensor that hangs on weights. A program gets the next only if it fails on one."""
+
+    PLAIN = auto()
+    """Constants, which cost nothing."""
+    PLAUSIBLE = auto()
+    WITHOUT_FIRST_POSITION = auto()
+    """A program may rule out index 0 before it looks for the largest, and then divide by what it finds."""
+
+
 @dataclass(kw_only=True)
 class Attempt:
     trace: Trace | None = None
@@ -43,6 +53,8 @@ class Attempt:
     """It was told that the card is full, and did not get over that."""
     should_not_share: bool = False
     """Masks that share out the same rows were not treated alike, so any of them may need the most."""
+    better_values: Values | None = None
+    """Those that may get it further."""
     heard: dict[Site, Heard] = field(default_factory=dict)
     sizes_made: frozenset[object] = frozenset()
     has_used_unknown: bool = False

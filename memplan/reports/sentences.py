@@ -18,6 +18,7 @@ _NOT_LEFT_OUT = {
     "lost": "What happens at {where} hangs on `{subject}`, which changes in a way that memplan cannot work out",
     "hidden": "What happens at {where} hangs on {subject}, which memplan cannot see into",
     "data": "A size at {where} hangs on the contents of the data",
+    "sweep": "The number at {where} has more values than there was time to try",
     "draw": "A size at {where} hangs on a random draw",
     "batches": "The batches at {where} vary in size, and are made on the GPU",
     "collects": "The loop at {where} keeps memory that is not in a plain list",
@@ -49,7 +50,7 @@ _WITHOUT_CUDA = {
     "deepspeed": "DS_BUILD_OPS=0 pip install deepspeed",
 }
 PROBE_CAN_TELL = (
-    *(Doubt.CUSTOM_OPERATOR, Doubt.COMPILER_GRAPHS, Obstacle.NO_META_KERNEL, Obstacle.SPARSE_TENSOR),
+    *(Doubt.CUSTOM_OPERATOR, Obstacle.NO_META_KERNEL, Obstacle.SPARSE_TENSOR),
     *(Obstacle.SIZE_FROM_DATA, Obstacle.TENSOR_HANDED_OVER, Obstacle.CUDA_EXTENSION, Obstacle.BEYOND_VIRTUAL_GPU),
     Obstacle.REFUSES_INVENTED,
 )
@@ -157,7 +158,8 @@ def _kernels_package(found: Finding) -> str:
 SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.CUSTOM_OPERATOR: "{operator} is a custom operator: memplan counts what it returns, but cannot see what else "
     "it allocates.",
-    Doubt.COMPILER_GRAPHS: "torch.compile captures CUDA graphs of its own in this mode, which memplan cannot follow.",
+    Caution.COMPILER_GRAPHS: "torch.compile captures CUDA graphs in this mode. Their memory is taken for a pool that "
+    "is never given back, with a copy of each input.",
     Doubt.OTHER_ALLOCATOR: "It uses {library}, whose GPU memory memplan cannot see. Use `fit --probe --black-box`.",
     Doubt.PATCH_MISSING: "memplan relies on {target}, which this release of its library lacks. Use one that has it.",
     Doubt.SIZES_INVENTED: "Its memory depends on numbers in its data, which were invented at {where}.",
@@ -176,6 +178,9 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     f"Pad them to the largest size for the check. {_FURTHER}",
     Doubt.DATA_WAITS_FOR_A_COUNT: "`{code}` at {where} may go otherwise for the batches that were not read. "
     f"{_FURTHER}",
+    Doubt.VALUES_UNTRIED: "A size hangs on the number at {where}, and the script ended before each of its values was "
+    "tried. Fix it at its heaviest for the check.",
+    Note.VALUES_SWEPT: "A drawn or invented number with few values took each in turn, and then kept the heaviest.",
     Doubt.STALE_VALUE: "What happens at {where} hangs on `{variable}`, which the turns that were left out would have "
     f"changed. {_EVERY_TURN}",
     Doubt.FILES_UNWRITTEN: "It looks at files at {where}, to which the turns that were left out would have added. "

@@ -17,7 +17,12 @@ _MOST_SAVED: dict[Kind, tuple[Role, float]] = {
     Caution.EAGER_FOR_TORCHSCRIPT: (Role.ACTIVATIONS, 0.5),
     Caution.QUANTIZATION_IGNORED: (Role.PARAMETERS, 30 / 32),
 }
-_LIGHTER_IN_LEAST_RUN = {Caution.SELECTION, Caution.GROUPED_FP32_ATTENTION, Caution.WEIGHTS_UNTIED}
+_LIGHTER_IN_LEAST_RUN = {
+    Caution.SELECTION,
+    Caution.GROUPED_FP32_ATTENTION,
+    Caution.WEIGHTS_UNTIED,
+    Caution.COMPILER_GRAPHS,
+}
 
 
 def why_it_may_survive(trial: Trial, traces: Traces) -> Finding | None:

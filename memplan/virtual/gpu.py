@@ -13,10 +13,12 @@ import torch
 from gpu_catalog import Architecture, Card
 from memplan.kernels import BlasWorkspace
 from memplan.kernels.attention import EVERY_SET_OF_KERNELS, AttentionKernels
+from memplan.records.attempt import Values
 from memplan.records.trace import Portability, Role, SizeLimit, Usage
 from memplan.virtual.log.partitions import Partitions
 from memplan.virtual.log.recorder import Recorder
-from memplan.virtual.state import Sense
+from memplan.virtual.log.sweeps import Sweeps
+from memplan.virtual.state import Sense, thread
 
 Choice = TypeVar("Choice")
 
@@ -37,6 +39,10 @@ class VirtualGpu:
         self.alike_attention = EVERY_SET_OF_KERNELS
         self.selects_least = False
         self.partitions = Partitions(self.recorder)
+        self.sweeps = Sweeps(self.recorder)
+        self.values = Values.PLAIN
+        self.noise_seed = 0
+        """Each run that is to have other plausible values than the first has another."""
         self.may_share_rows: Callable[[], bool] = lambda: False
         self.unchecked_operators: set[str] = set()
         self.sensed: list[Sense] | None = None
@@ -129,7 +135,8 @@ class VirtualGpu:
 
     @property
     def is_capturing(self) -> bool:
-        return bool(self.recorder.placement and self.recorder.placement.graph)
+        """The compiler breaks its graph where the program waits for the GPU, so that is allowed there."""
+        return bool(self.recorder.placement and self.recorder.placement.graph) and not thread.in_compiled
 
     def bytes_of(self, number: int) -> int:
         size = self.recorder.sizes[number]

@@ -54,6 +54,11 @@ class Ways:
                 break
         return self._verdict_material(first)
 
+    @property
+    def has_stumbled_on_other_values(self) -> bool:
+        twin = self._runs[0].twin
+        return twin is not None and twin.attempt.has_failed and twin.attempt.better_values is not None
+
     def _add(self, plan: Plan) -> _Run:
         self._runs.append(_Run(plan, self._run(plan)))
         return self._runs[-1]

@@ -18,6 +18,8 @@ END = -1
 MOST_EXACT_KINDS = 3
 _SAMPLES_OF_A_LARGE_SET = 24
 _SHARE_FOR_SAMPLES = 0.1
+# A longer one, such as of ten billion draws with replacement, is meant to be stopped by hand.
+_MOST_BATCHES_OF_A_PASS = 50_000_000
 _numbers = itertools.count()
 
 
@@ -46,6 +48,7 @@ class Survey:
         self._odd_positions: list[int] = []
         self._usual: int | None = None
         self._length: float = math.inf
+        self._must_end = False
 
     @property
     def count_of_kinds(self) -> int:
@@ -82,6 +85,9 @@ class Survey:
         """The program has read this batch by itself. An empty list is the end."""
         if not self.has_taken_over:
             self._note(position, read)
+        if self._must_end:
+            self._must_end = False
+            self._length = position
 
     def _note(self, position: int, read: list[Any]) -> None:
         self._read[position] = self._number_of(read[0]) if read else END
@@ -92,7 +98,7 @@ class Survey:
             self._read_ahead(math.inf)
 
     def end_now(self) -> None:
-        self._length = 0
+        self._must_end = True
         self.is_endless = False
 
     def _number_of(self, batch: Any) -> int:
@@ -160,7 +166,7 @@ class Survey:
         seen = self._read
         self._read = {}
         self._length = math.inf if length is None else length
-        self.is_endless = length is None
+        self.is_endless = self._length > _MOST_BATCHES_OF_A_PASS
         self.source = None
         if self.varies:
             self._settle_on_the_largest(seen)

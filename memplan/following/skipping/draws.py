@@ -13,6 +13,7 @@ from memplan.following.skipping.marks import SCALARS, Part, Use
 from memplan.following.skipping.primitives import Primitive
 from memplan.following.skipping.recording import Recording
 from memplan.following.skipping.terms import Source
+from memplan.virtual.state import Sense
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
@@ -53,7 +54,8 @@ class _Draw(Primitive):
 
     def finish(self, result: Any) -> Any:
         recording = self._recording
-        if self._draw_code and (result is None or type(result) in (*SCALARS, bool, tuple)):
+        is_swept = Sense.INVENTED in self._take_senses()
+        if not is_swept and self._draw_code and (result is None or type(result) in (*SCALARS, bool, tuple)):
             return recording.drawn(self._draw_code, self._generator, result, self._uses)
         if isinstance(result, np.ndarray | list):
             recording.pin_all(self._sizes)

@@ -35,6 +35,8 @@ _FIRST_HORIZON_SHARE = 0.01
 _HORIZON_GROWTH = 3
 _FIRST_MOST_TURNS = 10**7
 _MOST_UNCOUNTED = 200_000
+A_DRAW = "a random draw"
+"""Is blamed where no variable is."""
 
 
 @dataclass
@@ -191,7 +193,7 @@ class Skipper:
         behind = sorted(filter(is_register, self._expressions.behind(name)))
         written = self._turns.written
         moving = [register for register in behind if register in written] or behind
-        variable = self._paths.variable(registers.path_of(moving[0])) if moving else "a random draw"
+        variable = self._paths.variable(registers.path_of(moving[0])) if moving else A_DRAW
         return Refusal(self._expressions.places.get(name, here()), cause, variable)
 
     def _jump(self, snapshot: Snapshot, shape: int, values: dict[str, Any], stale: dict[str, str]) -> None:

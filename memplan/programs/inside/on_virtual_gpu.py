@@ -22,7 +22,7 @@ from memplan.programs.inside.missing_data import is_missing_data
 from memplan.programs.inside.saving import has_model
 from memplan.programs.inside.session import Session
 from memplan.programs.protocol import Request
-from memplan.records.attempt import Attempt
+from memplan.records.attempt import Attempt, Run, Values
 from memplan.records.command import DEFAULT_FOLLOW_S
 from memplan.records.pace import STEADY_STEPS
 from memplan.records.trace import Reach
@@ -39,6 +39,7 @@ _FROM_SKIPPING = (
     Doubt.DATA_WAITS_FOR_A_COUNT,
     Doubt.FILES_UNWRITTEN,
 )
+_FROM_VALUES = (Doubt.SWALLOWED, Doubt.BROKE_WHEN_HURRIED, Obstacle.REFUSES_INVENTED)
 
 
 class VirtualSession(Session):
@@ -49,6 +50,8 @@ class VirtualSession(Session):
         self._gpu = self._recording.gpu
         self._gpu.is_building = is_in_a_constructor
         self._gpu.draws_are_data = True
+        self._gpu.values = request.values
+        self._gpu.noise_seed = 2 * (request.run is Run.OTHER_WAY) + request.plan.has_other_values
         self._for_ever = ExitStack()
         self._budget = Work.of_seconds(request.pace.seconds or DEFAULT_FOLLOW_S)
         super().__init__(folder, request)
@@ -106,9 +109,17 @@ class VirtualSession(Session):
         attempt.should_run_whole = follower.could_run_whole and any(d.kind in _FROM_SKIPPING for d in attempt.doubts)
         attempt.should_not_raise = follower.full_card.has_overwhelmed_it or isinstance(error, torch.OutOfMemoryError)
         attempt.should_not_share = not self._gpu.partitions.were_treated_alike()
+        attempt.better_values = self._better_values(attempt)
         attempt.other_ranks = self.world.other_ranks(rewritten.values(), follower.listener.ranks_named)
         attempt.broadcasts = self.world.sent
         return attempt
+
+    def _better_values(self, attempt: Attempt) -> Values | None:
+        inventor = self._recording.inventor
+        has_stumbled = bool(attempt.crash) or any(doubt.kind in _FROM_VALUES for doubt in attempt.doubts)
+        if self.request.values is Values.PLAIN:
+            return Values.PLAUSIBLE if (has_stumbled and inventor.total) or inventor.has_sized_by_a_position else None
+        return Values.WITHOUT_FIRST_POSITION if has_stumbled and inventor.has_swept_to_zero else None
 
     def _stop_following(self) -> None:
         use_hooks(IdleHooks())

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memplan.findings import Doubt, Obstacle
+from memplan.records.attempt import Values
 from memplan.records.trace import Role
 from memplan.virtual.dispatch.composites.registry import CUDA_COMPOSITES, run_composite
 from memplan.virtual.dispatch.distributed import run_collective, run_on_shards
@@ -17,7 +18,7 @@ from memplan.virtual.operators.kernel import RULES, Action, CallPlan, Fresh, Giv
 from memplan.virtual.operators.python_kernels import python_kernel
 from memplan.virtual.operators.schema import Operator, describe, settings
 from memplan.virtual.state import META, Sense, found, give_up, is_really_meta, map_leaves, tensors_in, thread
-from memplan.virtual.values import host, readback, selections, values
+from memplan.virtual.values import host, plausible, positions, readback, selections, values
 from memplan.virtual.values.checks import CHECKS
 
 aten = torch.ops.aten
@@ -113,7 +114,7 @@ def _route(operator: Operator, args: Any, kwargs: Any) -> Any:
     if not _involves_gpu(tensors, device, kwargs):
         process.gpu.host_elements += sum(tensor.numel() for tensor in tensors if not host.is_hollow(tensor))
         if not any(map(is_really_meta, tensors)) and device != META:
-            return host.run_weightless(operator, args, kwargs, tensors)
+            return host.run_weightless(operator, selections.as_on_gpu(operator.overload, args), kwargs, tensors)
         return operator.overload(*args, **kwargs)
     process.gpu.recorder.device = _device_for(tensors, device)
     if operator.overload.namespace == "c10d":
@@ -248,14 +249,17 @@ def _follow_contents(operator: Operator, args: Any, kwargs: Any, tensors: list[t
         return
     written = operator.written(args, kwargs) if operator.writes else []
     selections.follow_marks(operator.overload, args, result, written)
+    positions.follow(operator.overload, args, kwargs, result, written)
     if all(map(values.is_known, tensors)) and _is_worth_knowing(operator, result):
         values.derive(operator.overload, args, kwargs, [] if written else tensors_in([result]), written)
     elif operator.overload in _FILLED_WITH:
         values.fill(result, _FILLED_WITH[operator.overload])
     elif operator.overload in _DECIDED_BY and any(values.is_all(t, _DECIDED_BY[operator.overload]) for t in tensors):
         values.fill(result, _DECIDED_BY[operator.overload])
-    else:
+    elif process.gpu.values is Values.PLAIN:
         values.forget(written)
+    else:
+        plausible.follow(operator, args, kwargs, result, written)
 
 
 def _is_worth_knowing(operator: Operator, result: Any) -> bool:
@@ -286,6 +290,7 @@ def _run_resizing(operator: Operator, args: Any, kwargs: Any) -> Any:
     result = operator.overload(*args, **kwargs)
     written = operator.written(args, kwargs)
     selections.follow_marks(operator.overload, args, result, written)
+    positions.follow(None, args, kwargs, result, written)
     if operator.has_out:
         values.forget(written)
     for tensor in filter(is_really_meta, [*written, *tensors_in([result])]):

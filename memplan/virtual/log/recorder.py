@@ -18,7 +18,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 class Allocation:
     """Memory on the virtual GPU. It hangs on a storage, and logs its own end when the storage dies."""
 
-    __slots__ = ("most_marks", "node", "number", "recipe", "recorder", "shares")
+    __slots__ = ("most_marks", "node", "number", "plausible", "positions", "recipe", "recorder", "shares")
 
     def __init__(self, recorder: "Recorder", number: int, node: int | None) -> None:
         self.recorder = recorder
@@ -26,7 +26,11 @@ class Allocation:
         self.node = node
         """The autograd node whose backward made it, if any."""
         self.recipe: Any = None
-        """How to compute its contents, where they are known: a `contents.values.Recipe`."""
+        """How to compute its contents, where they are known: a `recipes.Recipe`."""
+        self.plausible: Any = None
+        """The recipe for what they could well be, where they are not."""
+        self.positions: range | None = None
+        """The values that its elements can have, if they are indexes."""
         self.most_marks = ANY_NUMBER
         """The most elements that are not zero."""
         self.shares: Any = None

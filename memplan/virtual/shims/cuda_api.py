@@ -116,6 +116,19 @@ def _set_default_tensor_type(original: Any, kind: Any) -> None:
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
     original(name.replace(".cuda.", "."))
     torch.set_default_device(CUDA if ".cuda." in name else None)
+    _LegacyConstructor.is_on_gpu = ".cuda." in name
+    replace(torch.Tensor, __new__=staticmethod(_LegacyConstructor.new))
+
+
+class _LegacyConstructor:
+    """`torch.Tensor(...)` goes by the default type, and not by the default device."""
+
+    is_on_gpu = False
+
+    @classmethod
+    def new(cls, kind: type[torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        tensor: torch.Tensor = torch._C.TensorBase.__new__(kind, *args, **kwargs)
+        return tensor.cuda() if cls.is_on_gpu and kind is torch.Tensor and "device" not in kwargs else tensor
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:

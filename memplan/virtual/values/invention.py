@@ -19,12 +19,15 @@ import torch
 from torch import Tensor
 
 from memplan.patching import wrap
+from memplan.records.attempt import Values
 from memplan.virtual.gpu import process
 from memplan.virtual.log.recorder import allocation_of
+from memplan.virtual.log.sweeps import MOST_VALUES
 from memplan.virtual.state import Sense
 from memplan.virtual.user_code import here, is_user_file
-from memplan.virtual.values import values
+from memplan.virtual.values import plausible, values
 from memplan.virtual.values.branches import Stakes, is_only_printed, stakes_at
+from memplan.virtual.values.positions import positions_in
 
 # Like a loss or an accuracy, so that they trip neither a guard against divergence nor an early stop.
 _NUMBERS = (0.7, 0.4)
@@ -34,6 +37,7 @@ _RISING = (0.01, 0.04)
 _READS_TO_DRIFT_HALFWAY = 50
 _MOST_VARIED = 2**20
 _MOST_LINES_NAMED = 3
+_MOST_SWEPT_AT_ONCE = 16
 _GIVES_POSITIONS = re.compile(r"argm|topk|sort|\.dim$|multinomial|rand|nonzero")
 # What is gathered into an array of whole numbers is mostly predictions, and a count is mostly read alone.
 _GATHERS = re.compile(r"_to_copy|\.cat\.|stack|clone")
@@ -59,6 +63,7 @@ class _Reads:
     positions: list[int] = field(default_factory=list)
     """How many allocations there had been before each read."""
     is_count: bool = False
+    can_be_swept: bool = False
     escapes: bool = False
     """A model has the values in a form that cannot tell what they decide, such as a list."""
 
@@ -93,6 +98,7 @@ class Inventor:
         self._drift: tuple[float, float] | None = None
         self.compares_two = False
         """Whether the latest flag that was read says which of two tensors is larger."""
+        self.has_swept_to_zero = False
         self._contests: Counter[Place] = Counter()
         self._reads: dict[Place, _Reads] = {}
         self._turns: dict[Place, int] = defaultdict(lambda: int(high))
@@ -138,9 +144,25 @@ class Inventor:
             is_position = _GIVES_POSITIONS.search(source) or (tensor.numel() > 1 and _GATHERS.search(source))
             value = turn + (not is_position)
             reads.is_count = True
+            reads.can_be_swept |= matters and _can_be_swept(tensor, is_in_model=is_in_model)
+        if process.gpu.values is not Values.PLAIN and (likely := self._plausible(tensor, place)) is not None:
+            return likely
         if self._drift is _RISING and not reads.escapes:
             return self._varied(tensor, value, is_position=not is_number and bool(_GIVES_POSITIONS.search(source)))
         return torch.full((), value, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+    def _plausible(self, tensor: Tensor, place: Place) -> Tensor | None:
+        """A single number or flag keeps to the values by which conditions are found out."""
+        gpu = process.gpu
+        possible = positions_in(tensor)
+        if possible and self._reads[place].can_be_swept and len(possible) <= MOST_VALUES:
+            if gpu.values is Values.WITHOUT_FIRST_POSITION:
+                possible = possible[1:] or possible
+            position = gpu.sweeps.value(place, possible, lowest_first=gpu.noise_seed > 0)
+            self.has_swept_to_zero |= position == 0
+            return torch.full(tensor.shape, position, dtype=tensor.dtype, device="cpu")
+        is_single = tensor.numel() == 1 and not possible
+        return None if is_single else plausible.contents(tensor)
 
     def _number(self, place: Place) -> float:
         if self._drift is None:
@@ -189,14 +211,19 @@ class Inventor:
 
     def unsettled_counts(self, *, has_crashed: bool) -> list[str]:
         """The lines that read a value which, for all that this run shows, could be a size."""
-        sizes = process.gpu.recorder.sizes
         unsettled = []
-        for reads in self._reads.values():
-            between = [sizes[start:end] for start, end in pairwise([*reads.positions, len(sizes)])]
-            is_settled = not any(between) or any(first and first == second for first, second in pairwise(between))
-            if reads.escapes or (reads.is_count and reads.matters and (has_crashed or not is_settled)):
+        for place, reads in self._reads.items():
+            may_be_a_size = reads.is_count and reads.matters and (has_crashed or not _is_settled(reads))
+            if (reads.escapes or may_be_a_size) and not process.gpu.sweeps.is_complete(place):
                 unsettled.append(reads.line)
         return list(dict.fromkeys(unsettled))
+
+    @property
+    def has_sized_by_a_position(self) -> bool:
+        """Whether other allocations followed each of the few values that an index can have."""
+        return any(
+            reads.can_be_swept and len(reads.positions) > 3 and not _is_settled(reads) for reads in self._reads.values()
+        )
 
     def sizes_after_counts(self) -> dict[str, list[Any]]:
         """What is allocated right after each line first reads one. Two runs that were cut can still be compared so."""
@@ -206,6 +233,19 @@ class Inventor:
             start, end, *_ = *reads.positions, len(sizes)
             after[reads.line] = sizes[start : min(end, start + _MOST_SIZES_COMPARED)]
         return after
+
+
+def _is_settled(reads: _Reads) -> bool:
+    sizes = process.gpu.recorder.sizes
+    between = [sizes[start:end] for start, end in pairwise([*reads.positions, len(sizes)])]
+    return not any(between) or any(first and first == second for first, second in pairwise(between))
+
+
+def _can_be_swept(tensor: Tensor, *, is_in_model: bool) -> bool:
+    """Outside a model, several positions are predictions, of which a metric may need more than one kind."""
+    possible = positions_in(tensor)
+    most_elements = _MOST_SWEPT_AT_ONCE if is_in_model else 1
+    return possible is not None and len(possible) <= MOST_VALUES and tensor.numel() <= most_elements
 
 
 class InventedFloat(float):

@@ -8,16 +8,19 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from memplan.findings import Caution, Obstacle
+from memplan.records.attempt import Values
 from memplan.virtual.gpu import process
 from memplan.virtual.log.partitions import Partition, Share
 from memplan.virtual.log.recorder import ANY_NUMBER, allocation_of
 from memplan.virtual.operators.kernel import empty, round_up
 from memplan.virtual.operators.rules.sorting import sorting_bytes
-from memplan.virtual.state import found, give_up, is_really_meta, tensors_in
-from memplan.virtual.values import values
+from memplan.virtual.state import found, give_up, is_really_meta, map_leaves, tensors_in
+from memplan.virtual.values import plausible, positions, values
 
 aten = torch.ops.aten
 MASK_DTYPES = (torch.bool, torch.uint8)
+_SELECT_BY_A_MASK = {aten.index.Tensor: 1, aten.masked_select.default: 1, aten.nonzero.default: 0}
+"""With the first argument that can be one."""
 
 
 def largest_result(operator: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -26,7 +29,24 @@ def largest_result(operator: OpOverload, args: Any, kwargs: Any) -> Any:
     result = _LARGEST[operator.name()](*args, **kwargs)
     for tensor in filter(is_really_meta, tensors_in([result])):
         process.gpu.recorder.track(tensor, str(operator))
+    positions.follow(operator, args, kwargs, result, [])
+    if process.gpu.values is not Values.PLAIN:
+        plausible.follow_selection(operator, args, kwargs, result)
     return result
+
+
+def as_on_gpu(operator: OpOverload, args: Any) -> Any:
+    """Return the arguments of a call on the host. An invented mask selects the same rows there as on the GPU."""
+    if not process.gpu.downloads or operator not in _SELECT_BY_A_MASK:
+        return args
+    masks_from = _SELECT_BY_A_MASK[operator]
+    return *args[:masks_from], *map_leaves(Tensor, _marking_its_bound, args[masks_from:])
+
+
+def _marking_its_bound(mask: Tensor) -> Tensor:
+    if mask.dtype is not torch.bool or mask.untyped_storage() not in process.gpu.downloads:
+        return mask
+    return (torch.arange(mask.numel(), device="cpu") < _at_most(mask.numel())).view(mask.shape)
 
 
 def scratch_bytes(operator: OpOverload, args: Any) -> int:
@@ -118,26 +138,30 @@ def _at_most(count: int) -> int:
 
 
 def _index(source: Tensor, indices: list[Tensor | None]) -> Tensor:
-    positions: list[Tensor | None] = []
+    coordinates: list[Tensor | None] = []
     for index in indices:
         if index is not None and index.dtype in MASK_DTYPES:
-            positions += [empty(_selected(index), dtype=torch.long)] * index.dim()
+            coordinates += [empty(_selected(index), dtype=torch.long)] * index.dim()
         else:
-            positions.append(index)
-    return aten.index.Tensor(source, positions)
+            coordinates.append(index)
+    return aten.index.Tensor(source, coordinates)
 
 
 def _masked_select(source: Tensor, mask: Tensor) -> Tensor:
     return empty(_selected(mask.expand(torch.broadcast_shapes(source.shape, mask.shape))), dtype=source.dtype)
 
 
-def _unique(source: Tensor, dim: int | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def _unique(source: Tensor, dim: int | None = None, *, is_consecutive: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     count = _at_most(source.numel() if dim is None else source.shape[dim])
+    if dim is None and not is_consecutive:
+        count = min(count, len(positions.positions_in(source) or range(count)))
     kept = source.new_empty(count if dim is None else source.shape)
     return kept, empty(*(source.shape if dim is None else [count]), dtype=torch.long), empty(count, dtype=torch.long)
 
 
 def _bincount(source: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    if possible := positions.positions_in(source):
+        minlength = max(minlength, possible.stop)
     if not minlength:
         give_up(Obstacle.BINCOUNT_WITHOUT_LENGTH())
     return empty(minlength, dtype=torch.long if weights is None else weights.dtype)
@@ -163,7 +187,9 @@ _LARGEST: dict[str, Callable[..., Any]] = {
     "aten::masked_select": _masked_select,
     "aten::_unique2": lambda source, *_, **__: _unique(source),
     "aten::unique_dim": lambda source, dim, *_, **__: _unique(source, dim),
-    "aten::unique_consecutive": lambda source, inverse=False, counts=False, dim=None: _unique(source, dim),
+    "aten::unique_consecutive": lambda source, inverse=False, counts=False, dim=None: _unique(
+        source, dim, is_consecutive=True
+    ),
     "aten::_pack_padded_sequence": _pack,
     "aten::bincount": _bincount,
     "torchvision::nms": _suppress_boxes,

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from memplan.findings import Caution, Doubt, Note
+from memplan.findings import Caution, Note
 from memplan.patching import replace
+from memplan.virtual.dispatch.compile.captured import Captures, in_the_pool
 from memplan.virtual.gpu import process
 from memplan.virtual.log.recorder import is_virtual
 from memplan.virtual.reach import fingerprint_of, globals_named_by, reachable
@@ -30,6 +31,8 @@ def install() -> None:
 
 
 def _compile(model: Any = None, *, disable: bool = False, mode: str | None = None, **options: Any) -> Any:
+    if (options.get("options") or {}).get("triton.cudagraphs"):
+        mode = "reduce-overhead"
     if model is None:
         return partial(_compile, disable=disable, mode=mode, **options)
     if disable or options.get("backend", "inductor") != "inductor":
@@ -62,13 +65,18 @@ class _Compiled:
         owner = getattr(function, "__self__", None)
         self._function = function
         self._module = owner if isinstance(owner, nn.Module) else nn.Module()
-        self._uses_cuda_graphs = mode in ("reduce-overhead", "max-autotune")
+        self._captures = Captures() if mode in ("reduce-overhead", "max-autotune") else None
         self._graphs: dict[Any, Callable[..., Any] | None] = {}
         self._settings_seen: set[int] = set()
         self._is_eager = False
 
     @flag("in_compiled")
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._captures and not thread.is_compiling:
+            return self._captures.run(partial(self._run, args, kwargs), (args, kwargs))
+        return self._run(args, kwargs)
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
         with process.gpu.untraced():
             graph, tensors = self._graph_for(args, kwargs)
             if graph:
@@ -126,13 +134,10 @@ class _Compiled:
             with nn.utils.stateless._reparametrize_module(self._module, state, tie_weights=True):
                 return self._function(*args, **kwargs)
 
-        gpu = process.gpu
-        gpu.uses(compiled=True, graphs=gpu.usage.graphs or self._uses_cuda_graphs)
-        if self._uses_cuda_graphs:
-            found(Doubt.COMPILER_GRAPHS())
+        process.gpu.uses(compiled=True)
         graph = aot_function(
             call,
-            FusedGraph,  # type: ignore[arg-type]
+            in_the_pool(FusedGraph) if self._captures else FusedGraph,  # type: ignore[arg-type]
             partition_fn=partial(min_cut_rematerialization_partition, compiler="inductor"),
             decompositions=_decompositions(),
             keep_inference_input_mutations=False,
