@@ -22,6 +22,7 @@ class Doubt(Kind):
     CUSTOM_OPERATOR = auto()
     OTHER_ALLOCATOR = auto()
     PATCH_MISSING = auto()
+    RELEASE_UNTRIED = auto()
     SIZES_INVENTED = auto()
     STEP_GROWS = auto()
     OTHER_WAY_FAILED = auto()
@@ -174,6 +175,7 @@ class Note(Kind):
     INT8_OUTLIERS = auto()
     FULL_LENGTH = auto()
     AID_MISSING = auto()
+    RELEASE_UNTRIED = auto()
     # A program
     METRICS_INVENTED = auto()
     LOADERS_UNREAD = auto()

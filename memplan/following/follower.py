@@ -39,7 +39,7 @@ from memplan.virtual.values.invention import Inventor
 # A short program is simply run, and the allocator sees the first steps of a long one as they come.
 _SHARE_BEFORE_SKIPPING = 0.02
 _BEATS_BEFORE_SKIPPING = 6
-_SHARE_BEFORE_SWEEPING = 0.25
+_SHARE_BEFORE_BOUNDING = 0.1
 # A model that is very large may take more than all that is allowed for its first steps.
 _FEWEST_BEATS = 40
 _MOST_SHARE = 3
@@ -122,7 +122,9 @@ class Follower:
 
     @property
     def has_skipped(self) -> bool:
-        return bool(self._skipper.skipped_work) or self._loaders.has_stood_in
+        gpu = self._gpu
+        has_bounded = gpu.varying_selections.was_any_bounded or (swept_draws.is_installed() and bool(gpu.sweeps))
+        return bool(self._skipper.skipped_work) or self._loaders.has_stood_in or has_bounded
 
     @property
     def could_run_whole(self) -> bool:
@@ -230,16 +232,17 @@ class Follower:
             self._interrupt()
         if self._may_skip and self._is_time_to_skip:
             self._skipper.beat(sys._getframe())
-            self._sweep_draws_if_in_the_way()
+            self._bound_what_is_in_the_way()
         self._spend(work.BEAT)
 
-    def _sweep_draws_if_in_the_way(self) -> None:
+    def _bound_what_is_in_the_way(self) -> None:
         refusal = self._skipper.refusal
         if refusal is None:
             return
-        # Draws that can be repeated are exact, so they first get their chance.
-        is_too_varied = refusal.subject == A_DRAW and self._budget.share_spent > _SHARE_BEFORE_SWEEPING
-        if refusal.cause == "draw" or is_too_varied:
+        # What is exact first gets its chance.
+        is_late = self._budget.share_spent > _SHARE_BEFORE_BOUNDING
+        self._gpu.varying_selections.are_bounded = is_late
+        if refusal.cause == "draw" or (refusal.subject == A_DRAW and is_late):
             with Untraced():
                 swept_draws.install()
 

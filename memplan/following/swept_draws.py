@@ -30,6 +30,10 @@ def install() -> None:
         wrap(Tensor, name, _read)
 
 
+def is_installed() -> bool:
+    return bool(install.cache_info().currsize)
+
+
 def _draw_in_python(draw: Callable[[Any, int], int], generator: Any, count: int) -> int:
     drawn = draw(generator, count)
     place = _place_in_program() if sys._getframe(2).f_code.co_name in _DRAWS_ONE_NUMBER else None

@@ -162,6 +162,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     "is never given back, with a copy of each input.",
     Doubt.OTHER_ALLOCATOR: "It uses {library}, whose GPU memory memplan cannot see. Use `fit --probe --black-box`.",
     Doubt.PATCH_MISSING: "memplan relies on {target}, which this release of its library lacks. Use one that has it.",
+    Doubt.RELEASE_UNTRIED: "It runs on {library} {release}, and memplan knows the kernels of {first} to {last}.",
+    Note.RELEASE_UNTRIED: "It runs on {library} {release}, and memplan was tried with {first} to {last}.",
     Doubt.SIZES_INVENTED: "Its memory depends on numbers in its data, which were invented at {where}.",
     Doubt.STEP_GROWS: lambda found: (
         f"Memory grows by {_growth(found['step_bytes'])} with every step, so a long run would fail. "

@@ -18,6 +18,7 @@ from memplan.records.trace import Portability, Role, SizeLimit, Usage
 from memplan.virtual.log.partitions import Partitions
 from memplan.virtual.log.recorder import Recorder
 from memplan.virtual.log.sweeps import Sweeps
+from memplan.virtual.log.varying import VaryingSelections
 from memplan.virtual.state import Sense, thread
 
 Choice = TypeVar("Choice")
@@ -40,6 +41,7 @@ class VirtualGpu:
         self.selects_least = False
         self.partitions = Partitions(self.recorder)
         self.sweeps = Sweeps(self.recorder)
+        self.varying_selections = VaryingSelections()
         self.values = Values.PLAIN
         self.noise_seed = 0
         """Each run that is to have other plausible values than the first has another."""

@@ -39,6 +39,7 @@ from memplan.virtual.log.excerpt import fullest_device, trace_parts
 from memplan.virtual.log.origins import OriginTracker
 from memplan.virtual.log.steady_state import SteadyStep
 from memplan.virtual.operators import rules  # noqa: F401 (which registers them)
+from memplan.virtual.releases import untried_releases
 from memplan.virtual.shims import autocast, cuda_api, disguise, foreign_kernels, modules, serialization, torchscript
 from memplan.virtual.state import findings, found
 from memplan.virtual.values import invention
@@ -74,6 +75,8 @@ class Recording:
             found(Note.OPERATORS_UNCHECKED(operators=tuple(sorted(gpu.unchecked_operators))))
         if len(recorder.used_devices) > 1:
             found(Note.FULLEST_DEVICE(device=fullest_device(recorder), devices=len(recorder.used_devices)))
+        for finding in untried_releases():
+            found(finding)
         for target in lost_aids():
             found(Note.AID_MISSING(target=target))
         trace = Trace(

@@ -1,5 +1,6 @@
 """Tells the user's own code from libraries and from memplan."""
 
+import functools
 import linecache
 import os
 import site
@@ -24,6 +25,9 @@ _NOT_THE_USERS = tuple(
     )
 )
 
+Place = tuple[str, int, int]
+"""A file, a line and an instruction."""
+
 
 @cache
 def is_user_file(file: str) -> bool:
@@ -41,6 +45,20 @@ def user_lines() -> tuple[CodeLine, ...]:
             places.append((frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno))
         frame = frame.f_back
     return _lines(tuple(places))
+
+
+def calling_place() -> Place:
+    """Return the innermost that is neither in torch nor in memplan."""
+    frame = sys._getframe(1)
+    while frame.f_back and _is_plumbing(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno, frame.f_lasti
+
+
+@cache
+def _is_plumbing(file: str) -> bool:
+    folders = Path(sys.modules["torch"].__file__ or "").parent, _PACKAGES / "memplan"
+    return any(map(Path(file).is_relative_to, folders)) or file == functools.__file__
 
 
 def here() -> str:

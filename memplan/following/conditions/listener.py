@@ -20,8 +20,8 @@ from memplan.following.progress import Progress
 from memplan.records.conditions import Dependence, Heard, Moment, Plan, Role, Site
 from memplan.virtual.gpu import process
 from memplan.virtual.state import thread
-from memplan.virtual.user_code import short_line
-from memplan.virtual.values.invention import InventedFloat, Place
+from memplan.virtual.user_code import Place, short_line
+from memplan.virtual.values.invention import InventedFloat
 
 _FIRST_RECORDS = 32
 # Whichever wins, the result is a value like the others.

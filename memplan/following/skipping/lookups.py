@@ -4,6 +4,7 @@ from collections import deque
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from memplan.following.data.kinds import are_alike, kind_of
 from memplan.following.skipping.marks import ARRAYS, SCALARS, Bulk, Part, Use
@@ -36,7 +37,9 @@ def look_up(recording: Recording, container: Any, key: Any) -> Primitive | None:
     if isinstance(container, dict):
         guard_key(recording, container, key)
     elif isinstance(container, CONTAINERS):
-        recording.pin_all(marks.uses_in([key]))
+        uses = marks.uses_in([key])
+        is_a_choice_of_one = len(container) == 1 and not isinstance(key, slice)
+        recording.pin_all(use for use in uses if not (is_a_choice_of_one and use.term.source is Source.DRAWN))
     else:
         return pure_operation(recording, "{}[{}]", container, key)
     return None
@@ -202,6 +205,8 @@ class _ArrayLookup(ArrayOperation):
         marks = recording.marks
         key_uses = marks.uses_in([key])
         parts = key if isinstance(key, tuple) else (key,)
+        self._key_uses = key_uses
+        self._is_by_torch = isinstance(array, Tensor)
         self._array_uses = marks.uses_in([array])
         is_long = array.ndim > 0 and len(array) >= _FEWEST_ROWS_OF_DATA
         self._takes_samples = is_long and bool(parts) and bool(marks.uses_in(parts[:1]))
@@ -237,7 +242,11 @@ class _ArrayLookup(ArrayOperation):
         if self._takes_samples and getattr(result, "ndim", 0) and not self._has_mask:
             source = max(Source.SAMPLED, self._term().source)
             self._uses = [*self._array_uses, Use(Term(source=source), Part.CONTENTS)]
-        super()._made(result, [Sense.CONTENTS] if self._has_mask else [])
+        has_selected = self._has_mask and (Sense.CONTENTS in senses or not self._is_by_torch)
+        super()._made(result, [Sense.CONTENTS] if has_selected else [])
+
+    def _deciding_uses(self) -> list[Use]:
+        return self._key_uses
 
 
 def _is_mask(index: Any) -> bool:

@@ -214,12 +214,19 @@ class ArrayOperation(Primitive):
     def _tie(self) -> None:
         self._recording.pin_all(self._sizes)
 
+    def _deciding_uses(self) -> list[Use]:
+        """Those whose contents may decide the size of its result."""
+        return self._uses
+
     def _made(self, result: Any, senses: list[Sense]) -> None:
         recording = self._recording
         self._tie()
         is_list_of_numbers = self._name == "tolist"
         if Sense.CONTENTS in senses and not is_list_of_numbers:  # its size hangs on them
-            recording.pin_all(use for use in self._uses if use.part is Part.CONTENTS)
+            deciding = [use for use in self._deciding_uses() if use.part is Part.CONTENTS]
+            recording.pin_all(deciding)
+            if any(use.term.source in (Source.SAMPLED, Source.DRAWN) for use in deciding):
+                process.gpu.varying_selections.note_that_latest_varies()
         writes = self._name.endswith("_") and not self._name.endswith("__")
         if id(result) in self._operand_ids and not writes:
             return

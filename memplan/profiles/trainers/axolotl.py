@@ -9,7 +9,7 @@ from memplan.profiles.trainers.trainer import WRAPPING_KEYS
 
 _HARMLESS = (
     r"(model|tokenizer|processor)_type|tokenizer_\w+|(test_|pretraining_)?datasets?|dataset_\w+|special_tokens(\..*)?"
-    r"|(eot_)?tokens|chat_template(_jinja)?|strict|trust_remote_code|revision_of_model|val_set_size|train_on_inputs"
+    r"|(eot_)?tokens|chat_template(_jinja)?|strict|trust_remote_code|val_set_size|train_on_inputs"
     r"|(eval_)?sample_packing|pad_to_sequence_len|group_by_length|(saves|evals)_per_epoch|save_first_step|wandb_\w+"
     r"|loss_watchdog_\w+|lora_(alpha|model_dir|fan_in_fan_out)|peft_use_rslora|hub_\w+|push_dataset_to_hub|debug"
     r"|gradient_checkpointing_kwargs\.use_reentrant|remove_unused_columns|skip_prepare_dataset|shuffle_merged_datasets"

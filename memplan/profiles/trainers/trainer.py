@@ -10,7 +10,7 @@ TRL_KEYS = ("use_peft", "packing", "dataset_text_field", "assistant_only_loss", 
 _DTYPE_KEYS = ("torch_dtype", "dtype", "model_init_kwargs.torch_dtype", "model_init_kwargs.dtype")
 _DEFAULT_BATCH, _USUAL_BLOCK = 8, 1024
 _HARMLESS = (
-    r"(model_)?revision|trust_remote_code|token|use_auth_token|(use_(fast|slow)_)?tokenizer(_name(_or_path)?)?"
+    r"trust_remote_code|token|use_auth_token|(use_(fast|slow)_)?tokenizer(_name(_or_path)?)?"
     r"|(eos|pad)_token|chat_template(_path)?|task_name|streaming|keep_linebreaks|low_cpu_mem_usage|data_?sets?(\..*)?"
     r"|dataset_(\w+_split|num_proc|text_field|kwargs|mixer|mixture|splits|configs?(_name)?)(\..*)?|max_(train_|eval_|predict_)?samples"
     r"|lr_scheduler_kwargs(\..*)?|gradient_checkpointing_kwargs(\.use_reentrant)?|remove_unused_columns|group_by_length"
@@ -23,13 +23,14 @@ _HARMLESS = (
     r"|torch_empty_cache_steps|log_(on_each_node|level_replica)|logging_nan_inf_filter|trackio_\w+|batch_eval_metrics"
     r"|restore_callback_states_from_checkpoint|dataloader_(in_order|multiprocessing_context)|train_sampling_strategy"
     r"|length_column_name|ddp_(broadcast_buffers|static_graph)|skip_memory_metrics|truncation_mode|dataset_streaming"
-    r"|shuffle_dataset|ignore_(bias_buffers|pad_token_for_loss)|model_init_kwargs\.(trust_remote_code|revision)"
+    r"|shuffle_dataset|ignore_(bias_buffers|pad_token_for_loss)|model_init_kwargs\.trust_remote_code"
 )
 WRAPPING_KEYS = (
     r"fsdp_config\.(fsdp_)?(version|state_dict_type|auto_wrap_policy|transformer_layer_cls_to_wrap|sync_module_states"
     r"|cpu_ram_efficient_loading|limit_all_gathers|use_orig_params)"
 )
 _OTHER_TRAINERS = re.compile(r"(?<![a-z])(dpo|grpo|ppo|kto|orpo|cpo|rloo|gkd|reward|swag|distill\w*)(?![a-z])")
+_REVISION = re.compile(r"(model_|model_init_kwargs\.)?revision|revision_of_model")
 _OTHER_HEADS = re.compile(r"glue|xnli|classif|(?<![a-z])(ner|qa|squad)(?![a-z])")
 
 
@@ -63,6 +64,10 @@ def read_autocast(job: Job, default: str = "") -> str:
 
 def read_shared(job: Job, *, evaluates: bool) -> None:
     """What every library that is built on the Trainer spells as it does."""
+    # Another revision of a repository can be another model, and only the main one is built.
+    for revision in job.take_all(_REVISION.fullmatch):
+        if str(revision.value).lower() not in ("main", "none", "null"):
+            job.cannot_read(revision)
     evaluates |= job.switch("do_eval") | (job.text("evaluation_strategy", "eval_strategy") not in ("", "no", "false"))
     validation = job.setting("per_device_eval_batch_size", _DEFAULT_BATCH, "per_gpu_eval_batch_size")
     job.set_batches(

@@ -141,7 +141,12 @@ def _sense(operator: Operator, args: Any, kwargs: Any) -> None:
         process.gpu.sense(Sense.DRAWN)
         return
     only_copies = overload in (aten._to_copy.default, aten.copy_.default)
-    if not only_copies and _may_read_contents(overload) and readback.reads_contents(overload, args, kwargs):
+    if only_copies or not (_may_read_contents(overload) and readback.reads_contents(overload, args, kwargs)):
+        return
+    varying = process.gpu.varying_selections
+    varying.note_selection()
+    is_on_gpu = any(map(is_virtual, tensors_in(args)))
+    if not (is_on_gpu and selections.has_bound(overload) and varying.is_bounded_here()):
         process.gpu.sense(Sense.CONTENTS)
 
 

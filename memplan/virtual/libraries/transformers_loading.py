@@ -20,18 +20,20 @@ _quantizers: list[Any] = [None]
 
 
 def install() -> None:
-    methods = "PreTrainedModel._load_pretrained_model PreTrainedModel._finalize_model_loading"
-    aid("transformers.modeling_utils", f"_get_resolved_checkpoint_files get_hf_quantizer {methods}", _skip_weights)
+    targets = "_get_resolved_checkpoint_files PreTrainedModel._load_pretrained_model"
+    aid("transformers.modeling_utils", targets, _skip_weights)
     # It would ask the Hub to convert a checkpoint, and to open a pull request with the result.
     patch("transformers.modeling_utils", "auto_conversion", lambda *args, **kwargs: (None, "main", False))
 
 
 def _skip_weights(module: Any) -> None:
     wrap(module, "_get_resolved_checkpoint_files", _find_files)
-    wrap(module, "get_hf_quantizer", _remember_quantizer)
-    wrap(module.PreTrainedModel, "tie_weights", _tie)
     wrap_static(module.PreTrainedModel, "_load_pretrained_model", _load)
-    wrap_static(module.PreTrainedModel, "_finalize_model_loading", _finish)
+    if hasattr(module, "get_hf_quantizer"):  # from 4.56
+        wrap(module, "get_hf_quantizer", _remember_quantizer)
+    if hasattr(module.PreTrainedModel, "_finalize_model_loading"):  # from 5
+        wrap(module.PreTrainedModel, "tie_weights", _tie)
+        wrap_static(module.PreTrainedModel, "_finalize_model_loading", _finish)
 
 
 def _remember_quantizer(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -73,14 +75,18 @@ def _finish(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _as_saved(model: Any) -> dict[str, Tensor]:
     """A checkpoint holds one of each tied pair, and the experts of a mixture one by one."""
+    weights = {name: part for name, part in model.state_dict(keep_vars=True).items() if isinstance(part, Tensor)}
+    if not hasattr(model, "all_tied_weights_keys"):  # before 5, which ties them first and saves them as they are
+        first_names = {id(weight): name for name, weight in reversed(weights.items())}
+        return {name: _shape_of(weights[name]) for name in first_names.values()}
     from transformers.core_model_loading import revert_weight_conversion
 
-    shapes = {
-        name: torch.empty(getattr(tensor, "ds_shape", tensor.shape), dtype=tensor.dtype, device=META)
-        for name, tensor in model.state_dict(keep_vars=True).items()
-        if name not in model.all_tied_weights_keys and isinstance(tensor, Tensor)
-    }
-    return revert_weight_conversion(model, shapes)
+    untied = {name: _shape_of(weight) for name, weight in weights.items() if name not in model.all_tied_weights_keys}
+    return revert_weight_conversion(model, untied)
+
+
+def _shape_of(weight: Tensor) -> Tensor:
+    return torch.empty(getattr(weight, "ds_shape", weight.shape), dtype=weight.dtype, device=META)
 
 
 def _tie(original: Callable[..., None], model: Any, missing_keys: Any = None, *args: Any, **kwargs: Any) -> None:

@@ -13,6 +13,7 @@ from memplan.virtual.state import is_really_meta, sparse_parts, tensors_in, thre
 
 ANY_NUMBER = 2**62
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 class Allocation:
@@ -52,6 +53,8 @@ def allocation_of(tensor: torch.Tensor) -> Allocation | None:
         return None if tensor.is_nested else allocation_of(sparse_parts(tensor)[-1])
     if type(tensor) not in _PLAIN and hasattr(tensor, "__tensor_flatten__"):  # a DTensor, or a quantised weight
         return next(filter(None, map(allocation_of, _inner_tensors(tensor))), None)
+    while _is_transformed(tensor):  # by vmap or grad, whose wrappers have no storage
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return getattr(tensor.untyped_storage(), "allocation", None)
 
 

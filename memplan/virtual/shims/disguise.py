@@ -31,7 +31,7 @@ def install() -> None:
         "type": _type,
         "new": _new,
         "new_tensor": _new_tensor,
-        "tolist": lambda self: _Base.tolist(self.detach().cpu() if _poses(self) else self),
+        "tolist": _tolist,
         "data_ptr": _data_ptr,
         "pin_memory": lambda self, device=None: self,
         "is_pinned": lambda self, device=None: not is_really_meta(self),
@@ -108,6 +108,10 @@ def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs:
             self, self.device if _poses(self) else "cuda", getattr(torch, name.removeprefix("torch.cuda.")).dtype
         )
     return _Base.type(self, dtype, non_blocking, **kwargs)
+
+
+def _tolist(self: Tensor) -> Any:
+    return _Base.tolist(self.detach().cpu() if _poses(self) else self)
 
 
 def _set_data(self: Tensor, data: Tensor) -> None:

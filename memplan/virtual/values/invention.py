@@ -24,7 +24,7 @@ from memplan.virtual.gpu import process
 from memplan.virtual.log.recorder import allocation_of
 from memplan.virtual.log.sweeps import MOST_VALUES
 from memplan.virtual.state import Sense
-from memplan.virtual.user_code import here, is_user_file
+from memplan.virtual.user_code import Place, calling_place, here, is_user_file
 from memplan.virtual.values import plausible, values
 from memplan.virtual.values.branches import Stakes, is_only_printed, stakes_at
 from memplan.virtual.values.positions import positions_in
@@ -50,9 +50,6 @@ _CLAIMS_AGREEMENT = re.compile(r"\.all\.")
 # These have a `forward` too.
 _HAS_NO_MODELS = re.compile(r"metric|transformers.pipelines.base")
 _PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
-
-Place = tuple[str, int, int]
-"""A file, a line and an instruction."""
 
 
 @dataclass
@@ -269,11 +266,9 @@ def _tainted(number: Any, place: Place) -> Any:
 
 
 def _caller() -> tuple[Place, bool]:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_PLUMBING):
-        frame = frame.f_back
-    file = frame.f_code.co_filename
-    return (file, frame.f_lineno, frame.f_lasti), Inventor.current.is_of_interest(file) or _is_in_model()
+    """Return its place, and whether what it decides can matter."""
+    place = calling_place()
+    return place, Inventor.current.is_of_interest(place[0]) or _is_in_model()
 
 
 def _is_torchs_own_branch() -> bool:

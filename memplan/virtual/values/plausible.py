@@ -62,8 +62,8 @@ def follow_selection(operator: Any, args: Any, kwargs: Any, result: Any) -> None
         return
 
     def recipe_of(tensor: Tensor) -> Recipe | None:
-        is_unknown_mask = tensor.dtype is torch.bool and not values.is_known(tensor)
-        return _all_true(tensor.untyped_storage().nbytes()) if is_unknown_mask else _recipe(tensor)
+        is_mask = tensor.dtype is torch.bool and is_really_meta(tensor)
+        return _all_true(tensor.untyped_storage().nbytes()) if is_mask else _recipe(tensor)
 
     allocation.plausible = Call(operator, args, kwargs, recipe_of).recipe_for_result(0, first)
 

@@ -60,6 +60,7 @@ def _shaped_by_data(operator: OpOverload, args: Any, kwargs: Any) -> Any:
         operator.namespace == "aten"
         and operator is not aten._pack_padded_sequence.default
         and all(map(values.is_known, tensors_in([*args, *kwargs.values()])))
+        and not (selections.has_bound(operator) and process.gpu.varying_selections.is_bounded_here())
     ):
         cpu_args, cpu_kwargs = map_leaves(torch.Tensor, values.contents, (args, kwargs))
         return map_leaves(torch.Tensor, lambda result: _upload(result, operator), operator(*cpu_args, **cpu_kwargs))

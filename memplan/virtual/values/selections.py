@@ -116,7 +116,7 @@ _COUNTS_OF_MARKS: dict[OpOverload, Callable[..., int]] = {
 
 def _selected(mask: Tensor) -> int:
     known = values.contents(mask)
-    if known is not None:
+    if known is not None and not process.gpu.varying_selections.is_bounded_here():
         return int(known.count_nonzero())
     share = getattr(allocation_of(mask), "shares", None)
     if isinstance(share, Share) and mask.numel() == share.partition.rows:
@@ -154,14 +154,26 @@ def _masked_select(source: Tensor, mask: Tensor) -> Tensor:
 def _unique(source: Tensor, dim: int | None = None, *, is_consecutive: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     count = _at_most(source.numel() if dim is None else source.shape[dim])
     if dim is None and not is_consecutive:
-        count = min(count, len(positions.positions_in(source) or range(count)))
+        count = min(count, _most_classes(source))
     kept = source.new_empty(count if dim is None else source.shape)
     return kept, empty(*(source.shape if dim is None else [count]), dtype=torch.long), empty(count, dtype=torch.long)
+
+
+def _most_classes(labels: Tensor) -> int:
+    """Known labels are numbered from 0, but for marks such as -100."""
+    if possible := positions.positions_in(labels):
+        return len(possible)
+    known = None if labels.is_floating_point() or not labels.numel() else values.contents(labels)
+    if known is None:
+        return labels.numel()
+    return process.gpu.varying_selections.most_classes(max(0, int(known.max()) + 1) + len(known[known < 0].unique()))
 
 
 def _bincount(source: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
     if possible := positions.positions_in(source):
         minlength = max(minlength, possible.stop)
+    elif values.is_known(source):
+        minlength = max(minlength, _most_classes(source))
     if not minlength:
         give_up(Obstacle.BINCOUNT_WITHOUT_LENGTH())
     return empty(minlength, dtype=torch.long if weights is None else weights.dtype)

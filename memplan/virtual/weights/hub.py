@@ -10,12 +10,14 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from memplan.guard import layout
 from memplan.guard.python.files import path_for
 from memplan.patching import patch
 from memplan.virtual.weights import headers
 from memplan.virtual.weights.headers import LENGTH_BYTES, METADATA, Header
+from memplan.virtual.weights.hub_client import describe, streamed
 
 # Formats with no header. They are fetched only if the program itself goes on to open one.
 _WITHOUT_HEADER = re.compile(r"\.(bin|pt|pth|ckpt|h5|msgpack|ot|tflite|mlmodel|onnx|onnx_data)$")
@@ -40,24 +42,22 @@ def install() -> None:
 
 
 def read_range(url: str, start: int, count: int, credentials: dict[str, str] | None = None) -> bytes:
-    from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+    from huggingface_hub.utils import build_hf_headers
 
     wanted = {**(credentials or build_hf_headers()), "Range": f"bytes={start}-{start + count - 1}"}
-    with get_session().stream("GET", url, headers=wanted, follow_redirects=True) as response:
-        if response.status_code >= 400:
-            response.read()
-            hf_raise_for_status(response)
-        skipped = 0 if response.status_code == 206 else start  # a mirror may send the whole file
+    with streamed(url, wanted) as (status, chunks):
+        skipped = 0 if status == 206 else start  # a mirror may send the whole file
         data = bytearray()
-        for chunk in response.iter_bytes():
+        for chunk in chunks:
             data += chunk
             if len(data) >= skipped + count:
                 break
     return bytes(data[skipped : skipped + count])
 
 
-def _folder_for(repo_id: str) -> Path:
-    return headers.stand_ins() / repo_id.replace("/", "--")
+def _folder_for(repo_id: str, revision: str | None) -> Path:
+    """Two revisions of one repository can be models of different sizes."""
+    return headers.stand_ins() / repo_id.replace("/", "--") / quote(revision or "main", safe="")
 
 
 def _download(original: Callable[..., Any], **request: Any) -> Any:
@@ -66,10 +66,10 @@ def _download(original: Callable[..., Any], **request: Any) -> Any:
     is_skipped = has_header or (skips_any_format and _WITHOUT_HEADER.search(name))
     if not is_skipped or request["repo_type"] != "model" or request.get("dry_run"):
         return _where_it_is(original(**request))
-    described = original(**{**request, "dry_run": True})
+    described = describe(original, request)
     if described.is_cached or (not has_header and described.file_size < _SMALLEST_SKIPPED_BYTES):
         return _where_it_is(original(**{**request, "force_download": False}))
-    stand_in = _folder_for(request["repo_id"]) / name
+    stand_in = _folder_of_commit(request["repo_id"], request["revision"], described.commit_hash) / name
     if has_header:
         from huggingface_hub import hf_hub_url
 
@@ -83,6 +83,15 @@ def _download(original: Callable[..., Any], **request: Any) -> Any:
         elsewhere[Path(request["local_dir"], name).resolve()] = str(stand_in)
         _note_incomplete(request["local_dir"])
     return str(stand_in)
+
+
+def _folder_of_commit(repo_id: str, revision: str, commit: str) -> Path:
+    """The program may ask for it again by the name of its branch."""
+    folder = _folder_for(repo_id, commit)
+    folder.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):
+        _folder_for(repo_id, revision).symlink_to(folder)
+    return folder
 
 
 def _where_it_is(downloaded: Any) -> Any:
@@ -115,8 +124,9 @@ def _remote_header(url: str, credentials: dict[str, str]) -> Header:
 
 
 def _look_up(original: Callable[..., Any], repo_id: str, filename: str, *args: Any, **kwargs: Any) -> Any:
-    cached, stand_in = original(repo_id, filename, *args, **kwargs), _folder_for(str(repo_id)) / filename
-    return str(stand_in) if cached is None and stand_in.is_file() else _where_it_is(cached)
+    cached = original(repo_id, filename, *args, **kwargs)
+    stand_in = _folder_for(str(repo_id), args[1] if len(args) > 1 else kwargs.get("revision")) / filename
+    return str(stand_in.resolve()) if cached is None and stand_in.is_file() else _where_it_is(cached)
 
 
 def _snapshot(original: Callable[..., Any], repo_id: str, *args: Any, **kwargs: Any) -> Any:
@@ -126,8 +136,10 @@ def _snapshot(original: Callable[..., Any], repo_id: str, *args: Any, **kwargs: 
         folder = original(repo_id, *args, **kwargs)
     finally:
         skips_any_format.pop()
-    mirror = _folder_for(repo_id)
-    if not isinstance(folder, str) or not mirror.is_dir() or kwargs.get("local_dir"):
+    if not isinstance(folder, str) or kwargs.get("local_dir"):
+        return folder
+    mirror = _folder_for(repo_id, Path(folder).name)
+    if not mirror.is_dir():
         return folder
     _note_incomplete(folder)
     for file in filter(Path.is_file, Path(folder).rglob("*")):

@@ -12,6 +12,8 @@ from memplan.patching import wrap
 from memplan.virtual.state import give_up, thread
 
 _PLAIN_KERNELS = torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CompositeExplicitAutograd
+_UNDER_A_TRANSFORM = torch._C.DispatchKey.FuncTorchDynamicLayerFrontMode
+"""Such as vmap, which takes itself off and calls the operator again."""
 
 
 def install() -> None:
@@ -19,7 +21,7 @@ def install() -> None:
 
 
 def _run_plainly(original: Callable[..., Any], operator: Any, key: Any, *args: Any, **kwargs: Any) -> Any:
-    if thread.is_compiling:
+    if thread.is_compiling or key == _UNDER_A_TRANSFORM:
         return original(operator, key, *args, **kwargs)
     kernel = next(filter(None, map(operator.py_kernels.get, _PLAIN_KERNELS)), None)
     if kernel is None:
