@@ -104,6 +104,7 @@ class Obstacle(Kind):
     BEYOND_VIRTUAL_GPU = auto()
     FAILS_ON_INVENTED = auto()
     REFUSES_INVENTED = auto()
+    LIST_TOO_LONG = auto()
     MISSING_DATA = auto()
     NEVER_USED_GPU = auto()
     NO_TORCH = auto()

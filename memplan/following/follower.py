@@ -94,6 +94,7 @@ class Follower:
         self._progress.on_beat = self._beat
         self._progress.on_done = lambda: self.full_card.pass_is_done(sys._getframe(1))
         self._gpu.untraced = Untraced
+        self._gpu.on_compiled_call = self._beat_for_a_graph
         self._gpu.sweeps.on_trying = lambda: self._skipper.tracer.recording.refuse("sweep")
         self._gpu.depends_on = self._skipper.depends_on
         wrap(VirtualDispatch, "__torch_dispatch__", self._dispatch)
@@ -191,6 +192,11 @@ class Follower:
         self._spend(work.OPERATOR + work.HOST_ELEMENT * self._gpu.take_host_elements())
         return result
 
+    def _beat_for_a_graph(self) -> None:
+        """A graph calls no module, so a compiled function stands for a model."""
+        if not self._progress.is_inside:
+            self._progress.beat()
+
     def _beat_without_a_model(self) -> None:
         """So that a loop of bare tensors is followed too."""
         gpu = self._gpu
@@ -241,7 +247,7 @@ class Follower:
             return
         # What is exact first gets its chance.
         is_late = self._budget.share_spent > _SHARE_BEFORE_BOUNDING
-        self._gpu.varying_selections.are_bounded = is_late
+        self._gpu.varying_selections.may_be_bounded = is_late
         if refusal.cause == "draw" or (refusal.subject == A_DRAW and is_late):
             with Untraced():
                 swept_draws.install()

@@ -40,7 +40,7 @@ def cached_by_class(function: Callable[[type], Result]) -> Callable[[type], Resu
 _PLUMBING = names_of("""
     abc typing runpy asyncio IPython ipykernel traitlets tornado zmq weakref _weakrefset
     torch.nn.modules.module torch.utils._pytree torch.utils._python_dispatch torch.overrides torch._ops
-    torch._library torch.nn.parameter torch._dynamo torch._compile torch._jit_internal
+    torch._library torch.utils._device torch.nn.parameter torch._dynamo torch._compile torch._jit_internal
 """)
 _CALCULATES = names_of("""
     random statistics re datetime _pydatetime _strptime decimal hashlib uuid inspect string textwrap

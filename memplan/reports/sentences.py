@@ -164,6 +164,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.PATCH_MISSING: "memplan relies on {target}, which this release of its library lacks. Use one that has it.",
     Doubt.RELEASE_UNTRIED: "It runs on {library} {release}, and memplan knows the kernels of {first} to {last}.",
     Note.RELEASE_UNTRIED: "It runs on {library} {release}, and memplan was tried with {first} to {last}.",
+    Obstacle.LIST_TOO_LONG: "It makes a list of up to {count:,} results at {where}, which are too many to invent.",
     Doubt.SIZES_INVENTED: "Its memory depends on numbers in its data, which were invented at {where}.",
     Doubt.STEP_GROWS: lambda found: (
         f"Memory grows by {_growth(found['step_bytes'])} with every step, so a long run would fail. "

@@ -53,6 +53,7 @@ class VirtualGpu:
         """Is told of the program's values that a stand-in goes by, in the place of code that would have read them."""
         self.untraced: Callable[[], AbstractContextManager[None]] = nullcontext
         """For a stand-in's own work, which is no part of the program."""
+        self.on_compiled_call: Callable[[], None] = lambda: None
         self.memory_queries = 0
         self.host_elements = 0
         """That operators on the host have gone through, since someone last asked."""

@@ -5,7 +5,8 @@ import math
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -90,7 +91,7 @@ class Listener:
         self._wandering: set[_Ear] = set()
         self._must_leave: set[_Ear] = set()
         self._thread = threading.get_ident()
-        self._has_begun = False
+        self._has_begun = self._is_deaf = False
 
     def beat(self) -> None:
         self._has_begun = True
@@ -116,6 +117,8 @@ class Listener:
     def hears_branch(self, place: Place) -> bool:
         """Return whether a branch on an invented value belongs to a condition that is listened to, or is harmless."""
         ear = self._open
+        if self._is_deaf:
+            return True
         if ear and ear.site.file == place[0] and ear.site.lines[0] <= place[1] <= ear.site.lines[1]:
             ear.dependence = Dependence.INVENTED
             return True
@@ -214,6 +217,24 @@ class Listener:
         return type(value)(chosen)
 
     @hands_on
+    def unheard(self, values: Callable[[], list[Any]]) -> AbstractContextManager[None]:
+        """For a function that only prints. With a tensor or an object among its values, it could do more."""
+        with suppress(NameError):
+            if all(value is None or isinstance(value, int | float | str) for value in values()):
+                return self._deaf()
+        return nullcontext()
+
+    @contextmanager
+    def _deaf(self) -> Iterator[None]:
+        was_deaf = self._is_deaf
+        self._is_deaf = True
+        try:
+            with process.gpu.untraced():
+                yield
+        finally:
+            self._is_deaf = was_deaf
+
+    @hands_on
     def turn(self) -> None:
         self._spend(work.LOOP_TURN)
 
@@ -226,7 +247,7 @@ class Listener:
         """What a data set decides is about its samples, and what another thread decides comes at no fixed moment."""
         if not (self._has_begun or self._has_read_unknown()) or process.gpu.is_reading_data or thread.is_compiling:
             return False
-        return threading.get_ident() == self._thread
+        return threading.get_ident() == self._thread and not self._is_deaf
 
     def _new_ear(self, index: int) -> _Ear:
         ear = self._ears[index] = _Ear(sites[index], self._plan)

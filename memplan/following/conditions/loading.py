@@ -4,6 +4,7 @@ import ast
 import builtins
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType
@@ -27,6 +28,9 @@ class IdleHooks:
 
     def fails(self, index: int) -> bool:
         return False
+
+    def unheard(self, values: Any) -> Any:
+        return nullcontext()
 
     def turn(self) -> None:
         return None

@@ -9,6 +9,7 @@ import re
 from typing import Any
 
 from memplan.following.conditions.harmless import harmless_statements, only_sets_a_number
+from memplan.following.conditions.printing import printing_functions
 from memplan.records.conditions import Role, Site
 from memplan.virtual.values import branches
 
@@ -35,7 +36,21 @@ harmless_lines: set[tuple[str, int]] = set()
 
 def rewrite(tree: ast.AST, file: str, source: str, *, is_imported: bool = True) -> None:
     rewritten[file] = source
+    printing = printing_functions(tree)
     _Rewriter(file, source, harmless_statements(tree, is_imported=is_imported)).visit(tree)
+    for function, names in printing.items():
+        _run_unheard(function, names)
+
+
+def _run_unheard(function: ast.FunctionDef, names: list[str]) -> None:
+    """The names are looked up inside a lambda, since a global among them may not exist yet."""
+    has_docstring = ast.get_docstring(function) is not None
+    first = function.body[has_docstring]
+    values = ast.parse(f"lambda: [{', '.join(names)}]", mode="eval").body
+    for node in ast.walk(values):
+        ast.copy_location(node, first)
+    unheard = ast.With([ast.withitem(_hook("unheard", first, values))], function.body[has_docstring:])
+    function.body[has_docstring:] = [ast.copy_location(unheard, first)]
 
 
 class _Rewriter(ast.NodeTransformer):

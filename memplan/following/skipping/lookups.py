@@ -211,6 +211,8 @@ class _ArrayLookup(ArrayOperation):
         is_long = array.ndim > 0 and len(array) >= _FEWEST_ROWS_OF_DATA
         self._takes_samples = is_long and bool(parts) and bool(marks.uses_in(parts[:1]))
         self._has_mask = any(map(_is_mask, parts))
+        if self._has_mask:
+            self._bound_selection_by(key_uses)
         start_term, items = recording.array_registers.get(id(array), (None, None))
         if items and key_uses and marks.term_of(array) is start_term and (code := recording.expression(key)):
             self._code = f"{items.name}[{code}]"

@@ -21,10 +21,12 @@ _TAKES_VALUES = re.compile(
 # These take values too, and their sizes in a list.
 _TAKES_A_SIZE_AND_VALUES = ("full", "new_full", "randint")
 _SIZED_BY_A_FRACTION = re.compile(r"range|upsample|interpolat|fractional|resize|scale_factor|zoom")
+_SELECTS = re.compile(r"unique|nonzero|masked_select|where|bincount")
 _HAS_A_RATE_OF_DROPPING = re.compile(r"dropout|attention|lstm|gru|rnn")
 _TELLS_OF_THE_LAYOUT = re.compile(
     r"size|shape|n?dim(ension)?|numel|nelement|stride|is_(?!nonzero)\w+|data_ptr|element_size|get_device"
     r"|\w*storage\w*|__len__|_?has_\w+|register_\w+|result_type"
+    r"|isnan|isinf|isfinite"  # since data is taken to be finite
 )
 _RECEIVE = names_of("get get_nowait result recv is_set empty qsize")
 _GIVE_WORK = names_of("start submit map apply apply_async put put_nowait send set notify notify_all")
@@ -186,6 +188,18 @@ class ArrayOperation(Primitive):
         self._sizes = self._sizes_among(operands)
         if _HAS_A_RATE_OF_DROPPING.search(name):  # at 0 and at 1 it needs no mask
             self._guard_rates(operands)
+        if _SELECTS.search(name):
+            self._bound_selection_by(uses)
+
+    def _bound_selection_by(self, uses: list[Use]) -> None:
+        varying = process.gpu.varying_selections
+        terms = [use.term for use in uses if use.part is Part.CONTENTS]
+        varies = any(term.source in (Source.SAMPLED, Source.DRAWN) for term in terms)
+        varying.is_next_bounded = any(term.stale for term in terms) or (varies and varying.may_be_bounded)
+
+    def _take_senses(self) -> list[Sense]:
+        process.gpu.varying_selections.is_next_bounded = False
+        return super()._take_senses()
 
     def _sizes_among(self, operands: Sequence[Any]) -> list[Use]:
         uses = self._uses
@@ -223,10 +237,7 @@ class ArrayOperation(Primitive):
         self._tie()
         is_list_of_numbers = self._name == "tolist"
         if Sense.CONTENTS in senses and not is_list_of_numbers:  # its size hangs on them
-            deciding = [use for use in self._deciding_uses() if use.part is Part.CONTENTS]
-            recording.pin_all(deciding)
-            if any(use.term.source in (Source.SAMPLED, Source.DRAWN) for use in deciding):
-                process.gpu.varying_selections.note_that_latest_varies()
+            recording.pin_all(use for use in self._deciding_uses() if use.part is Part.CONTENTS)
         writes = self._name.endswith("_") and not self._name.endswith("__")
         if id(result) in self._operand_ids and not writes:
             return

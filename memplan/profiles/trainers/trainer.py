@@ -30,7 +30,6 @@ WRAPPING_KEYS = (
     r"|cpu_ram_efficient_loading|limit_all_gathers|use_orig_params)"
 )
 _OTHER_TRAINERS = re.compile(r"(?<![a-z])(dpo|grpo|ppo|kto|orpo|cpo|rloo|gkd|reward|swag|distill\w*)(?![a-z])")
-_REVISION = re.compile(r"(model_|model_init_kwargs\.)?revision|revision_of_model")
 _OTHER_HEADS = re.compile(r"glue|xnli|classif|(?<![a-z])(ner|qa|squad)(?![a-z])")
 
 
@@ -65,8 +64,8 @@ def read_autocast(job: Job, default: str = "") -> str:
 def read_shared(job: Job, *, evaluates: bool) -> None:
     """What every library that is built on the Trainer spells as it does."""
     # Another revision of a repository can be another model, and only the main one is built.
-    for revision in job.take_all(_REVISION.fullmatch):
-        if str(revision.value).lower() not in ("main", "none", "null"):
+    for revision in job.drop(r"(model_|model_init_kwargs\.)?revision"):
+        if text_of(revision) not in ("main", "none", "null"):
             job.cannot_read(revision)
     evaluates |= job.switch("do_eval") | (job.text("evaluation_strategy", "eval_strategy") not in ("", "no", "false"))
     validation = job.setting("per_device_eval_batch_size", _DEFAULT_BATCH, "per_gpu_eval_batch_size")

@@ -143,10 +143,8 @@ def _sense(operator: Operator, args: Any, kwargs: Any) -> None:
     only_copies = overload in (aten._to_copy.default, aten.copy_.default)
     if only_copies or not (_may_read_contents(overload) and readback.reads_contents(overload, args, kwargs)):
         return
-    varying = process.gpu.varying_selections
-    varying.note_selection()
     is_on_gpu = any(map(is_virtual, tensors_in(args)))
-    if not (is_on_gpu and selections.has_bound(overload) and varying.is_bounded_here()):
+    if not (is_on_gpu and selections.has_bound(overload) and process.gpu.varying_selections.is_bounded_here()):
         process.gpu.sense(Sense.CONTENTS)
 
 

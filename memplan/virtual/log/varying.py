@@ -3,29 +3,21 @@
 No turn would be like the last, so in a long run they are taken at their bound, as those by an invented mask are.
 """
 
-from collections.abc import Hashable
-
-from memplan.virtual.user_code import calling_place
+from memplan.virtual.user_code import Place, calling_place
 
 
 class VaryingSelections:
     def __init__(self) -> None:
-        self.are_bounded = False
+        self.may_be_bounded = False
+        """Exact figures have had their chance."""
+        self.is_next_bounded = False
+        """Is set for as long as a call runs whose operands vary."""
         self.was_any_bounded = False
-        self._places: set[Hashable] = set()
-        self._latest: Hashable = None
-        self._most_classes: dict[Hashable, int] = {}
-
-    def note_selection(self) -> None:
-        self._latest = calling_place()
-
-    def note_that_latest_varies(self) -> None:
-        self._places.add(self._latest)
+        self._most_classes: dict[Place, int] = {}
 
     def is_bounded_here(self) -> bool:
-        is_bounded = self.are_bounded and bool(self._places) and calling_place() in self._places
-        self.was_any_bounded |= is_bounded
-        return is_bounded
+        self.was_any_bounded |= self.is_next_bounded
+        return self.is_next_bounded
 
     def most_classes(self, in_this_batch: int) -> int:
         place = calling_place()

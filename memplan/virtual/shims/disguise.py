@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from memplan.findings import Obstacle
 from memplan.patching import replace, wrap
 from memplan.virtual.gpu import index_of, process
 from memplan.virtual.log.recorder import allocation_of, is_virtual
-from memplan.virtual.state import CUDA, META, flag, honest, is_really_meta, thread
+from memplan.virtual.state import CUDA, META, flag, give_up, honest, is_really_meta, thread
+from memplan.virtual.user_code import here
 
 _Base: Any = torch._C.TensorBase
 _real_device = honest("device")
+# A selection at its bound can be so large that a list of it would fill this machine.
+_LONGEST_LIST = 2**24
 
 
 def install() -> None:
@@ -111,6 +115,9 @@ def _type(self: Tensor, dtype: Any = None, non_blocking: bool = False, **kwargs:
 
 
 def _tolist(self: Tensor) -> Any:
+    is_invented = _poses(self) or (self.layout is torch.strided and self.untyped_storage() in process.gpu.downloads)
+    if is_invented and self.numel() > _LONGEST_LIST:
+        give_up(Obstacle.LIST_TOO_LONG(here(), count=self.numel()))
     return _Base.tolist(self.detach().cpu() if _poses(self) else self)
 
 

@@ -72,6 +72,8 @@ class _Compiled:
 
     @flag("in_compiled")
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not thread.is_compiling:
+            process.gpu.on_compiled_call()
         if self._captures and not thread.is_compiling:
             return self._captures.run(partial(self._run, args, kwargs), (args, kwargs))
         return self._run(args, kwargs)
