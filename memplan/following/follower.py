@@ -195,7 +195,7 @@ class Follower:
     def _beat_for_a_graph(self) -> None:
         """A graph calls no module, so a compiled function stands for a model."""
         if not self._progress.is_inside:
-            self._progress.beat()
+            self._progress.count_pass()
 
     def _beat_without_a_model(self) -> None:
         """So that a loop of bare tensors is followed too."""

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from memplan.patching import wrap
 from memplan.records.pace import STEADY_STEPS, Pace
 from memplan.virtual.operators.schema import is_in_backward
+from memplan.virtual.state import thread
 
 # Inference has no steps to count, so under `Pace.steps` it goes on for this share of what is allowed.
 _SHARE_FOR_INFERENCE = 0.55
@@ -83,7 +84,7 @@ class Progress:
     @property
     def is_inside(self) -> bool:
         """Of a model or a backward pass, whose loops are part of one step."""
-        return bool(self._depth) or is_in_backward()
+        return bool(self._depth) or thread.in_compiled or is_in_backward()
 
     def skip(self, where: str, tally: Counter[Hashable], turns: int) -> None:
         self.cut_at[where] = None
@@ -109,6 +110,10 @@ class Progress:
         is_long_inference = steps and not self.backward_passes and self.evaluations > steps
         if is_long_inference and self._share_spent() > _SHARE_FOR_INFERENCE:
             self.stop()
+
+    def count_pass(self) -> None:
+        self.tally[Count.EVALUATIONS] += not torch.is_grad_enabled()
+        self.beat()
 
     def _new_optimizer(self, original: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
@@ -156,12 +161,16 @@ class Progress:
         self.beat()
 
     def _enter(self, module: nn.Module, *_: Any) -> None:
+        if thread.is_compiling:  # torch then leaves out the other hook after an error
+            return
         self._depth += 1
-        if self._depth == 1 and not is_in_backward() and next(module.parameters(), None) is not None:
-            self.tally[Count.EVALUATIONS] += not torch.is_grad_enabled()
-            self.beat()
+        is_whole_model = self._depth == 1 and not (is_in_backward() or thread.in_compiled)
+        if is_whole_model and next(module.parameters(), None) is not None:
+            self.count_pass()
 
     def _leave(self, module: nn.Module, arguments: Any, result: Any) -> None:
+        if thread.is_compiling:
+            return
         self._depth = max(0, self._depth - 1)
         if not self.is_inside and result is not None and not torch.is_grad_enabled():
             self.on_done()

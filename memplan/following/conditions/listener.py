@@ -201,11 +201,13 @@ class Listener:
         is_truth = type(value) in (bool, np.bool_)
         if not (is_truth or ear.site.role is Role.ROUNDS) or any(_is_infinite(operand) for operand in operands):
             return value
+        if ear.site.role is Role.ROUNDS and process.gpu.sweeps and all(type(part) is int for part in operands):
+            return value  # each that it can be has its turn
         natural = bool(value) if is_truth else digest(value)
         moment = self._moment(ear)
         if not ear.heard.dependence:
             ear.heard.dependence = dependence or self._differs(ear, moment, (*operands, *parts), natural)
-        chosen = self._way(ear, moment, natural) if is_truth else self._whole_number(ear, moment, natural, operands)
+        chosen = self._way(ear, moment, natural) if is_truth else self._whole_number(ear, moment, natural)
         self._record(ear, moment, (*operands, *parts), chosen)
         if is_truth and len(ear.heard.outcomes) == 1 and ear.wanders(operands):
             self._wandering.add(ear)
@@ -295,10 +297,8 @@ class Listener:
             return earlier.only_way
         return natural if site.leaves_if is None else not site.leaves_if
 
-    def _whole_number(self, ear: _Ear, moment: Moment, natural: Any, operands: tuple[object, ...]) -> Any:
+    def _whole_number(self, ear: _Ear, moment: Moment, natural: Any) -> Any:
         """One that hangs on invented values is made to differ from the earlier run's, to see whether a size does."""
-        if process.gpu.sweeps and all(type(operand) is int for operand in operands):  # each value has had its turn
-            return natural
         record = ear.earlier and ear.earlier.records.get(moment)
         is_as_before = record and record[1] == natural and type(natural) in (int, float)
         return natural + 1 if is_as_before and ear.heard.dependence is Dependence.INVENTED else natural

@@ -142,6 +142,8 @@ def _builtin(recording: Recording, call: Call) -> Primitive | None:
         return None
     if function is len and arguments:
         return _length(recording, arguments[0])
+    if function is hash:  # a tensor's goes by its identity
+        return Primitive(recording, [use for use in marks.uses_in(arguments) if use.part is not Part.CONTENTS])
     if function is print or function is open:
         return Report(recording, marks.uses_in(arguments))
     if function in (next, list, tuple, dict, reversed) or function in ITERATE:

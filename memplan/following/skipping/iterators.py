@@ -3,8 +3,12 @@
 import itertools
 import sys
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable
+from numbers import Number
 from typing import Any
+
+from torch import Tensor
 
 from memplan.following import stand_ins
 from memplan.following.data.reader import Loaders
@@ -15,6 +19,12 @@ _OVER_SEQUENCES: tuple[type, ...] = (
     type(iter(type("Indexed", (), {"__getitem__": None})())),
 )
 _OVER_RANGES = (type(iter(range(0))), type(iter(range(2**64))))
+_OVER_TABLES: tuple[type, ...] = (
+    type(iter({})),
+    type(iter({}.values())),
+    type(iter({}.items())),
+    type(iter(OrderedDict())),
+)
 
 
 def can_stand_in_for(kind: type) -> bool:
@@ -54,6 +64,12 @@ def over_sequence(items: Any, *, state: int | None) -> stand_ins.StandIn:
     return stand_ins.Indexing(items, state or 0)
 
 
+def _over_table(rest: list[Any], *, state: None) -> stand_ins.StandIn | None:
+    """The stand-in has a copy of what is left. So no value may be of a kind that the loop would replace."""
+    values = (item[-1] if type(item) is tuple and item else item for item in rest)
+    return None if any(isinstance(value, Number | Tensor) for value in values) else stand_ins.Indexing(rest, 0)
+
+
 def _over_range(numbers: range, *, state: int | None) -> stand_ins.StandIn:
     rest = numbers[state or 0 :]
     return stand_ins.Counting(rest.start, numbers.stop, numbers.step)
@@ -78,6 +94,7 @@ def _cycle(items: Any, *, state: tuple[list[Any], bool]) -> stand_ins.StandIn:
 _MAKERS: dict[type, Callable[..., stand_ins.StandIn | None]] = {
     **dict.fromkeys(_OVER_RANGES, _over_range),
     **dict.fromkeys(_OVER_SEQUENCES, over_sequence),
+    **dict.fromkeys(_OVER_TABLES, _over_table),
     enumerate: lambda items, number, *, state: stand_ins.Enumerating(items, number),
     zip: lambda *sources, state: stand_ins.Zipping(list(sources), None),
     map: lambda function, *sources, state: stand_ins.Zipping(list(sources), function),

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from memplan.patching import patch, wrap
+from memplan.patching import patch, replace_if_there, when_imported, wrap
 from memplan.virtual.state import tensors_in, thread
 from memplan.virtual.values import selections, values
 
@@ -27,9 +27,13 @@ def install() -> None:
     patch("triton.runtime.driver", "_create_driver", lambda original: _Driver())
     patch("triton.testing", "do_bench do_bench_cudagraph", _time)
     patch("triton.runtime.autotuner:Autotuner", "prune_configs", lambda prune, *args: list(prune(*args))[:2])
-    # A choice from made-up timings must not reach the cache of a real run.
-    patch("triton.runtime.autotuner:Autotuner", "check_disk_cache", lambda _, tuner, key, configs, tune: tune())
+    when_imported("triton.runtime.autotuner", _keep_choices_off_disk)
     wrap(gc, "collect", _collect)
+
+
+def _keep_choices_off_disk(module: Any) -> None:
+    """A choice from made-up timings must not reach the cache of a real run. Older releases have no such cache."""
+    replace_if_there(module.Autotuner, check_disk_cache=lambda tuner, key, configs, tune: tune())
 
 
 def _collect(original: Callable[..., int], generation: int = 2) -> int:

@@ -191,7 +191,7 @@ def install() -> None:
     for other in (torch.mps, torch.xpu):  # a script that prefers one of these would really train there
         replace_if_there(other, is_available=_no, device_count=_zero)
     replace(torch.backends.mps, is_available=_no, is_built=_no)
-    torch.get_device_module.cache_clear()
+    getattr(torch.get_device_module, "cache_clear", _nothing)()  # older releases have no cache
     # DTensor works out shapes on fake CUDA tensors, for which torch would first start the driver.
     replace(torch._subclasses.FakeTensorMode, avoid_device_init=True)
     replace(torch._subclasses.fake_tensor, init_gpu_context=_nothing)

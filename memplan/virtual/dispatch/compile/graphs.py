@@ -70,13 +70,14 @@ class _Compiled:
         self._settings_seen: set[int] = set()
         self._is_eager = False
 
-    @flag("in_compiled")
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not thread.is_compiling:
-            process.gpu.on_compiled_call()
-        if self._captures and not thread.is_compiling:
-            return self._captures.run(partial(self._run, args, kwargs), (args, kwargs))
-        return self._run(args, kwargs)
+        if thread.is_compiling:
+            return self._function(*args, **kwargs)
+        process.gpu.on_compiled_call()
+        with flag("in_compiled"):
+            if self._captures:
+                return self._captures.run(partial(self._run, args, kwargs), (args, kwargs))
+            return self._run(args, kwargs)
 
     def _run(self, args: Any, kwargs: Any) -> Any:
         with process.gpu.untraced():
@@ -90,7 +91,7 @@ class _Compiled:
         state = dict(self._module.named_parameters()) | dict(self._module.named_buffers())
         leaves, structure = pytree.tree_flatten((state, args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        if thread.is_compiling or self._is_eager or not any(map(is_virtual, tensors)):
+        if self._is_eager or not any(map(is_virtual, tensors)):
             return None, []
         # As Dynamo does, it compiles anew when a setting has changed. A fraction is taken for a value.
         settings = [value for value in self._settings() if type(value) is not float]

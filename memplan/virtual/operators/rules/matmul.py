@@ -41,7 +41,7 @@ def _bilinear(kernel: Kernel, first: Tensor, middle: Tensor, last: Tensor, *_: A
     kernel.scratch(first.nbytes * last.shape[-1] if middle.dim() == first.dim() == last.dim() == 2 else 0)
 
 
-@rule(aten._grouped_mm.default)
+@rule(*([aten._grouped_mm.default] if hasattr(aten, "_grouped_mm") else []))  # from torch 2.8
 def _grouped_product(kernel: Kernel, left: Tensor, right: Tensor, offsets: Tensor | None = None, *_: Any) -> None:
     """The experts of a mixture. The meta kernel takes only half precision; CUDA loops over the groups for the rest."""
     groups = (len(offsets),) if offsets is not None and left.dim() == right.dim() else ()
