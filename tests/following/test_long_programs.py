@@ -113,7 +113,6 @@ def test_a_branch_by_chance_or_by_the_clock_earns_neither_verdict(cli, tmp_path)
                 torch.empty(2**33, device="cuda")
             if time.time() - began > 3600:
                 reached("hour")
-        assert seen
         """
     code, found, _ = run(cli, write(tmp_path, MARKING + body), "--gpu t4 --follow 4")
     assert code == 3 and "one way at" in found["reason"] and found["reach"]["stopped_at"] is None

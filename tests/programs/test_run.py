@@ -22,7 +22,7 @@ def test_days_of_training_answer_and_the_oom_is_traced_to_a_rare_validation(cli,
     script = write(
         tmp_path,
         """
-        for epoch in range(1000):
+        for epoch in range(60):
             for (x,) in loader(8, 100_000):
                 step(x)
             if epoch % 50 == 49:
