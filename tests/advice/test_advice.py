@@ -45,6 +45,7 @@ def proven(cli):
     return run
 
 
+@pytest.mark.slow
 def test_a_convolutional_network_on_a_card_without_bf16(proven):
     options = proven(f"{SMALL} -b 9000 --gpu v100-16gb")
     assert [remedies_in(option) for option in (options[0], options[-1])] == [["mixed_precision"], ["larger_card"]]
@@ -59,6 +60,7 @@ def test_remedies_combine_where_none_is_enough_alone(proven):
     assert {"mixed_precision", "checkpointing"} <= set(remedies_in(option))
 
 
+@pytest.mark.slow
 def test_a_language_model_gets_sharding_with_the_same_global_batch_then_lora(proven, monkeypatch):
     monkeypatch.setattr("memplan.advice.remedies.find_spec", lambda library: library == "peft" or None)
     sharded, adapted = proven(f"{LLAMA} -b 4 --gpu a10 --allocator-cap 250MiB", top=2)

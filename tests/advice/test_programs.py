@@ -25,6 +25,7 @@ def test_the_batch_is_searched_and_the_rest_is_marked_as_unproven(cli, tmp_path)
     assert {"mixed_precision", "checkpointing"} <= {change["remedy"] for change in found["unproven"]}
 
 
+@pytest.mark.slow
 def test_fragmentation_is_cured_from_outside(cli, tmp_path):
     body = """
         def gibibytes(count):

@@ -53,6 +53,7 @@ def test_counters_intervals_and_tables_come_round_in_millions_of_steps(cli, tmp_
     assert found["reach"]["shortened"] and found["reach"]["stopped_at"] is None
 
 
+@pytest.mark.slow
 def test_what_changes_within_a_model_counts_however_many_turns_are_left_out(cli, tmp_path):
     body = """
         import torchvision

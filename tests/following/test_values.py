@@ -147,3 +147,18 @@ def test_the_script_has_a_terminal_of_the_users_size_and_waits_for_no_input(tmp_
     os.close(keyboard)
     os.close(terminal)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_graphs_that_the_compiler_captures_are_a_bound_that_earns_fits_but_never_oom(cli, tmp_path):
+    body = """
+        import sys
+        narrow = torch.compile(nn.Linear(1024, 1).cuda(), mode="reduce-overhead")
+        gibibytes = torch.ones(int(sys.argv[1]) * 2**18, 1024, device="cuda")
+        for _ in range(5):
+            narrow(gibibytes).sum().backward()
+        """
+    script = write(tmp_path, body)
+    code, found, _ = run(cli, script, "--gpu t4", "4")
+    assert code == 0 and found["peak_allocated_bytes"] > 8 * GIB + 128 * MIB
+    code, found, _ = run(cli, script, "--gpu t4", "8")
+    assert (code, found["verdict"]) == (3, "unknown"), said(found)

@@ -64,6 +64,7 @@ def test_a_search_that_keeps_files_leaves_one_runs_and_only_at_its_end(cli, work
     assert f"left behind: {folder.name}/log.txt" in report and "Python's guard, as asked" in report
 
 
+@pytest.mark.slow
 def test_a_check_leaves_files_only_for_the_entry_that_asks(cli, work):
     write(work, SAVES)
     table = f'[workloads.{{}}]\ncommand = ["{sys.executable}", "train.py", "{{}}"]\n'
@@ -81,6 +82,7 @@ def test_with_no_guard_in_the_kernel_nothing_is_run(work):
 
 
 @pytest.mark.parametrize("surroundings", [IN_CONTAINER, WITHOUT_LANDLOCK], ids=["Landlock", "namespace"])
+@pytest.mark.slow
 def test_a_factory_finds_the_files_untouched_in_each_of_its_runs(work, surroundings, monkeypatch):
     (work / "model.py").write_text(textwrap.dedent(FACTORY))
     with web_server({}) as store:

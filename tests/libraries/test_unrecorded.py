@@ -63,7 +63,7 @@ def test_a_trainer_evaluates_and_neither_writes_nor_rotates_checkpoints(cli, tmp
         from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
         data = [dict(input_ids=row, labels=row) for row in torch.randint(100, (4000, 32))]
         arguments = TrainingArguments(
-            {str(tmp_path / "out")!r}, max_steps=10**6, save_steps=2, save_total_limit=1, eval_strategy="steps",
+            {str(tmp_path / "out")!r}, max_steps=20_000, save_steps=2, save_total_limit=1, eval_strategy="steps",
             eval_steps=5000, prediction_loss_only=True, report_to=[],
         )
         model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=96, vocab_size=100))
@@ -74,7 +74,7 @@ def test_a_trainer_evaluates_and_neither_writes_nor_rotates_checkpoints(cli, tmp
         """,
         head="",
     )
-    code, found, _ = run(cli, script, "--gpu a10 --follow 6")
-    assert (code, found["reach"]["stopped_at"]) == (0, None)
+    code, found, _ = run(cli, script, "--gpu a10 --follow 10")
+    assert (code, found["reach"]["stopped_at"], found["reach"]["shortened"]) == (0, None, True)
     assert found["reach"]["evaluation_batches"] > 0
     assert [path.read_text() for path in (tmp_path / "out").rglob("*") if path.is_file()] == ["real"]

@@ -10,6 +10,7 @@ from gpu_catalog import MIB
 from tests.support.scripts import run, said, write
 
 
+@pytest.mark.slow
 def test_legacy_constructors_torchscript_and_default_devices(cli, tmp_path):
     body = """
         import io

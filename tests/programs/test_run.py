@@ -18,6 +18,7 @@ from memplan.testing import assert_fits
 from tests.support.scripts import HEAD, run, said, write
 
 
+@pytest.mark.slow
 def test_days_of_training_answer_and_the_oom_is_traced_to_a_rare_validation(cli, tmp_path):
     script = write(
         tmp_path,
@@ -59,6 +60,7 @@ def test_an_endless_loop_is_left_and_steps_stops_it(cli, tmp_path):
     assert "first 5 steps alone" in found["reason"]
 
 
+@pytest.mark.slow
 def test_the_script_sees_the_card(tmp_path):
     script = write(
         tmp_path,
@@ -169,6 +171,7 @@ def test_a_size_from_an_invented_value_never_fits_and_a_branch_is_tried_both_way
     assert "train.py:17 were decided by invented values" in said(found)
 
 
+@pytest.mark.slow
 def test_missing_data_gives_advice_and_fake_data_stands_in(cli, tmp_path):
     script = write(
         tmp_path,
@@ -294,6 +297,7 @@ def test_the_interpreter_needs_nothing_but_torch(cli, tmp_path, monkeypatch):
     assert cli("run --gpu t4 --", tmp_path / "venv" / "bin" / "python", "-m", "package_main").returncode == 0
 
 
+@pytest.mark.slow
 def test_fit_finds_a_scripts_batch_in_few_runs(cli, tmp_path, monkeypatch):
     runs = Mock(wraps=memplan.programs.launch.run_guarded)
     monkeypatch.setattr(memplan.programs.launch, "run_guarded", runs)
@@ -312,6 +316,7 @@ def test_fit_finds_a_scripts_batch_in_few_runs(cli, tmp_path, monkeypatch):
     assert 4 * (1024 + 3 * 4096) < 14.4 * GIB / found["max_batch_size"] < 4 * (1024 + 4.1 * 4096)
 
 
+@pytest.mark.slow
 def test_a_function_that_returns_its_step_is_asserted_to_fit():
     def training(batch_size):
         import torch

@@ -143,6 +143,7 @@ def test_a_card_that_is_only_named_in_a_report_costs_no_second_run(
     ],
     ids=["it needs 40 GiB", "it crashes", "it cannot be started"],
 )
+@pytest.mark.slow
 def test_flags_that_were_all_understood_do_not_spare_an_entry_its_run(cli, tmp_path, program, data, exit_code):
     (tmp_path / "train.py").write_text(program)
     args = {"--arch": "resnet18", "--batch-size": 8, "--data": data}

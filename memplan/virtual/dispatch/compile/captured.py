@@ -19,6 +19,8 @@ from memplan.virtual.state import found, thread
 
 # No stream or graph of the program's own has these numbers.
 COMPILERS_POOL = Placement(stream=2**20, graph=2**20)
+# Beside their tensors, captured jobs reserved up to 92 MiB more on an H200.
+_OVERHEAD_BYTES = 128 * 2**20
 
 
 class Captures:
@@ -31,6 +33,8 @@ class Captures:
         process.gpu.uses(graphs=True)
         found(Caution.COMPILER_GRAPHS())
         with _in_the_pool():
+            if not process.gpu.selects_least:
+                process.gpu.keep_once("CUDA graphs", _OVERHEAD_BYTES)
             self._keep_copies("inputs", _tensors(inputs))
             result = function()
             self._keep_copies("gradients", [tensor for tensor in _tensors(result) if tensor.requires_grad])
