@@ -85,6 +85,18 @@ def test_a_selection_by_labels_that_vary_is_judged_at_its_bound(cli, tmp_path):
     assert code == 0 and found["reach"]["optimizer_steps"] == 320_000, said(found)
 
 
+def test_a_selection_among_a_drawn_number_of_boxes_is_judged_at_its_bound(cli, tmp_path):
+    body = """
+        for _ in range(100_000):
+            count = int(torch.randint(1, 5, ()))
+            overlaps = torch.rand(count, 512).cuda()
+            [matched] = torch.where(overlaps.amax(0) > 0.7)
+            step(torch.ones(len(matched), 1024, device="cuda"))
+        """
+    code, found, _ = run(cli, write(tmp_path, body), "--gpu t4 --follow 5")
+    assert code == 0 and found["reach"]["optimizer_steps"] == 100_000, said(found)
+
+
 def test_a_progress_bar_a_list_of_blocks_and_a_pass_without_end_do_not_hold_it_up(cli, tmp_path):
     body = """
         import sys, time

@@ -194,7 +194,7 @@ class ArrayOperation(Primitive):
     def _bound_selection_by(self, uses: list[Use]) -> None:
         varying = process.gpu.varying_selections
         terms = [use.term for use in uses if use.part is Part.CONTENTS]
-        varies = any(term.source in (Source.SAMPLED, Source.DRAWN) for term in terms)
+        varies = any(term.source is not Source.EXACT for term in terms)
         varying.is_next_bounded = any(term.stale for term in terms) or (varies and varying.may_be_bounded)
 
     def _take_senses(self) -> list[Sense]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from memplan.virtual.gpu import process
 from memplan.virtual.state import map_leaves, tensors_in
 
 _recipe_numbers = count()
@@ -82,7 +83,9 @@ class Call:
         args, kwargs = map_leaves(View, thaw, self._frozen)
         if kwargs.get("device") is not None:
             kwargs["device"] = "cpu"
-        return tensors_in([self._operator(*args, **kwargs)])
+        results = tensors_in([self._operator(*args, **kwargs)])
+        process.gpu.host_elements += sum(tensor.numel() for tensor in (*tensors_in(args), *results))
+        return results
 
 
 def filled_from(tensor: Tensor, compute: Callable[[], Tensor], depth: int) -> Recipe:
