@@ -51,8 +51,8 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def web_server(files, certificate=None):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+def web_server(files, certificate=None, handler=Handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.files = files
         server.seen = []
         server.headers_seen = []

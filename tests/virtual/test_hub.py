@@ -1,13 +1,12 @@
 """Stand-ins for the weights on a hub, which is a server of the test's own."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
 from gpu_catalog import MIB
 from tests.support.scripts import run, write
+from tests.support.servers import Handler, web_server
 
 COMMITS = {"main": "a" * 40, "large": "b" * 40}
 
@@ -18,7 +17,7 @@ def header_of(elements):
     return len(text).to_bytes(8, "little") + text
 
 
-class BusyHub(BaseHTTPRequestHandler):
+class BusyHub(Handler):
     """It turns away the first request for each file's contents."""
 
     def do_HEAD(self):
@@ -30,24 +29,17 @@ class BusyHub(BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_GET(self):
-        is_first = self.path not in self.server.asked
-        self.server.asked.add(self.path)
+        is_first = self.path not in self.server.seen
+        self.server.seen.append(self.path)
         body = header_of(2**28 if COMMITS["large"] in self.path else 2**20)
         self.send_response(429 if is_first else 206)
         self.send_header("Content-Length", len(body))
         self.end_headers()
         self.wfile.write(body)
 
-    def log_message(self, *_):
-        pass
-
 
 @pytest.mark.slow
 def test_two_revisions_keep_their_own_sizes_and_a_busy_hub_is_asked_again(cli, tmp_path, monkeypatch):
-    server = HTTPServer(("127.0.0.1", 0), BusyHub)
-    server.asked = set()
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     body = """
         from huggingface_hub import hf_hub_download
@@ -55,8 +47,7 @@ def test_two_revisions_keep_their_own_sizes_and_a_busy_hub_is_asked_again(cli, t
         files = [hf_hub_download("some/model", "model.safetensors", revision=name) for name in ("large", "main")]
         kept = [load_file(file, device="cuda") for file in files]
         """
-    try:
+    with web_server({}, handler=BusyHub) as server:
+        monkeypatch.setenv("HF_ENDPOINT", server.url)
         code, found, errors = run(cli, write(tmp_path, body, head="import torch\n"))
-    finally:
-        server.shutdown()
     assert code == 0 and found["peak_allocated_bytes"] == 1028 * MIB, errors

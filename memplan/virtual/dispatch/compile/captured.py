@@ -32,9 +32,10 @@ class Captures:
     def run(self, function: Callable[[], Any], inputs: Any) -> Any:
         process.gpu.uses(graphs=True)
         found(Caution.COMPILER_GRAPHS())
+        if process.gpu.selects_least:
+            return function()
         with _in_the_pool():
-            if not process.gpu.selects_least:
-                process.gpu.keep_once("CUDA graphs", _OVERHEAD_BYTES)
+            process.gpu.keep_once("CUDA graphs", _OVERHEAD_BYTES)
             self._keep_copies("inputs", _tensors(inputs))
             result = function()
             self._keep_copies("gradients", [tensor for tensor in _tensors(result) if tensor.requires_grad])
@@ -42,7 +43,7 @@ class Captures:
 
     def _keep_copies(self, purpose: str, tensors: list[Tensor]) -> None:
         key = purpose, torch.is_grad_enabled(), *((tensor.shape, tensor.dtype) for tensor in tensors)
-        if key not in self._buffers and not process.gpu.selects_least:
+        if key not in self._buffers:
             self._buffers[key] = [torch.empty_like(tensor) for tensor in tensors]
 
 
