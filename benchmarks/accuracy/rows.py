@@ -57,7 +57,9 @@ class Row:
         for key, value in self._settings().items():
             text = "x".join(map(str, value)) if key == "input_shape" else value
             words.append(key if value is True else f"{key}={value}" if isinstance(value, int) else text)
-        size = f"cap {self['cap_bytes'] / 2**30:g} GiB" if self.is_search else f"batch {self['batch_size']}"
+        size = (
+            f"cap {self['cap_bytes'] / 2**30:g} GiB" if "cap_bytes" in self.figures else f"batch {self['batch_size']}"
+        )
         return f"{' '.join(words)}, {size}"
 
     def _settings(self) -> dict[str, Any]:
@@ -66,8 +68,11 @@ class Row:
 
 
 def load_rows() -> list[Row]:
-    files = sorted(FOLDER.glob("*.jsonl"))
-    return [Row(file.stem, json.loads(line)) for file in files for line in file.read_text().splitlines() if line]
+    return [row for file in sorted(FOLDER.glob("*.jsonl")) for row in read_set(file)]
+
+
+def read_set(file: Path) -> list[Row]:
+    return [Row(file.stem, json.loads(line)) for line in file.read_text().splitlines() if line]
 
 
 def _located(model: str) -> str:
