@@ -51,6 +51,8 @@ def is_worth_showing(finding: Finding, verdict: Verdict | None, *, is_a_limit: b
         return verdict is not Verdict.OOM and sum(dict(finding["shares"]).values()) >= _WIDE_MARGIN
     if isinstance(finding.kind, Caution):
         return is_a_limit or verdict is not Verdict.FITS
+    if finding.kind is Note.STAND_IN:  # a limit's report names the stand-in beside its probes
+        return not is_a_limit
     if finding.kind in _PLACES:
         return verdict is not Verdict.FITS
     if finding.kind in _ONLY_LARGER:

@@ -135,12 +135,26 @@ def test_the_command_probes_by_default_and_reports_both_figures(gpu, predicted, 
     gpu(limit=predicted.max_batch_size - 1)
     command = "fit resnet18 --optimizer sgd --gpu h100 --allocator-cap 4GiB"
     done = cli(command)
-    assert (
-        f"Predicted limit: {predicted.max_batch_size}. Measured limit: {predicted.max_batch_size - 1}." in done.stdout
-    )
-    assert "confirmed" in done.stdout and "50 ms" in done.stdout and "Samples/s" in done.stdout
+    report = " ".join(done.stdout.split())
+    limit = predicted.max_batch_size
+    assert f"The confirmed limit is {limit - 1}." in report
+    assert f"and {limit - 1} ran, and {limit} did not. The predicted limit was {limit}." in report
+    assert "Samples/s" not in report and "50 ms" in cli(command, "--verbose").stdout
     assert f"Probing batch {predicted.max_batch_size} on" in done.stderr
     assert "Probing" not in cli(command, "--no-probe").stderr
+
+
+@pytest.mark.parametrize("error", [0, -2])
+def test_the_report_stays_short_where_a_stand_in_confirms_it(gpu, cli, error):
+    prediction = memplan.fit(Workload("resnet18", precision="fp16"), gpu_mem="16GB")
+    gpu(limit=prediction.max_batch_size + error)
+    lines = cli("fit resnet18 --gpu-mem 16GB --fp16").stdout.splitlines()
+    assert len(lines) <= 12 and f"On {H100.name}, capped to stand in for it," in " ".join(lines)
+
+
+def test_probes_that_confirm_nothing_are_listed(gpu, cli):
+    gpu(limit=0, beyond="busy")
+    assert "busy" in cli("fit resnet18 --optimizer sgd --gpu h100 --allocator-cap 4GiB").stdout.split()
 
 
 @pytest.mark.parametrize("limit", [300, 5000])

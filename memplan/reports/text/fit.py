@@ -18,7 +18,7 @@ from memplan.reports.text.layout import (
     size,
     table,
 )
-from memplan.reports.text.probes import render_probes
+from memplan.reports.text.probes import probes_in_brief, render_probes
 from memplan.reports.text.time import fit_time_text, rate_text
 from memplan.reports.verbosity import is_verbose
 from memplan.reports.wording import sentences
@@ -28,14 +28,16 @@ def render_fits(fits: Sequence[Fit]) -> str:
     deciding = worst_fit(fits)
     headers = ["GPU", "Available", "Limit", "Recommended", "Margin", "Basis"]
     has_table = len(fits) > 1 or is_verbose()
+    job = _headline(deciding) if deciding.find else headline(deciding)
+    confirmations = [_confirmation(found, _prefix(found, fits)) for found in fits if _is_confirmed(found)]
     return sections(
         paragraph(_answer(deciding, is_one_of_several=len(fits) > 1)),
-        "\n".join(filter(None, [_headline(deciding) if deciding.find else headline(deciding), _cause(deciding)])),
+        "\n".join(filter(None, [job, _cause(deciding), *confirmations])),
         table(map(_row, fits), headers, "lrrrrl") if has_table else "",
         paragraph(fit_time_text(deciding) if len(fits) == 1 else _rates(fits)),
         "\n".join(paragraph(line) for line in _remarks(fits, deciding)),
         accept_hint(fits),
-        *map(render_probes, fits),
+        *(render_probes(found) for found in fits if is_verbose() or not _is_confirmed(found)),
         assumption_list(fits),
     )
 
@@ -55,6 +57,23 @@ def _cause(found: Fit) -> str:
         return ""
     tensors = f"Its tensors take {size(found.peak_allocated_bytes)} of {size(found.available_bytes)}"
     return paragraph(f"{tensors}, with a safety margin of {found.margin:.1%}.")
+
+
+def _is_confirmed(found: Fit) -> bool:
+    """Return whether probes bore out a recommendation. Any other probes are worth their whole table."""
+    return found.fits and found.confirmed
+
+
+def _confirmation(found: Fit, prefix: str) -> str:
+    text = prefix + probes_in_brief(found)
+    predicted = found.predicted_max_batch_size
+    if predicted and not found.find and predicted != found.measured_max_batch_size:
+        text += f" The predicted limit was {predicted:,}."
+    return paragraph(text)
+
+
+def _prefix(found: Fit, fits: Sequence[Fit]) -> str:
+    return f"{card_label(found)}: " if len(fits) > 1 else ""
 
 
 def render_world(found: Estimate) -> str:
@@ -98,15 +117,10 @@ def _rates(fits: Sequence[Fit]) -> str:
 
 
 def _remarks(fits: Sequence[Fit], deciding: Fit) -> list[str]:
+    """Return the reasons of the cards that the first line does not speak of."""
     lines = []
     for found in fits:
-        prefix = f"{card_label(found)}: " if len(fits) > 1 else ""
         if found.reasons and found is not deciding:
             doubt = "Could not tell. " if found.verdict is Verdict.UNKNOWN else ""
-            lines.append(prefix + doubt + sentences(found.reasons))
-        if found.measured_max_batch_size is not None:
-            predicted = found.predicted_max_batch_size or "none"
-            lines.append(f"{prefix}Predicted limit: {predicted}. Measured limit: {found.measured_max_batch_size}.")
-        if found.measured_max_value is not None:
-            lines.append(f"{prefix}Measured limit: {found.measured_max_value:,}.")
+            lines.append(_prefix(found, fits) + doubt + sentences(found.reasons))
     return lines

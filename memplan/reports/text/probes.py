@@ -1,7 +1,19 @@
 """What real steps measured."""
 
-from memplan.records.results import Estimate, Fit, Probe
+from memplan.records.results import Estimate, Fit, Probe, ProbeOutcome
 from memplan.reports.text.layout import card_label, paragraph, size, table
+
+
+def probes_in_brief(found: Fit) -> str:
+    """Say which sizes ran, of those that decide the answer: the recommendation and the two around the limit."""
+    ran = {_size_tried(probe) for probe in found.probes if probe.outcome is ProbeOutcome.FITS}
+    failed = {_size_tried(probe) for probe in found.probes} - ran
+    deciding = sorted({found.recommendation, max(ran)})
+    outcome = " and ".join(f"{value:,}" for value in deciding) + " ran"
+    if failed_above := [value for value in failed if value > max(ran)]:
+        outcome += f", and {min(failed_above):,} did not"
+    stand_in = ", capped to stand in for it" if found.imitated else ""
+    return f"On {found.confirmed_on}{stand_in}, {outcome}."
 
 
 def render_probes(answer: Estimate | Fit) -> str:
@@ -22,9 +34,13 @@ def render_probes(answer: Estimate | Fit) -> str:
     return f"{paragraph(title)}\n{table([row[shown] for row in rows], headers[shown], 'rlrrrrr'[shown])}"
 
 
+def _size_tried(probe: Probe) -> int:
+    return probe.value or probe.batch_size
+
+
 def _row(probe: Probe) -> list[str]:
     return [
-        str(probe.value or probe.batch_size),
+        str(_size_tried(probe)),
         probe.outcome.replace("_", " "),
         str(probe.steps),
         size(probe.peak_allocated_bytes),
