@@ -34,9 +34,9 @@ class GuardedChild(Child):
             when_answered(self.close)
         return findings
 
-    def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
+    def _start(self) -> subprocess.Popen[bytes]:
         launch = Launch(
-            words=words,
+            words=words_to_call("serve()"),
             directory=str(Path.cwd()),
             environment=self._variables(),
             stdout=subprocess.PIPE,

@@ -3,6 +3,7 @@
 import os
 import pickle
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -61,7 +62,7 @@ class Child:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the child)
-        self._process = self._start(words_to_call("serve()"))
+        self._process = self._start()
         self._replies: queue.Queue[tuple[str, Any]] = queue.Queue()
         self._unwanted_replies = 0
         threading.Thread(target=self._read_replies, daemon=True).start()
@@ -110,9 +111,10 @@ class Child:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._scratch = tempfile.mkdtemp(prefix="memplan-child-")
         return subprocess.Popen(
-            words,
+            words_to_call(f"serve_in({self._scratch!r})"),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
@@ -133,6 +135,7 @@ class Child:
             else:
                 self._process.kill()
         self._process.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
         with suppress(OSError):
             self._process.stdin.close()  # type: ignore[union-attr]
 

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, BinaryIO
 
+from memplan.child import scratch
 from memplan.errors import BadInputError, CouldNotTellError
 from memplan.patching import wrap
 
@@ -33,6 +34,11 @@ def serve() -> None:
             _reply("result", _run(*pending.get()))
         except (BadInputError, CouldNotTellError) as error:
             _reply("error", error)
+
+
+def serve_in(scratch_folder: str) -> None:
+    scratch.adopt(scratch_folder)
+    serve()
 
 
 def serve_guarded(module: str, search_path: list[str], folder: str) -> None:
@@ -107,6 +113,7 @@ def _read_requests(requests: BinaryIO, pending: queue.Queue[Any]) -> None:
         while True:
             pending.put(pickle.load(requests))
     finally:
+        scratch.remove()
         if hasattr(os, "killpg"):
             os.killpg(0, signal.SIGKILL)
         os._exit(1)

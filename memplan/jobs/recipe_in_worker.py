@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import mkdtemp
 from types import SimpleNamespace
 from typing import Any, cast
 from unittest.mock import patch
@@ -17,6 +17,7 @@ import torch
 
 from gpu_catalog import Card
 from memplan.child.forking import in_a_copy
+from memplan.child.scratch import temporary_folder
 from memplan.errors import BadInputError
 from memplan.findings import Note
 from memplan.jobs.in_worker import doubt_if_growing, failed_while
@@ -60,7 +61,7 @@ def attempt_recipe(workload: Workload, batch_size: int, card: Card, detail: Deta
         raise
     except Exception as error:  # a config may hold anything
         return failed_while(f"Building {workload.name}", preparation, error)
-    with TemporaryDirectory(prefix="memplan-recipe-") as folder:
+    with temporary_folder("recipe") as folder:
         attempt_on = partial(_attempt, workload, batch_size, card, detail, run, Path(folder), judge)
         return in_a_copy(workload.name, partial(_at_full_depth, workload, Path(folder), attempt_on, checkpoint, depth))
 

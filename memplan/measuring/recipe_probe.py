@@ -3,8 +3,8 @@
 import os
 from contextlib import ExitStack, chdir
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from memplan.child.scratch import temporary_folder
 from memplan.child.server import report_progress
 from memplan.measuring.quick_weights import QuickWeights
 from memplan.models.measurement import Measurement
@@ -21,7 +21,7 @@ def run_recipe(request: ProbeRequest, run: Measurement) -> None:
     recipe = workload.recipe or Recipe()
     checkpoint, judge = checkpoints_of(workload)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    with TemporaryDirectory(prefix="memplan-recipe-") as folder, chdir(folder), ExitStack() as step:
+    with temporary_folder("recipe") as folder, chdir(folder), ExitStack() as step:
         enter_launch(workload, recipe, Path(folder))
         with QuickWeights():
             builder = TrainerBuilder(workload, checkpoint, Path(folder), with_weights=True)

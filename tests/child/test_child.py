@@ -62,6 +62,27 @@ def test_closing_ends_the_childs_own_children():
     assert wait_until(lambda: not is_running(grandchild))
 
 
+def test_closing_removes_the_childs_temporary_files():
+    with Child({}) as child:
+        folder = child.call("memplan.virtual.weights.headers:stand_ins", timeout_s=60).parent
+        assert folder.exists()
+    assert not folder.parent.exists()
+
+
+def test_a_child_removes_its_temporary_files_if_its_parent_is_killed(tmp_path):
+    program = """
+import os
+from memplan.child.process import Child
+print(Child({}).call("memplan.virtual.weights.headers:stand_ins", timeout_s=60), flush=True)
+os.kill(os.getpid(), 9)
+"""
+    (tmp_path / "users-own").touch()
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.stdout.startswith(str(tmp_path))
+    assert wait_until(lambda: list(tmp_path.iterdir()) == [tmp_path / "users-own"])
+
+
 @pytest.mark.parametrize(("stop", "exit_code"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
 def test_stopping_the_command_leaves_no_child(tmp_path, stop, exit_code):
     command = subprocess.Popen(

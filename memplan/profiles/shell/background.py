@@ -69,7 +69,7 @@ class Background:
 
     @contextmanager
     def statement(self, node: Node, variables: Variables) -> Iterator[None]:
-        """Follow a statement that ends in `&`. It has a shell of its own, and all that it starts stays running."""
+        """Follow a statement that nothing waits for. It has its own shell, and all that it starts keeps running."""
         first = len(self._started)
         before = dict(variables.values)
         yield

@@ -5,11 +5,12 @@ Its own code does the gathering, and nothing is written.
 
 import inspect
 from contextlib import ExitStack
-from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
 import torch
+
+from memplan.child.scratch import temporary_folder
 
 
 def gather_as_to_save(trainer: Any, *, is_checkpoint: bool) -> None:
@@ -18,7 +19,7 @@ def gather_as_to_save(trainer: Any, *, is_checkpoint: bool) -> None:
     if not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
         return
     with ExitStack() as stack:
-        folder = stack.enter_context(TemporaryDirectory(prefix="memplan-save-"))
+        folder = stack.enter_context(temporary_folder("save"))
         stack.enter_context(patch.object(trainer, "_save"))
         stack.enter_context(patch("torch.save"))
         stack.enter_context(patch("torch.distributed.checkpoint.save"))

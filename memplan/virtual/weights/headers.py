@@ -2,11 +2,12 @@
 
 import json
 import os
-import tempfile
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+from memplan.child.scratch import temporary_folder
 from memplan.guard.layout import FOLDER_VARIABLE, STAND_INS
 
 Header = dict[str, Any]
@@ -16,8 +17,8 @@ _LARGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 @cache
-def _own_folder() -> "tempfile.TemporaryDirectory[str]":
-    return tempfile.TemporaryDirectory(prefix="memplan-")
+def _own_folder() -> TemporaryDirectory[str]:
+    return temporary_folder("weights")
 
 
 def stand_ins() -> Path:
