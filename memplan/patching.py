@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import wraps
+from functools import _lru_cache_wrapper, wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from operator import attrgetter
 from types import ModuleType
@@ -132,6 +132,13 @@ def aid(module_name: str, targets: str, install: Callable[[Any], None]) -> None:
             install(module)
 
     when_imported(module_name, install_if_whole, is_required=False)
+
+
+def forget_results(module: ModuleType) -> None:
+    """Empty the caches of its functions."""
+    for member in list(vars(module).values()):
+        if isinstance(member, _lru_cache_wrapper):
+            member.cache_clear()
 
 
 def lost_aids() -> list[str]:

@@ -38,6 +38,8 @@ _FORK = multiprocessing.get_context("fork")
 
 def predict(row: Row) -> dict[str, Any]:
     fit = memplan.fit(row.workload, row.gpu, allocator_cap=row["cap_bytes"], probe=False)
+    if not fit.fits:
+        raise ValueError(fit.reason)
     return {**row.figures, "first_recommendation": fit.batch_size, "first_limit": fit.max_batch_size}
 
 
@@ -85,6 +87,7 @@ def _run_steps(row: Row, job: BuiltModel, batch_size: int) -> ProbeOutcome:
         context_bytes=0,
         capacity_bytes=torch.cuda.mem_get_info()[1],
     )
+    torch._C._accelerator_setAllocatorSettings(row.workload.alloc_conf or "")
     run = Measurement(request)
     try:
         run.cap_allocator()

@@ -11,6 +11,7 @@ from torch import Tensor, fft, linalg, nn
 from torch.distributions import Categorical
 from torch.nn.utils import parametrizations
 
+from benchmarks.kernels import minor_operator_cases
 from benchmarks.kernels.operator_cases import indices, values
 
 _matrix = partial(values, 2000, 512)
@@ -284,7 +285,9 @@ def _two_steps(name: str) -> None:
         optimizer.step()
 
 
-_PROGRAMS: dict[str, Callable[[], None]] = {name: partial(_with_backward, call) for name, call in _CALLS.items()}
+_PROGRAMS: dict[str, Callable[[], None]] = {
+    name: partial(_with_backward, call) for name, call in (_CALLS | minor_operator_cases.CALLS).items()
+}
 _PROGRAMS["conv_no_cudnn"] = partial(_without_cudnn, lambda: nn.Conv2d(64, 64, 3).cuda()(_images()))
 for _name in ("index_select", "index_add", "scatter_add", "gather", "bilinear2d", "replicate"):
     _PROGRAMS[f"{_name}_deterministic"] = partial(_deterministically, _CALLS[_name])

@@ -24,6 +24,9 @@ from memplan.virtual.log.work_log import WorkLog
 from memplan.virtual.state import Sense, thread
 
 Choice = TypeVar("Choice")
+# In 10**9 bytes a second. The bandwidth of any card, or slice of one, lies between these.
+_LEAST_BANDWIDTH = 10.0
+_MOST_BANDWIDTH = 30_000.0
 
 
 class VirtualGpu:
@@ -40,6 +43,7 @@ class VirtualGpu:
         self.size_limits: list[SizeLimit] = []
         self.portability = Portability.ANY_CARD
         self._named_at = math.inf
+        self._tried_bandwidth: float | None = None
         self.alike_attention = EVERY_SET_OF_KERNELS
         self.selects_least = False
         """This run is the job at its lightest: it takes none of the cautious bounds."""
@@ -136,6 +140,24 @@ class VirtualGpu:
         choice = choose(AttentionKernels.of(self._card.architecture))
         self.alike_attention = frozenset(kernels for kernels in self.alike_attention if choose(kernels) == choice)
         return choice
+
+    def bandwidth_gb_s(self) -> float:
+        """A card of unknown speed is taken to be fast, since libraries then spend more memory to save launches."""
+        if self._tried_bandwidth is not None:
+            return self._tried_bandwidth
+        speed = self.card().speed
+        return speed.bandwidth_gb_s if speed else _MOST_BANDWIDTH
+
+    def bandwidth_choice(self, choose: Callable[[], Choice]) -> Choice:
+        """Make a choice that changes at one bandwidth. If no card would choose otherwise, the trace holds for all."""
+        choices = []
+        try:
+            for bandwidth in (_LEAST_BANDWIDTH, _MOST_BANDWIDTH):
+                self._tried_bandwidth = bandwidth
+                choices.append(choose())
+        finally:
+            self._tried_bandwidth = None
+        return choices[0] if choices[0] == choices[1] else choose()
 
     def load_library(self, workspace: BlasWorkspace, *, in_backward: bool) -> None:
         """Allocate cuBLAS's workspace once for each stream and thread. On a GPU, backward has a thread to itself."""

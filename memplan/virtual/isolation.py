@@ -4,17 +4,17 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import _lru_cache_wrapper
 from pathlib import Path
 
 import torch
 
+from memplan.patching import forget_results
 from memplan.virtual.libraries import bitsandbytes
 from memplan.virtual.user_code import forget_sources, is_user_file
 from memplan.virtual.values.branches import forget_branches
 
 _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
-_REMEMBER_THE_CARD = ("bitsandbytes.", "liger_kernel.")
+_REMEMBER_THE_CARD = ("bitsandbytes.", "liger_kernel.", "accelerate.utils.environment", "transformers.integrations.moe")
 
 
 @contextmanager
@@ -48,9 +48,7 @@ def _forget_the_card() -> None:
     """The next job may have another card, and must make its own tables on it."""
     for name, module in list(sys.modules.items()):
         if name.startswith(_REMEMBER_THE_CARD):
-            for member in list(vars(module).values()):
-                if isinstance(member, _lru_cache_wrapper):
-                    member.cache_clear()
+            forget_results(module)
     bitsandbytes.forget_tables()
 
 

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 import memplan
-from gpu_catalog import MIB
+from gpu_catalog import MIB, load_catalog
 from memplan import BadInputError, Workload
+from memplan.records.trace import Portability
+from memplan.virtual.gpu import VirtualGpu
 from memplan.virtual.operators.work.products import tf32_switches
 
 ROW_BYTES = 1024 * 4
@@ -37,6 +39,29 @@ def holding(extra):
 
     bare = run(lambda model, x: loss(model, x, lambda x: None))
     return run(loss).peak_allocated_bytes - bare.peak_allocated_bytes
+
+
+def test_a_number_may_be_the_first_operand_of_a_sum():
+    assert holding(lambda x: torch.add(0.5, x, alpha=2)) == 256 * ROW_BYTES
+
+
+def test_the_cards_properties_give_its_own_bandwidth():
+    def loss(model, x):
+        properties = torch.cuda.get_device_properties(0)
+        gb_s = 2 * properties.memory_clock_rate * 1e3 * properties.memory_bus_width / 8 / 1e9
+        return model(x).sum() + torch.ones(round(gb_s), MIB // 4, device="cuda").sum()
+
+    cards = [load_catalog().find(name) for name in ("t4", "l4")]
+    slow, fast = sorted(cards, key=lambda card: card.speed.bandwidth_gb_s)
+    more_bytes = run(loss, fast.id).peak_allocated_bytes - run(loss, slow.id).peak_allocated_bytes
+    assert more_bytes / MIB == pytest.approx(fast.speed.bandwidth_gb_s - slow.speed.bandwidth_gb_s, abs=2)
+
+
+@pytest.mark.parametrize(("threshold", "portability"), [(1, Portability.ANY_CARD), (1000, Portability.SAME_CARD)])
+def test_a_choice_by_bandwidth_ties_the_trace_to_its_card_only_if_cards_differ_in_it(threshold, portability):
+    gpu = VirtualGpu(load_catalog().find("t4"))
+    assert gpu.bandwidth_choice(lambda: gpu.bandwidth_gb_s() > threshold) == (threshold < 320)
+    assert gpu.portability is portability
 
 
 def test_distributions_pass_their_own_checks_with_no_invented_value():

@@ -227,7 +227,7 @@ def _run_planned(operator: Operator, args: Any, kwargs: Any, tensors: list[torch
     else:
         result = map_leaves(Fresh | Given, lambda p: (fresh if isinstance(p, Fresh) else tensors)[p.index], plan.result)
     _follow_contents(operator, args, kwargs, tensors, result)
-    if overload in _IN_PLACE_WITHOUT_A_MODE:
+    if overload in _IN_PLACE_WITHOUT_A_MODE and isinstance(args[0], torch.Tensor):  # `torch.add` takes a number too
         _allow_overwrite(args[0], result)
     return result
 

@@ -13,7 +13,7 @@ aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _TORCHS_OWN = ("aten", "prims", "fsdp", "c10d", "_c10d_functional", "profiler")
-_FILLS = ("empty", "zero", "ones", "full", "fill", "arange", "scalar_tensor")
+_FILLS = ("empty", "zero", "ones", "full", "fill", "arange", "scalar_tensor", "uniform", "exponential")
 # These return views without saying so in their schemas.
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
 

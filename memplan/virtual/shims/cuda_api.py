@@ -52,7 +52,14 @@ class _Properties:
     multi_processor_count = 132
     warp_size = 32
     max_threads_per_multi_processor = 2048
+    max_threads_per_block = 1024
     regs_per_multiprocessor = 65536
+    shared_memory_per_block = 48 * 2**10
+    shared_memory_per_block_optin = 227 * 2**10
+    shared_memory_per_multiprocessor = 228 * 2**10
+    clock_rate = 1_980_000
+    memory_bus_width = 5120
+    pci_bus_id = pci_device_id = pci_domain_id = 0
     L2_cache_size = 50 * 2**20
     is_integrated = is_multi_gpu_board = 0
     uuid = "00000000-0000-0000-0000-000000000000"
@@ -62,6 +69,12 @@ class _Properties:
     minor = property(lambda self: _capability()[1])
     gcnArchName = property(lambda self: process.gpu.architecture().name)
     total_memory = property(lambda self: process.gpu.card().capacity_bytes)
+
+    @property
+    def memory_clock_rate(self) -> int:
+        """In kHz. With the width of the bus and two transfers a cycle, it gives the card's own bandwidth."""
+        bytes_per_cycle = 2 * self.memory_bus_width / 8
+        return round(process.gpu.bandwidth_gb_s() * 1e6 / bytes_per_cycle)
 
     def __repr__(self) -> str:
         return f"_CudaDeviceProperties(name={self.name!r}, major={self.major}, minor={self.minor})"

@@ -40,9 +40,8 @@ def read_back(operator: OpOverload, args: Any, kwargs: Any) -> Any:
         raise RuntimeError(f"{operator} waits for the GPU, which is not permitted while a graph is being captured")
     recorder = process.gpu.recorder
     if not _is_shaped_by_data(operator):
-        for tensor in filter(is_really_meta, tensors_in(args)):
-            if torch.empty_like(tensor).stride() != tensor.stride():  # one with gaps is gathered before it travels
-                recorder.briefly(tensor.nbytes, str(operator))
+        if staging_bytes := _staging_bytes(operator, args, kwargs):
+            recorder.briefly(staging_bytes, str(operator))
         counts = (tensor.numel() for tensor in tensors_in(args) if not tensor.is_floating_point())
         process.gpu.host_elements += sum(count for count in counts if count <= host.LONGEST_LIST)
         cpu_args, cpu_kwargs = map_leaves(torch.Tensor, Inventor.current.read, (args, kwargs))
@@ -55,6 +54,36 @@ def read_back(operator: OpOverload, args: Any, kwargs: Any) -> Any:
         return _shaped_by_data(operator, args, kwargs)
     finally:
         recorder.free(scratch)
+
+
+def _staging_bytes(operator: OpOverload, args: Any, kwargs: Any) -> int:
+    """Return what the GPU takes for a moment, before the host gets its answer."""
+    on_gpu = [tensor for tensor in tensors_in(args) if is_really_meta(tensor)]
+    if operator is aten.equal.default:
+        return on_gpu[0].numel()  # a flag for each element
+    if operator is aten.allclose.default:
+        # Three tensors of numbers (the allowed error, the real one and its absolute value), and four of flags.
+        elements = torch.broadcast_shapes(*(tensor.shape for tensor in on_gpu)).numel()
+        return elements * (3 * on_gpu[0].element_size() + 4)
+    if dtype := _type_cast_on_gpu(operator, args, kwargs):
+        return on_gpu[0].numel() * dtype.itemsize
+    # A tensor with gaps is gathered before it travels.
+    return max((tensor.nbytes for tensor in on_gpu if torch.empty_like(tensor).stride() != tensor.stride()), default=0)
+
+
+def _type_cast_on_gpu(operator: OpOverload, args: Any, kwargs: Any) -> torch.dtype | None:
+    """The host changes the type of what it downloads, unless it must not wait."""
+    if operator is aten._to_copy.default:
+        source = args[0]
+        dtype = kwargs.get("dtype") or source.dtype
+        is_non_blocking = kwargs.get("non_blocking")
+    elif operator is aten.copy_.default:
+        target, source, *options = args
+        dtype = target.dtype
+        is_non_blocking = any(options)
+    else:
+        return None
+    return dtype if is_non_blocking and dtype != source.dtype else None
 
 
 def _shaped_by_data(operator: OpOverload, args: Any, kwargs: Any) -> Any:

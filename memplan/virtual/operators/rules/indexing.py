@@ -61,6 +61,13 @@ def _add_at(kernel: Kernel, target: Tensor, dim: int, index: Tensor, source: Ten
         _sort_positions(kernel, math.prod(size for size, step in zip(index.shape, index.stride(), strict=True) if step))
 
 
+@rule(aten.scatter_reduce, aten.scatter_reduce_, aten.index_reduce, aten.index_reduce_)
+def _reduce_at(kernel: Kernel, target: Tensor, dim: int, index: Tensor, source: Tensor, reduction: str) -> None:
+    kernel.outputs()
+    if reduction == "mean":  # it adds up ones to count how many values each place got, and masks the empty places
+        kernel.scratch(target.nbytes, source.nbytes, target.numel())
+
+
 def _sort_positions(kernel: Kernel, count: int) -> None:
     kernel.scratch(*[8 * count] * 4, 16 * count)
 

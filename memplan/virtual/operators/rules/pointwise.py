@@ -53,6 +53,11 @@ def _pointwise_loss(kernel: Kernel, input: Tensor, *_: Any) -> None:
     kernel.scratch(input.nbytes if is_reduced else 0)
 
 
+@rule(aten.soft_margin_loss.default)
+def _soft_margin_loss(kernel: Kernel, input: Tensor, *_: Any) -> None:
+    kernel.outputs(storage_bytes=input.nbytes)  # it is reduced in place
+
+
 @rule(aten.log_sigmoid_forward.default)
 def _log_sigmoid(kernel: Kernel, input: Tensor) -> None:
     """Only the CPU's kernel keeps a buffer for backward."""
@@ -62,6 +67,21 @@ def _log_sigmoid(kernel: Kernel, input: Tensor) -> None:
 @rule(aten.log_sigmoid_backward.default)
 def _log_sigmoid_backward(kernel: Kernel, gradient: Tensor, input: Tensor, *_: Any) -> None:
     kernel.result = torch.empty_like(input)
+
+
+@rule(aten.isinf.default)
+def _is_infinite(kernel: Kernel, input: Tensor) -> None:
+    kernel.scratch(input.nbytes if input.is_floating_point() else 0)  # its absolute value
+
+
+@rule(aten.ldexp.Tensor)
+def _scale_by_powers_of_two(kernel: Kernel, input: Tensor, exponents: Tensor) -> None:
+    kernel.scratch(exponents.numel() * kernel.result.element_size())
+
+
+@rule(aten.dist.default)
+def _distance(kernel: Kernel, first: Tensor, second: Tensor, *_: Any) -> None:
+    kernel.scratch((first - second).nbytes)
 
 
 @rule(aten.soft_margin_loss_backward.default)

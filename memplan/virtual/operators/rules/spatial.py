@@ -23,6 +23,16 @@ def _pool_backward(kernel: Kernel, gradient: Tensor, input: Tensor, *_: Any) -> 
     kernel.contiguous(input, gradient, layout=layout_of(input))
 
 
+@rule(aten._adaptive_avg_pool2d.default)
+def _adaptive_pool(kernel: Kernel, input: Tensor, *_: Any) -> None:
+    kernel.contiguous(input, layout=layout_of(input))
+
+
+@rule(aten.max_unpool2d.default, aten.max_unpool3d.default)
+def _unpool(kernel: Kernel, input: Tensor, indices: Tensor, *_: Any) -> None:
+    kernel.contiguous(input, indices)
+
+
 @rule(aten._adaptive_avg_pool2d_backward.default)
 def _adaptive_pool_backward(kernel: Kernel, gradient: Tensor, input: Tensor) -> None:
     kernel.limit_elements(input)
