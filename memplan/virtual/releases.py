@@ -9,7 +9,7 @@ from memplan.findings import Doubt, Finding, Kind, Note
 # The rules for kernels are torch's own, so another torch could need more. Of transformers, the very code is run.
 _TRIED: dict[str, tuple[tuple[int, int], tuple[int, int], Kind]] = {
     "torch": ((2, 6), (2, 14), Doubt.RELEASE_UNTRIED),
-    "transformers": ((4, 50), (5, 17), Note.RELEASE_UNTRIED),
+    "transformers": ((4, 50), (5, 27), Note.RELEASE_UNTRIED),
 }
 
 

@@ -1,4 +1,4 @@
-"""The virtual GPU against allocations recorded on an H100. `benchmarks.kernels.compare` shows any difference."""
+"""The virtual GPU against allocations recorded on real GPUs. `benchmarks.kernels.compare` shows any difference."""
 
 import gzip
 import json
@@ -61,7 +61,7 @@ def test_the_virtual_gpu_allocates_what_the_real_one_did(virtual, name):
 
 
 def test_all_recordings_are_here():
-    assert len(RECORDINGS) >= 842 and RECORDINGS.keys() >= {*TOO_LOW, *TOO_HIGH}
+    assert len(RECORDINGS) >= 909 and RECORDINGS.keys() >= {*TOO_LOW, *TOO_HIGH}
 
 
 def test_convolution_rules_match_most_of_a_recorded_sweep():
