@@ -104,7 +104,6 @@ class Obstacle(Kind):
     GATED_MODEL = auto()
     TENSOR_HANDED_OVER = auto()
     CUDA_EXTENSION = auto()
-    KERNELS_PACKAGE = auto()
     LIBRARY_MISSING = auto()
     BEYOND_VIRTUAL_GPU = auto()
     FAILS_ON_INVENTED = auto()

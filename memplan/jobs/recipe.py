@@ -14,13 +14,6 @@ from memplan.records.attempt import Attempt, Run
 from memplan.records.sizes import Size
 from memplan.records.trace import Detail
 
-_INSTALLED_BY = {
-    "bitsandbytes": "pip install 'memplan[quantize]'",
-    "liger_kernel": "pip install 'memplan[liger]'",
-    "torchao": "pip install torchao",
-    "deepspeed": "DS_BUILD_OPS=0 pip install deepspeed",
-}
-
 
 class RecipeJob(ModelJob):
     is_slow_to_search = True
@@ -46,8 +39,7 @@ class RecipeJob(ModelJob):
     def _attempt(self, card: Card, detail: Detail, run: Run) -> Attempt:
         for library in self.workload.libraries:
             if find_spec(library) is None:
-                command = _INSTALLED_BY.get(library, "pip install 'memplan[hf]'")
-                return Attempt(obstacles=(Obstacle.LIBRARY_MISSING(name=library, command=command),))
+                return Attempt(obstacles=(Obstacle.LIBRARY_MISSING(name=library),))
         with worker(self.name, patched_by="recipes") as child:
             arguments = self.workload, self.batch_size, card, detail, run
             try:

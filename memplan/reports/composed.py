@@ -36,9 +36,15 @@ _UNCONFIRMED_BECAUSE = {
     "gpu": "{gpu} is here, but {detail}",
     "probe": "the probe of batch {subject} {detail}",
 }
-_WITHOUT_CUDA = {
-    "flash_attn": "FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE pip install --no-build-isolation flash-attn",
+# None of these needs a CUDA compiler.
+_INSTALLED_BY = {
+    **dict.fromkeys(("accelerate", "datasets", "peft", "transformers", "trl"), "pip install 'memplan[hf]'"),
+    "bitsandbytes": "pip install bitsandbytes",
     "deepspeed": "DS_BUILD_OPS=0 pip install deepspeed",
+    "flash_attn": "FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE "
+    "pip install --no-build-isolation flash-attn",
+    "liger_kernel": "pip install liger-kernel",
+    "torchao": "pip install torchao",
 }
 _EXTENTS = {
     "train": (
@@ -150,9 +156,12 @@ def missing_data(found: Finding) -> str:
     return f"Data is missing: {found['error']}. {advice}For other data, give the script a few samples of the real size."
 
 
-def kernels_package(found: Finding) -> str:
-    how = _WITHOUT_CUDA.get(found["name"], "")
-    return f"It needs {found['name']}, which is not installed.{f' With no CUDA compiler: {how}' if how else ''}"
+def library_missing(found: Finding) -> str:
+    name = found["name"]
+    sentence = f"It needs {name}, which is not installed."
+    if name in _INSTALLED_BY:
+        return f"{sentence} Run: {_INSTALLED_BY[name]}"
+    return sentence
 
 
 def blocks_checkpointed(found: Finding) -> str:

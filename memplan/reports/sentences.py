@@ -105,7 +105,7 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Doubt.UNSIZED_PROGRAM: "It starts {name}, which uses the GPU and which memplan cannot size.",
     Doubt.SHARES_WITH_UNKNOWN: "It shares its GPU with {names:few}, whose need is not known.",
     Note.SHARES_GPU: "It shares its GPU with {count:,} more, for which {size_bytes:size} is set aside.",
-    Obstacle.LIBRARY_MISSING: "It needs {name}, which is not installed. Run: {command}",
+    Obstacle.LIBRARY_MISSING: composed.library_missing,
     Note.REAL_TRAINER: "It is run by {trainer} of {library} {release}, on made-up rows.",
     Note.OWN_STEP_OF_TEXT: "This is a plain step. --trainer sft, dpo or grpo runs TRL's own trainer.",
     Note.PACKED: "The checkpoint's weights are packed in {bits} bits ({method}). Each is taken to be unpacked while "
@@ -126,7 +126,6 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     "the model's terms and run `hf auth login`, or load the model from a folder that holds the file.",
     Obstacle.TENSOR_HANDED_OVER: f"It hands a tensor to {{library}} {_CANNOT_FOLLOW}",
     Obstacle.CUDA_EXTENSION: f"It builds the CUDA extension {{name}} {_CANNOT_FOLLOW}",
-    Obstacle.KERNELS_PACKAGE: composed.kernels_package,
     Obstacle.BEYOND_VIRTUAL_GPU: "memplan could not follow {library}, which is no fault of the job's: {error}.",
     Obstacle.FAILS_ON_INVENTED: "It fails on invented values, read at {where}: {error}",
     Obstacle.REFUSES_INVENTED: "It failed while it held results that memplan had invented: {error}.",

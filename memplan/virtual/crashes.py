@@ -44,7 +44,7 @@ def obstacle_behind(error: BaseException) -> Finding | None:
     if url := gated_repository(error):
         return Obstacle.GATED_MODEL(url=url)
     if name := _missing_kernels(error):
-        return Obstacle.KERNELS_PACKAGE(name=name)
+        return Obstacle.LIBRARY_MISSING(name=name)
     if any(map(_is_our_shortcoming, _with_causes(error))):
         return Obstacle.BEYOND_VIRTUAL_GPU(library=_library_of(error), error=describe_exception(error))
     return None

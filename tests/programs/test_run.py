@@ -215,6 +215,16 @@ def test_foreign_kernels_are_named(cli, tmp_path, body, reason):
     assert code == 3 and reason in found["reason"].lower() and "--probe" in found["reason"]
 
 
+def test_only_operators_that_no_recording_has_are_named_as_unchecked(cli, tmp_path):
+    code, found, _ = run(cli, write(tmp_path, "x = torch.ones(8, 8).cuda()\nx.mode(), (x > 0).all()"))
+    assert code == 0 and "counted by their results alone: aten.mode." in said(found)
+
+
+def test_a_missing_package_of_kernels_is_no_fault_of_the_script(cli, tmp_path):
+    code, found, _ = run(cli, write(tmp_path, "import transformer_engine"))
+    assert (code, found["reason"]) == (3, "It needs transformer_engine, which is not installed.")
+
+
 def test_a_program_that_never_uses_the_gpu_does_not_fit(cli, tmp_path):
     for body in ("print(1)", "import torch; torch.ones(3).sum()"):
         code, found, _ = run(cli, write(tmp_path, body, head=""))

@@ -295,6 +295,6 @@ def test_a_full_disk_is_no_bug():
 
 
 def test_an_assumption_of_one_entry_comes_with_its_name(check):
-    assumptions = check("", SMALL, entry("other", "resnet18")).stdout.split("Assumptions")[1]
-    assert "- The card is" in assumptions and "- small: Never checked against a GPU" in assumptions
-    assert "aten._adaptive_avg_pool2d" in assumptions
+    assumptions = check("", SMALL, entry("tuned", cudnn_benchmark="")).stdout.split("Assumptions")[1]
+    assert "- The card is" in assumptions and "- tuned: With cudnn.benchmark" in assumptions
+    assert "small" not in assumptions

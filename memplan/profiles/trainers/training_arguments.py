@@ -48,7 +48,7 @@ def read_evaluation(job: Job) -> bool:
 def read_batches(job: Job, *, evaluates: bool, **own_defaults: object) -> None:
     defaults = defaults_of("TrainingArguments") | own_defaults
     if "output_dir" not in defaults:
-        job.findings.append(Obstacle.LIBRARY_MISSING(name="transformers", command="pip install 'memplan[hf]'"))
+        job.findings.append(Obstacle.LIBRARY_MISSING(name="transformers"))
 
     def setting(name: str, *other_names: str) -> Argument:
         return job.setting(name, defaults.get(name, 1), *other_names)
