@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.ao.quantization import FusedMovingAvgObsFakeQuantize
 
 from benchmarks.kernels.operator_cases import indices, values
 
@@ -20,6 +21,41 @@ _totals = partial(torch.zeros, 500, 512, device="cuda")
 def _data() -> torch.Tensor:
     """For calls whose own temporaries a backward pass would hide."""
     return _scores().detach()
+
+
+def _positive() -> torch.Tensor:
+    return _scores().detach().abs_().add_(1).requires_grad_()
+
+
+def _gradients(dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
+    """Many small ones and an embedding's, as a language model has."""
+    sizes = [4096] * 899 + [12_000_000]
+    return [torch.ones(size, dtype=dtype, device="cuda") for size in sizes]
+
+
+def _few() -> list[torch.Tensor]:
+    return [_data() for _ in range(3)]
+
+
+def _scales(count: int = 1) -> torch.Tensor:
+    return torch.full((count,), 0.1, device="cuda")
+
+
+def _zero_points(count: int = 1, dtype: torch.dtype = torch.int32) -> torch.Tensor:
+    return torch.zeros(count, dtype=dtype, device="cuda")
+
+
+def _learnable(count: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return scales and zero points that are trained."""
+    return _scales(count).requires_grad_(), _zero_points(count, torch.float32).requires_grad_()
+
+
+def _fused_adagrad() -> torch.Tensor:
+    weights = _few()
+    steps = [torch.ones((), device="cuda") for _ in weights]
+    settings = {"lr": 0.1, "lr_decay": 0.0, "weight_decay": 0.0, "eps": 1e-9, "maximize": False}
+    torch._fused_adagrad_(weights, _few(), _few(), steps, **settings)
+    return weights[0]
 
 
 CALLS: dict[str, Callable[[], Any]] = {
@@ -92,4 +128,42 @@ CALLS: dict[str, Callable[[], Any]] = {
     "replicate1d": lambda: F.pad(_sequences(), (2, 2), "replicate"),
     "replicate3d": lambda: F.pad(_volumes(), (1,) * 6, "replicate"),
     "reflect3d": lambda: F.pad(_volumes(), (1,) * 6, "reflect"),
+    "norms": lambda: torch._foreach_norm(_gradients()),
+    "norms_bf16": lambda: torch._foreach_norm(_gradients(torch.bfloat16)),
+    "norms_widened": lambda: torch._foreach_norm(_gradients(torch.bfloat16), 2, torch.float32),
+    "norms_infinite": lambda: torch._foreach_norm(_gradients(), float("inf")),
+    "norms_cubic": lambda: torch._foreach_norm(_gradients(), 3),
+    "largest_of_each": lambda: torch._foreach_max(_gradients()),
+    "each_negated": lambda: torch._foreach_neg(_few()),
+    "each_squared": lambda: torch._foreach_pow(_few(), 2),
+    "each_divided": lambda: torch._foreach_div(_few(), _few()),
+    "each_addcmul": lambda: torch._foreach_addcmul(_few(), _few(), _few()),
+    "each_addcdiv": lambda: torch._foreach_addcdiv(_few(), _few(), _few()),
+    "each_maximum": lambda: torch._foreach_maximum(_few(), _few()),
+    "each_lerp": lambda: torch._foreach_lerp(_few(), _few(), 0.5),
+    "fused_adagrad": _fused_adagrad,
+    "beta": lambda: torch.distributions.Beta(_positive(), _positive(), validate_args=False).rsample(),
+    "dirichlet": lambda: torch.distributions.Dirichlet(_positive(), validate_args=False).rsample(),
+    "dirichlet_alone": lambda: torch._sample_dirichlet(_positive().detach()),
+    "gamma": lambda: torch.distributions.Gamma(_positive(), 1.0, validate_args=False).rsample(),
+    "binomial": lambda: torch.binomial(_positive().detach().round_(), _data().sigmoid_()),
+    "poisson": lambda: torch.poisson(_positive().detach()),
+    "rounded": lambda: torch.fake_quantize_per_tensor_affine(_sequences(), 0.1, 0, -128, 127),
+    "rounded_by_tensors": lambda: torch.fake_quantize_per_tensor_affine(_sequences(), _scales(), _zero_points(), 0, 9),
+    "rounded_by_channel": lambda: torch.fake_quantize_per_channel_affine(
+        _images(), _scales(64), _zero_points(64), 1, -128, 127
+    ),
+    "rounded_learnably": lambda: torch._fake_quantize_learnable_per_tensor_affine(_sequences(), *_learnable(), 0, 9),
+    "rounded_learnably_by_channel": lambda: torch._fake_quantize_learnable_per_channel_affine(
+        _images(), *_learnable(64), 1, -128, 127
+    ),
+    "observed": lambda: FusedMovingAvgObsFakeQuantize().cuda()(_sequences()),
+    "bicubic_antialiased": lambda: F.interpolate(_images(), scale_factor=0.5, mode="bicubic", antialias=True),
+    "diag": lambda: values(1000, 1000).diag().diag(),
+    "diagonal_copy": lambda: torch.diagonal_copy(values(10**5, 4, 4), dim1=1, dim2=2),
+    "trace": lambda: values(1000, 1000).trace(),
+    "hann_window": lambda: torch.hann_window(10**6, device="cuda"),
+    "hamming_window": lambda: torch.hamming_window(10**6, device="cuda"),
+    "logspace": lambda: torch.logspace(0, 1, 10**6, device="cuda"),
+    "multilabel_margin": lambda: F.multilabel_margin_loss(_scores(), indices(2000, 512, end=512)),
 }

@@ -30,7 +30,14 @@ TOO_LOW = {
     "attention_head256-bf16-flash": 0.88,
 }
 # The most that these may be of the real peak.
-TOO_HIGH = {"rare_prod": 2.2, "rare_qr": 1.65, "rare_bce_weight": 1.65, "rare_renorm": 1.6, "rare_eigh3": 1.5}
+TOO_HIGH = {
+    "rare_prod": 2.2,
+    "rare_qr": 1.65,
+    "rare_bce_weight": 1.65,
+    "rare_renorm": 1.6,
+    "rare_eigh3": 1.5,
+    "rare_trace": 1.5,
+}
 
 
 def test_only_recorded_operators_count_as_checked():
@@ -61,7 +68,7 @@ def test_the_virtual_gpu_allocates_what_the_real_one_did(virtual, name):
 
 
 def test_all_recordings_are_here():
-    assert len(RECORDINGS) >= 909 and RECORDINGS.keys() >= {*TOO_LOW, *TOO_HIGH}
+    assert len(RECORDINGS) >= 943 and RECORDINGS.keys() >= {*TOO_LOW, *TOO_HIGH}
 
 
 def test_convolution_rules_match_most_of_a_recorded_sweep():

@@ -14,6 +14,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 _TORCHS_OWN = ("aten", "prims", "fsdp", "c10d", "_c10d_functional", "profiler")
 _FILLS = ("empty", "zero", "ones", "full", "fill", "arange", "scalar_tensor", "uniform", "exponential")
+_OTHER_NAMES = {"_is_all_true": "all", "_is_any_true": "any"}
 # These return views without saying so in their schemas.
 _UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
 
@@ -37,7 +38,8 @@ class Operator:
         only_fills = overload._opname.removeprefix("new_").removesuffix("_like").startswith(_FILLS)
         self.is_pointwise = torch.Tag.pointwise in overload.tags
         is_known_to_need_no_scratch = self.is_pointwise or only_fills or overload.namespace != "aten"
-        self.is_checked = is_known_to_need_no_scratch or overload._opname.rstrip("_") in checked_operators()
+        recorded_as = _OTHER_NAMES.get(overload._opname, overload._opname.rstrip("_"))
+        self.is_checked = is_known_to_need_no_scratch or recorded_as in checked_operators()
         self.writes = bool(self._written)
         self.has_out = any(argument.is_out for argument in schema.arguments)
         self.changes_geometry = torch.Tag.inplace_view in overload.tags or overload.overloadpacket is aten.set_

@@ -96,6 +96,7 @@ def _logit_loss(kernel: Kernel, input: Tensor, *_: Any) -> None:
 
 @rule(
     aten._amp_foreach_non_finite_check_and_unscale_.default,
+    aten._fused_adagrad_,
     aten._fused_adam_,
     aten._fused_adamw_,
     aten._fused_sgd_,

@@ -12,6 +12,7 @@ from memplan.virtual.operators.kernel import Kernel, in_layout, rule
 
 aten = torch.ops.aten
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
+_CHUNK_ELEMENTS = 65_536
 
 
 @rule(aten.sum.dim_IntList, aten.sum.default, aten.mean.dim, aten.mean.default)
@@ -43,6 +44,23 @@ def _extreme(kernel: Kernel, input: Tensor, dims: Sequence[int] = (), *_: Any) -
 @rule(aten.linalg_vector_norm.default)
 def _norm(kernel: Kernel, input: Tensor, order: float = 2, dims: Sequence[int] | None = None, *_: Any) -> None:
     stage_reduction(kernel, input, dims)
+
+
+@rule(aten._foreach_norm.Scalar)
+def _norm_of_each(kernel: Kernel, tensors: Sequence[Tensor], order: float = 2, *_: Any) -> None:
+    """Any other order takes the tensors one at a time."""
+    if order in (1, 2, math.inf):
+        kernel.scratch(_partial_results(tensors) * max(tensors[0].element_size(), 4))
+
+
+@rule(aten._foreach_max.default)
+def _largest_of_each(kernel: Kernel, tensors: Sequence[Tensor]) -> None:
+    kernel.scratch(_partial_results(tensors) * tensors[0].element_size())
+
+
+def _partial_results(tensors: Sequence[Tensor]) -> int:
+    """Return how many numbers a reduction of a list keeps: for every tensor, one for each chunk of the largest."""
+    return len(tensors) * math.ceil(max(tensor.numel() for tensor in tensors) / _CHUNK_ELEMENTS)
 
 
 def stage_reduction(kernel: Kernel, input: Tensor, dims: Sequence[int] | None, accumulator_bytes: int = 4) -> None:
