@@ -275,6 +275,7 @@ class Reason(Kind):
     ONLY_SOME_STEPS = auto()
     NCCL_DECIDES = auto()
     SOME_CARDS_FAIL = auto()
+    DEFAULT_LENGTH = auto()
     DEFAULT_LENGTH_DECIDES = auto()
     NO_LENGTH_FITS = auto()
     SMALLEST_IS_TIGHT = auto()

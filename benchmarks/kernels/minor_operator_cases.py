@@ -53,7 +53,7 @@ def _learnable(count: int = 1) -> tuple[torch.Tensor, torch.Tensor]:
 def _fused_adagrad() -> torch.Tensor:
     weights = _few()
     steps = [torch.ones((), device="cuda") for _ in weights]
-    settings = {"lr": 0.1, "lr_decay": 0.0, "weight_decay": 0.0, "eps": 1e-9, "maximize": False}
+    settings: dict[str, Any] = {"lr": 0.1, "lr_decay": 0.0, "weight_decay": 0.0, "eps": 1e-9, "maximize": False}
     torch._fused_adagrad_(weights, _few(), _few(), steps, **settings)
     return weights[0]
 

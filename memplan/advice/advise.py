@@ -17,6 +17,7 @@ from memplan.findings import Doubt
 from memplan.jobs.job import Job
 from memplan.jobs.kinds import job_as_asked
 from memplan.jobs.program import ProgramJob
+from memplan.questions.default_length import with_length_that_fits
 from memplan.questions.estimate import estimate_on, without_batch
 from memplan.records.activity import Activity, OnActivity
 from memplan.records.counts import checked_count
@@ -51,6 +52,7 @@ def advise_on(
     traces.detail = Detail.NONE
     search = _FixSearch(asked, found, traits, traces, on_activity)
     options = *islice(search.fixes(), top), *islice(search.larger_cards(), 1)
+    found = with_length_that_fits(found, asked.hardware, traces, job.batch_size)
     return Advice(found, options, unproven=search.not_installed)
 
 

@@ -25,13 +25,14 @@ from memplan.cli.progress import progress
 from memplan.errors import BadInputError
 from memplan.measuring.prober import DEFAULT_TIMEOUT_S, Prober
 from memplan.profiles.shell.servers import find_server
-from memplan.questions.default_length import with_length_that_fits
+from memplan.questions.default_length import with_default_length, with_length_that_fits
 from memplan.questions.fit import axis_to_fit, fit_on
 from memplan.records.sizes import size_named
 from memplan.records.workload import Workload
 from memplan.reports.as_json.fit import fits_to_dict
 from memplan.reports.text.commands import next_step
 from memplan.reports.text.fit import render_fits, render_world, worst_fit
+from memplan.reports.wording import worded
 from memplan.tracing.traces import Traces
 
 
@@ -82,7 +83,8 @@ def command(
         with progress(f"Tracing {workload.name}"):
             options = {**asdict(cards[0]), "probe": bool(probe), "probe_timeout": probe_timeout}
             world = fewest_gpus(workload, fewest_gpus_for, **options)
-        show(world.to_dict() if as_json else render_world(world))
+            world = with_default_length(world, cards[0].hardware(world.workload), Traces(), fewest_gpus_for)
+        show(worded(world).to_dict() if as_json else render_world(world))
         raise typer.Exit(exit_code([world.verdict]))
     rows = [card.hardware_if_any(workload) for card in cards]
     with progress(f"Tracing {workload.name}") as on_activity:

@@ -12,6 +12,7 @@ from memplan.errors import BadInputError, CouldNotTellError
 from memplan.findings import Doubt, Finding, Note, doubts_among
 from memplan.jobs.job import Job
 from memplan.kernels import BlasWorkspace
+from memplan.questions.default_length import default_length
 from memplan.questions.prices import Prices
 from memplan.questions.short_list import short_list, worth_naming
 from memplan.records.offers import Offer, Offers
@@ -126,6 +127,8 @@ class _CardSurvey:
 
     def _learn_from_first(self, trace: Trace) -> None:
         self.sample = str(trace.sample or "")
+        if default := default_length(self._job.workload, trace.sample):
+            self._note([default])
         if self._job.may_adapt or self._state_bytes:
             return
         self._state_bytes = _lasting_bytes(trace)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpu_catalog import Instance
-from memplan.findings import Findings
+from memplan.findings import Findings, Reason
 from memplan.records.results import SCHEMA, ReportedFinding, Verdict, plain
 from memplan.records.workload import Workload
 
@@ -62,6 +62,11 @@ class Offers:
     findings: tuple[ReportedFinding, ...] = field(default=(), repr=False)
     grounds: Findings = field(default=(), repr=False)
     """`reason`, `assumptions` and `findings` are these in words."""
+
+    @property
+    def reasons(self) -> Findings:
+        """Return the findings that are said with the answer, and not among the assumptions."""
+        return tuple(finding for finding in self.grounds if finding.is_doubt or finding.kind is Reason.DEFAULT_LENGTH)
 
     def to_dict(self) -> dict[str, Any]:
         names = ("batch_size", "sample", "verdict", "reason", "assumptions", "findings", "short_list", "work", "cards")

@@ -248,10 +248,11 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.EXTENT: composed.extent,
     Note.EVERY_CARD_OF_SIZE: "It is sized for the tightest of {vendor}'s {gigabytes:g} GB cards ({cards:list}). --gpu "
     "sizes for just one.",
-    Reason.DEFAULT_LENGTH_DECIDES: "The default length decides this: with no --seq-len it is the whole context of "
-    "{tokens:,} tokens. At batch {batch_size}, up to {longest:,} tokens fit.",
-    Reason.NO_LENGTH_FITS: "With no --seq-len it is sized for the whole context of {tokens:,} tokens, but a shorter "
-    "one would not help: in {precision}, batch {batch_size} of {shortest} tokens needs {needed_bytes:size} of "
+    Reason.DEFAULT_LENGTH: "With no --{size}, that is for the default of {tokens:,} tokens. Give your own length.",
+    Reason.DEFAULT_LENGTH_DECIDES: "The default length decides this: with no --{size} it is {tokens:,} tokens. "
+    "At batch {batch_size}, up to {longest:,} tokens fit.",
+    Reason.NO_LENGTH_FITS: "With no --{size} it is sized for a length of {tokens:,} tokens, but a shorter one would "
+    "not help: in {precision}, batch {batch_size} with {shortest} tokens needs {needed_bytes:size} of "
     "{available_bytes:size}.",
     Reason.SOME_CARDS_FAIL: "Of this size it fits {fitting:list}, but not {failing:list}.",
     Note.NO_CARD_OF_SIZE: "No catalogued NVIDIA card of {gigabytes:g} GB runs {precision}, so PyTorch is taken to see "

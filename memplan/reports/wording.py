@@ -90,10 +90,10 @@ def worded(answer: _Answer) -> _Answer:
 
 
 def worded_offers(found: _Offers) -> _Offers:
-    notes = [finding for finding in found.grounds if not finding.is_doubt]
+    notes = [finding for finding in found.grounds if finding not in found.reasons]
     return replace(
         found,
-        reason=sentences(doubts_among(found.grounds)),
+        reason=sentences(found.reasons),
         assumptions=tuple(dict.fromkeys(map(sentence, notes))),
         findings=reported(found.grounds, Acceptance.of(found.workload)),
     )

@@ -52,15 +52,44 @@ def test_quiet_is_one_line_whatever_the_answer(cli, tmp_path):
         assert said.startswith(start) and said.count("\n") == 1 and len(said) > 12, command
 
 
+def llama_with_context(folder, tokens):
+    config = json.loads((shutil.copytree(LLAMA, folder) / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": tokens}))
+    return folder
+
+
 def test_a_default_length_that_decides_comes_first_with_the_longest_that_fits(cli, tmp_path):
-    config = json.loads((shutil.copytree(LLAMA, tmp_path / "long") / "config.json").read_text())
-    (tmp_path / "long" / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 2**20}))
+    llama_with_context(tmp_path / "long", 2**20)
     done = cli(f"fit {tmp_path}/long --gpu t4")
     assert done.returncode == 1 and flowing(done.stdout).startswith("DOES NOT FIT on t4. The default length decides")
     suggested = shlex.split(flowing(done.stdout).rpartition("memplan ")[2])
     assert "--seq-len" in suggested and cli(*suggested).returncode == 0
     done = cli(f"estimate {tmp_path}/long -b 1000000 --gpu t4")
     assert done.returncode == 1 and "a shorter one would not help" in flowing(done.stdout)
+
+
+def test_in_generation_the_default_length_is_that_of_the_new_tokens(cli, tmp_path):
+    model = llama_with_context(tmp_path / "long", 1024)
+    done = cli(f"estimate {model} --mode generate --seq-len 8 -b 1024 --gpu-mem 2GiB")
+    assert done.returncode == 1 and "with no --new-tokens it is 1,016 tokens" in flowing(done.stdout)
+    suggested = shlex.split(flowing(done.stdout).rpartition("memplan ")[2])
+    assert "--new-tokens" in suggested and cli(*suggested).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("question", "tokens", "said"),
+    [
+        ("which {} -b 1 --all", 512, "With no --seq-len, that is for the default of 512 tokens."),
+        ("fit {} --gpu t4 --fewest-gpus-for 1", 512, "With no --seq-len, that is for the default of 512 tokens."),
+        ("fit {} --gpu t4 --fewest-gpus-for 1", 2**20, "The default length decides this"),
+        ("advise {} -b 1 --gpu t4 --top 1", 2**20, "The default length decides this"),
+    ],
+)
+@pytest.mark.slow
+def test_the_other_questions_name_a_default_length_too(cli, tmp_path, question, tokens, said):
+    model = llama_with_context(tmp_path / "long", tokens)
+    assert said in json.loads(cli(f"{question.format(model)} --json").stdout)["reason"]
+    assert "--seq-len" not in json.loads(cli(f"{question.format(model)} --seq-len 64 --json").stdout)["reason"]
 
 
 def test_the_command_after_a_run_repeats_its_options():

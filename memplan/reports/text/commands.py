@@ -2,10 +2,11 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 
 from memplan.cards.targets import CardChoice
-from memplan.findings import Reason
+from memplan.findings import Note, Reason
+from memplan.questions.default_length import with_length
 from memplan.records.command import Command
 from memplan.records.flags import flag, workload_flags
 from memplan.records.results import Estimate, Fit, Verdict
@@ -20,17 +21,19 @@ def next_step(found: Estimate | Fit, card: CardChoice) -> str:
     workload = found.workload
     is_a_search = isinstance(found, Fit)
     if shorter := found.grounds.find(Reason.DEFAULT_LENGTH_DECIDES):
-        workload = replace(workload, seq_len=shorter["longest"])
+        workload = with_length(workload, shorter["size"], shorter["longest"])
         words = _question(workload, None if is_a_search else found.batch_size, card)
         return f"Give your own length, as in:\n{shell_line(['memplan', 'fit' if is_a_search else 'estimate', *words])}"
     if too_long := found.grounds.find(Reason.NO_LENGTH_FITS):
-        workload = replace(workload, seq_len=min(too_long["tokens"], _USUAL_LENGTH))
+        workload = with_length(workload, too_long["size"], min(too_long["tokens"], _USUAL_LENGTH))
     if found.verdict in (Verdict.OOM, Verdict.TIGHT):
         return advise_hint(workload, found.batch_size or 1, card)
     is_a_plain_step = workload.is_training and not (workload.recipe or workload.trainer)
     if isinstance(found, Fit) and found.fits and not found.find and is_a_plain_step:
         line = shlex.join(["memplan", "fit", *_chosen_flags(card)]) + " -- python train.py -b {batch}"
-        return f"This is a plain step, with no evaluation. For all that your script does, run:\n  {printable(line)}"
+        hint = f"For all that your script does, run:\n  {printable(line)}"
+        is_said_above = found.grounds.find(Note.OWN_STEP_OF_TEXT)
+        return hint if is_said_above else f"This is a plain step, with no evaluation. {hint}"
     return ""
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from memplan.findings import Reason
 from memplan.records.flags import flag
 from memplan.records.results import Estimate, Fit, Verdict
 from memplan.records.sizes import Size
@@ -81,8 +82,9 @@ def render_world(found: Estimate) -> str:
     gpus = found.workload.gpus
     if found.verdict is Verdict.UNKNOWN:
         return render_estimate(found, 1)
-    advice = "Each must hold one block and the activations: try --checkpointing, or a smaller batch."
-    answer = f"Use {gpus} x {card_label(found)}." if found.fits else f"Not even {gpus:,} cards are enough. {advice}"
+    answer = f"Use {gpus} x {card_label(found)}." if found.fits else f"Not even {gpus:,} cards are enough."
+    if not (found.fits or found.grounds.find(Reason.DEFAULT_LENGTH_DECIDES)):
+        answer += " Each must hold one block and the activations: try --checkpointing, or a smaller batch."
     return sections(paragraph(answer), render_estimate(found, 1))
 
 

@@ -51,7 +51,8 @@ def render_offers(found: OffersAndMisses, *, shows_all: bool = False) -> str:
 
 def _conclusion(found: Offers) -> str:
     if found.verdict is Verdict.OOM:
-        return "It fits no catalogued card. `memplan advise` looks for changes that would make it fit."
+        parts = ["It fits no catalogued card.", found.reason, "`memplan advise` looks for changes that make it fit."]
+        return " ".join(filter(None, parts))
     if found.verdict is not Verdict.FITS:
         return f"No card is shown to fit. {found.reason}"
     best, merits = next(iter(_picks(found).items()))
@@ -62,8 +63,8 @@ def _conclusion(found: Offers) -> str:
 
 
 def _assumptions(found: Offers) -> list[str]:
-    notes = (finding for finding in found.grounds if not finding.is_doubt and is_worth_showing(finding, found.verdict))
-    return list(dict.fromkeys(map(sentence, notes)))
+    notes = [finding for finding in found.grounds if finding not in found.reasons]
+    return list(dict.fromkeys(sentence(note) for note in notes if is_worth_showing(note, found.verdict)))
 
 
 def _picks(found: Offers) -> dict[Offer, list[str]]:
