@@ -220,6 +220,16 @@ def test_only_operators_that_no_recording_has_are_named_as_unchecked(cli, tmp_pa
     assert code == 0 and "counted by their results alone: aten.mode." in said(found)
 
 
+@pytest.mark.parametrize("lazy", ["nn.LazyLinear(4096).cuda()", "nn.LazyLinear(4096, device='cuda').half().float()"])
+def test_a_lazy_layer_takes_what_a_plain_one_does(cli, tmp_path, lazy):
+    def train(layer):
+        body = f"model = {layer}\noptimizer = torch.optim.Adam(model.parameters())\nstep(torch.ones(8, 1024))"
+        found = run(cli, write(tmp_path, body))[1]
+        return found["peak_allocated_bytes"], found["breakdown"]["parameters_bytes"]
+
+    assert train(lazy) == train("nn.Linear(1024, 4096).cuda()")
+
+
 def test_a_missing_package_of_kernels_is_no_fault_of_the_script(cli, tmp_path):
     code, found, _ = run(cli, write(tmp_path, "import transformer_engine"))
     assert (code, found["reason"]) == (3, "It needs transformer_engine, which is not installed.")

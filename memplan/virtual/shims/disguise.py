@@ -57,6 +57,19 @@ def install() -> None:
     replace(torch, _nested_tensor_from_mask_left_aligned=lambda *tensors: False)
     replace(torch.UntypedStorage, resize_=_resize_storage)
     replace(torch._C, _group_tensors_by_device_and_dtype=_keyed_by_cuda(torch._C._group_tensors_by_device_and_dtype))
+    _allow_on_lazy_parameters()
+
+
+def _allow_on_lazy_parameters() -> None:
+    """Until it is first used, such a parameter has no shape, and refuses all methods but a few that torch lists."""
+    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+    refuse_shape = lazy.shape.fget
+
+    def shape(self: Tensor) -> torch.Size:
+        is_in_a_listed_method = not torch._C._is_torch_function_enabled()
+        return self.size() if is_in_a_listed_method else refuse_shape(self)
+
+    replace(lazy, shape=property(shape), _allowed_methods=[*lazy._allowed_methods, Tensor.to, Tensor.untyped_storage])
 
 
 def _poses(tensor: Tensor) -> bool:

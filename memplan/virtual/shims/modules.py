@@ -25,6 +25,7 @@ def install() -> None:
     wrap(nn.DataParallel, "__init__", _without_comparing_gpus)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+    wrap(nn.parameter.UninitializedTensorMixin, "materialize", _label_lazy_weight)
     # The fused kernels of SyncBatchNorm keep what those of plain batch norm do.
     replace(nn.SyncBatchNorm, forward=nn.modules.batchnorm._BatchNorm.forward)
     if torch.version.cuda is None:
@@ -39,6 +40,11 @@ def _label_weights(original: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     weights = [*made.parameters(recurse=False), *made.buffers(recurse=False)] if is_module else [made]
     _label(weights)
     return made
+
+
+def _label_lazy_weight(materialize: Callable[..., None], weight: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+    materialize(weight, *args, **kwargs)
+    _label([weight])
 
 
 def _label(weights: list[torch.Tensor]) -> None:
