@@ -97,6 +97,7 @@ class Obstacle(Kind):
     """A doubt that ends a trace. A probe needs no trace, so it can answer in spite of one."""
 
     NO_META_KERNEL = auto()
+    SECOND_DERIVATIVE = auto()
     SPARSE_TENSOR = auto()
     SIZE_FROM_DATA = auto()
     BINCOUNT_WITHOUT_LENGTH = auto()

@@ -16,7 +16,7 @@ _PROBE_SIZE_LIMIT = "A kernel's size limit, not memory, stopped batch {batch_siz
 PROBE_CAN_TELL = (
     *(Doubt.CUSTOM_OPERATOR, Obstacle.NO_META_KERNEL, Obstacle.SPARSE_TENSOR),
     *(Obstacle.SIZE_FROM_DATA, Obstacle.TENSOR_HANDED_OVER, Obstacle.CUDA_EXTENSION, Obstacle.BEYOND_VIRTUAL_GPU),
-    Obstacle.REFUSES_INVENTED,
+    *(Obstacle.REFUSES_INVENTED, Obstacle.SECOND_DERIVATIVE),
 )
 USE_A_PROBE = "On a machine with a GPU, --probe measures it."
 
@@ -126,6 +126,8 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     "the model's terms and run `hf auth login`, or load the model from a folder that holds the file.",
     Obstacle.TENSOR_HANDED_OVER: f"It hands a tensor to {{library}} {_CANNOT_FOLLOW}",
     Obstacle.CUDA_EXTENSION: f"It builds the CUDA extension {{name}} {_CANNOT_FOLLOW}",
+    Obstacle.SECOND_DERIVATIVE: "It takes gradients of a recurrent layer with `create_graph`, as a gradient penalty "
+    "does, and memplan cannot size their graph.",
     Obstacle.BEYOND_VIRTUAL_GPU: "memplan could not follow {library}, which is no fault of the job's: {error}.",
     Obstacle.FAILS_ON_INVENTED: "It fails on invented values, read at {where}: {error}",
     Obstacle.REFUSES_INVENTED: "It failed while it held results that memplan had invented: {error}.",

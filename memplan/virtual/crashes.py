@@ -30,6 +30,7 @@ _PACKAGE = re.compile(r"-packages/(\w+)")
 _SIGNS = re.compile(
     r"NVIDIA driver|CUDA error|CUDA driver|support for cuda|meta tensor|'Meta' backend|device meta|meta device"
     r"|must be (a |on )?CUDA|is_cuda\(\)|libcuda|NVML|nvcc|CUDA_HOME|cudaError|NCCL|Meta backend"
+    r"|raw Tensor object is already associated"  # a subclass's constructor, under any dispatch mode
 )
 
 

@@ -230,6 +230,26 @@ def test_a_lazy_layer_takes_what_a_plain_one_does(cli, tmp_path, lazy):
     assert train(lazy) == train("nn.Linear(1024, 4096).cuda()")
 
 
+def test_a_condition_on_a_list_of_losses_is_tried_both_ways(cli, tmp_path):
+    body = """
+        losses = [step(torch.ones(8, 1024)).detach() for _ in range(3)]
+        if torch.tensor(losses).mean() < 0.01:
+            torch.empty(2**35, device="cuda")
+        """
+    code, found, _ = run(cli, write(tmp_path, body))
+    assert code == 3 and "It runs out of memory if it takes one way" in found["reason"]
+
+
+def test_a_profiler_of_the_gpu_does_not_ask_for_the_driver(cli, tmp_path):
+    body = """
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            step(torch.ones(8, 1024))
+        profile.key_averages().table(sort_by="cuda_time_total")
+        """
+    code, _, output = run(cli, write(tmp_path, body))
+    assert code == 0 and "Failed to record CUDA event" not in output
+
+
 def test_a_missing_package_of_kernels_is_no_fault_of_the_script(cli, tmp_path):
     code, found, _ = run(cli, write(tmp_path, "import transformer_engine"))
     assert (code, found["reason"]) == (3, "It needs transformer_engine, which is not installed.")

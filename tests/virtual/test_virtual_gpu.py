@@ -41,6 +41,65 @@ def holding(extra):
     return run(loss).peak_allocated_bytes - bare.peak_allocated_bytes
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, number: x.masked_fill(x > 0, number),
+        lambda x, number: x.index_fill(0, torch.tensor([0]).cuda(), number),
+        lambda x, number: x.copysign(number),
+    ],
+)
+def test_a_tensor_of_one_number_may_stay_on_the_host(call):
+    assert holding(lambda x: call(x, torch.tensor(-1e9))) == 256 * ROW_BYTES
+
+
+@pytest.mark.parametrize("constructor", ["tensor", "as_tensor", "Tensor", "LongTensor"])
+def test_a_list_of_numbers_on_the_gpu_makes_a_tensor_on_the_host(constructor):
+    def loss(model, x):
+        numbers = torch.tensor([3, 5]).cuda()
+        made = getattr(torch, constructor)([[numbers[0]], [numbers[1]]])
+        assert not made.is_cuda and made.tolist() == [[3], [5]]
+        return plain(model, x)
+
+    assert run(loss).fits
+
+
+def test_a_gradient_penalty_goes_back_through_an_rms_norm():
+    def loss(model, x):
+        x = x.requires_grad_()
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        assert torch.autograd.grad(slope.sum(), model[1].weight, retain_graph=True)[0].is_cuda
+        return slope.square().sum()
+
+    assert run(loss, model=lambda: nn.Sequential(nn.RMSNorm(1024), nn.Linear(1024, 1024))).fits
+
+
+def test_a_gradient_penalty_through_a_recurrent_layer_is_never_said_to_fit():
+    def loss(model, x):
+        x = x.requires_grad_()
+        with torch.backends.cudnn.flags(enabled=False):
+            score = (model(x)[0] * x).sum()
+        return torch.autograd.grad(score, x, create_graph=True)[0].norm()
+
+    found = run(loss, model=lambda: nn.LSTM(1024, 1024))
+    assert found.verdict == "unknown" and "create_graph" in found.reason
+
+
+def test_forward_mode_holds_a_tangent_for_each_activation():
+    def with_tangent(x):
+        return torch.func.jvp(torch.sin, (x,), (x,))
+
+    assert holding(with_tangent) == 2 * 256 * ROW_BYTES
+
+
+def test_sharing_memory_does_nothing_on_the_gpu():
+    def loss(model, x):
+        assert model.share_memory().weight.is_shared() and not torch.ones(1).is_shared()
+        return plain(model, x)
+
+    assert run(loss).fits
+
+
 def test_a_number_may_be_the_first_operand_of_a_sum():
     assert holding(lambda x: torch.add(0.5, x, alpha=2)) == 256 * ROW_BYTES
 

@@ -148,6 +148,12 @@ class _LegacyConstructor:
         return tensor.cuda() if cls.is_on_gpu and kind is torch.Tensor and "device" not in kwargs else tensor
 
 
+def _profile_the_host(init: Any, profile: Any, *args: Any, **kwargs: Any) -> None:
+    """To time the GPU it would ask the driver for an event at every operator."""
+    kwargs.pop("use_cuda", None)
+    init(profile, *args, **kwargs | {"use_device": None, "use_cpu": True})
+
+
 def _wait(*args: Any, **kwargs: Any) -> None:
     process.gpu.log_work(WAIT)
 
@@ -204,6 +210,7 @@ def install() -> None:
     replace(torch.cuda.random, **random)
     replace(torch.cuda.nvtx, **dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _zero))
     replace(torch.cuda.profiler, start=_nothing, stop=_nothing)
+    wrap(torch.autograd.profiler.profile, "__init__", _profile_the_host)
     replace_if_there(torch.accelerator, **both, **accelerator)
     replace(torch, Generator=Generator)
     wrap(torch, "set_default_tensor_type", _set_default_tensor_type)

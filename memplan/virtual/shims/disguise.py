@@ -20,6 +20,7 @@ from memplan.virtual.values.host import LONGEST_LIST
 
 _Base: Any = torch._C.TensorBase
 _real_device = honest("device")
+_MODE_KEY = torch._C.DispatchKey.Python
 # They differ between two runs, which shows whether a size on the GPU hangs on the list's length.
 _ROWS_OF_A_SHORTENED_LIST = (29, 31)
 
@@ -46,6 +47,10 @@ def install() -> None:
         "__deepcopy__": _deepcopy(Tensor.__deepcopy__),
     }
     replace(Tensor, **replacements)
+    wrap(Tensor, "share_memory_", lambda share, self: self if _poses(self) else share(self))
+    wrap(Tensor, "is_shared", lambda is_shared, self: _poses(self) or is_shared(self))
+    for name in ("__float__", "__index__", "__complex__"):
+        wrap(Tensor, name, _read_for_a_constructor)
     replace(torch, **{name: _via_host(getattr(torch, name)) for name in ("tensor", "as_tensor", "asarray")})
     for name in ("sparse_coo_tensor", "sparse_csr_tensor", "sparse_csc_tensor"):
         wrap(torch, name, _from_parts)
@@ -62,7 +67,7 @@ def install() -> None:
 
 def _allow_on_lazy_parameters() -> None:
     """Until it is first used, such a parameter has no shape, and refuses all methods but a few that torch lists."""
-    lazy: Any = torch.nn.parameter.UninitializedTensorMixin
+    lazy: Any = torch.nn.parameter.UninitializedTensorMixin  # type: ignore[attr-defined]
     refuse_shape = lazy.shape.fget
 
     def shape(self: Tensor) -> torch.Size:
@@ -138,6 +143,14 @@ def _tolist(self: Tensor) -> Any:
         process.gpu.sense(Sense.INVENTED)
         self = self[:rows]
     return _Base.tolist(self.detach().cpu() if _poses(self) else self)
+
+
+def _read_for_a_constructor(read: Callable[[Tensor], Any], self: Tensor) -> Any:
+    """`torch.tensor([loss, ...])` turns the dispatch mode off while it reads the items, which only the mode knows."""
+    if not (torch._C._dispatch_tls_is_dispatch_key_excluded(_MODE_KEY) and _poses(self)):
+        return read(self)
+    with torch._C._SetExcludeDispatchKeyGuard(_MODE_KEY, False):
+        return read(self)
 
 
 def _set_data(self: Tensor, data: Tensor) -> None:

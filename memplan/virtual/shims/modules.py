@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils._pytree import tree_map_only
 
 from memplan.findings import Note
-from memplan.patching import replace, wrap, wrap_static
+from memplan.patching import patch, replace, wrap, wrap_static
 from memplan.records.trace import Role
 from memplan.virtual.gpu import process
 from memplan.virtual.state import found, map_leaves, tensors_in
@@ -25,7 +25,7 @@ def install() -> None:
     wrap(nn.DataParallel, "__init__", _without_comparing_gpus)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
-    wrap(nn.parameter.UninitializedTensorMixin, "materialize", _label_lazy_weight)
+    patch("torch.nn.parameter:UninitializedTensorMixin", "materialize", _label_lazy_weight)
     # The fused kernels of SyncBatchNorm keep what those of plain batch norm do.
     replace(nn.SyncBatchNorm, forward=nn.modules.batchnorm._BatchNorm.forward)
     if torch.version.cuda is None:

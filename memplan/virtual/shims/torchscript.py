@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,13 +19,21 @@ _saved: dict[object, tuple[Any, Any]] = {}
 
 
 def install() -> None:
-    for name in ("script", "freeze", "optimize_for_inference"):
+    wrap(torch.jit, "script", _script)
+    for name in ("freeze", "optimize_for_inference"):
         wrap(torch.jit, name, _as_it_is)
     wrap(torch.jit, "trace", _trace)
     wrap(torch.jit, "trace_module", _trace_methods)
     patch("torch.utils.tensorboard.writer:SummaryWriter", "add_graph", _draw_graph)
     wrap(torch.jit, "load", _load)
     wrap(torch.jit, "save", lambda original, m, f, *args, **kwargs: _save(m, f))
+
+
+def _script(original: Any, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """Forward-mode autograd compiles some of torch's own formulas, and needs their graphs."""
+    if isinstance(obj, FunctionType) and obj.__module__.startswith("torch._"):
+        return original(obj, *args, **kwargs)
+    return _as_it_is(original, obj, *args, **kwargs)
 
 
 def _trace(

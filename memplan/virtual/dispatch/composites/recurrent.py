@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from memplan.findings import Obstacle
 from memplan.kernels import RecurrentWorkspace
 from memplan.records.trace import Role
 from memplan.records.work import Call, KernelClass
 from memplan.virtual.gpu import process
-from memplan.virtual.state import thread
+from memplan.virtual.state import give_up, thread
 
 aten = torch.ops.aten
 
@@ -80,6 +81,8 @@ class _CudnnLayers(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
+        if torch.is_grad_enabled():  # the gradients below have no graph, so a second pass would miss these layers
+            give_up(Obstacle.SECOND_DERIVATIVE())
         _, _, _, input, *rest = ctx.saved_tensors
         dense = input.contiguous(), gradients[0].contiguous()
         of_data = [torch.empty_like(tensor) for tensor in (dense[0], *rest[: ctx.states])]

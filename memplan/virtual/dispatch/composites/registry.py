@@ -105,6 +105,7 @@ class _FusedRmsNorm(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, rank: int, weight: Tensor | None) -> Tensor:
+        ctx.rank = rank
         dense = input.contiguous()
         output = torch.empty_like(dense)
         ctx.save_for_backward(input, weight, dense.new_empty(input.shape[:-rank], dtype=torch.float32))
@@ -113,8 +114,26 @@ class _FusedRmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor | None]:
         input, weight, _ = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a gradient penalty, whose second pass goes through these gradients
+            return _differentiable_rms_gradients(gradient, input, weight, ctx.rank)
         dense = gradient.contiguous(), input.contiguous()
         return torch.empty_like(dense[1]), None, torch.empty_like(weight) if ctx.needs_input_grad[2] else None
+
+
+def _differentiable_rms_gradients(
+    gradient: Tensor, input: Tensor, weight: Tensor | None, rank: int
+) -> tuple[Tensor, None, Tensor | None]:
+    """CUDA then works them out with plain operators in fp32, each of which keeps its operands."""
+    normalized_dims = tuple(range(-rank, 0))
+    wide = input.float()
+    scale = wide.square().mean(normalized_dims, keepdim=True).rsqrt()
+    normalized = wide * scale
+    weighted = gradient if weight is None else gradient * weight
+    along_input = (weighted * normalized).mean(normalized_dims, keepdim=True)
+    input_gradient = (scale * (weighted - normalized * along_input)).to(input.dtype)
+    if weight is None or not weight.requires_grad:
+        return input_gradient, None, None
+    return input_gradient, None, (gradient * normalized).sum_to_size(weight.shape).to(weight.dtype)
 
 
 @_composite(aten.rms_norm.default)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from memplan.virtual.operators.kernel import Kernel, rule
+from memplan.virtual.operators.kernel import Kernel, empty, rule
 
 aten = torch.ops.aten
 
@@ -14,6 +14,14 @@ aten = torch.ops.aten
 def _dropout(kernel: Kernel, input: Tensor, *_: Any) -> None:
     output, mask = kernel.result = torch.empty_like(input), torch.empty_like(input, dtype=torch.bool)
     kernel.outputs(mask, output)
+
+
+@rule(aten.masked_fill.Tensor, aten.index_fill.int_Tensor, aten.index_fill_.int_Tensor, aten.copysign.Tensor)
+def _with_a_number_from_the_host(kernel: Kernel, *arguments: Any) -> None:
+    """On CUDA the last operand may be a single number on the host, which these meta kernels refuse."""
+    *others, last = arguments
+    if isinstance(last, Tensor) and last.dim() == 0:
+        kernel.result = kernel.operator(*others, empty(dtype=last.dtype))
 
 
 @rule(aten.roll.default)
