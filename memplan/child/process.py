@@ -33,10 +33,10 @@ def describe_exit(exit_code: int) -> str:
 
 
 def pickled(value: object) -> bytes:
-    import cloudpickle
+    from memplan.child import pickling  # cloudpickle would slow down every answer
 
     try:
-        return cloudpickle.dumps(value)
+        return pickling.dumps(value)
     except Exception as error:  # pickling runs the user's own code
         raise BadInputError(f"The function cannot be sent to a child process: {error}") from None
 
