@@ -12,9 +12,10 @@ import cloudpickle
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """A module of a class of its own, as `torch.backends.cudnn` is, goes by its name like any other."""
-        is_special_module = isinstance(value, ModuleType) and type(value) is not ModuleType
-        if is_special_module and sys.modules.get(value.__name__) is value:
-            return import_module, (value.__name__,)
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            name = value.__name__
+            if sys.modules.get(name) is value:
+                return import_module, (name,)
         return super().reducer_override(value)
 
 

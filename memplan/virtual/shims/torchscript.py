@@ -31,7 +31,7 @@ def install() -> None:
 
 def _script(original: Any, obj: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Forward-mode autograd compiles some of torch's own formulas, and needs their graphs."""
-    if isinstance(obj, FunctionType) and obj.__module__.startswith("torch._"):
+    if isinstance(obj, FunctionType) and str(obj.__module__).startswith("torch._"):
         return original(obj, *args, **kwargs)
     return _as_it_is(original, obj, *args, **kwargs)
 

@@ -53,6 +53,7 @@ class _CudnnLayers(torch.autograd.Function):
         is_fused = torch.backends.cudnn.enabled
         autocasts = torch.is_autocast_enabled("cuda")  # which gives cuDNN fp16, even where bf16 is asked for
         ctx.states = states
+        ctx.is_fused = is_fused
         ctx.workspace = 2 * unit_bytes + weight_bytes
         if is_fused:
             ctx.workspace = RecurrentWorkspace(
@@ -81,7 +82,8 @@ class _CudnnLayers(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        if torch.is_grad_enabled():  # the gradients below have no graph, so a second pass would miss these layers
+        # Only without cuDNN can a real second pass go through these gradients, and the ones below have no graph.
+        if torch.is_grad_enabled() and not ctx.is_fused:
             give_up(Obstacle.SECOND_DERIVATIVE())
         _, _, _, input, *rest = ctx.saved_tensors
         dense = input.contiguous(), gradients[0].contiguous()
