@@ -78,14 +78,16 @@ def _what_a_length_does(
     workload: Workload, hardware: Hardware, traces: Traces, batch_size: int, default: Finding
 ) -> Finding | None:
     size = default["size"]
-    asked = {"size": size, "tokens": default["tokens"], "batch_size": batch_size}
+    tokens = default["tokens"]
     try:
         shortest = estimate_on(job_for(with_length(workload, size, _SHORTEST), batch_size), hardware, traces)
     except BadInputError:  # its images alone take more tokens
         return None
     if shortest.verdict is Verdict.OOM:
         return Reason.NO_LENGTH_FITS(
-            **asked,
+            size=size,
+            tokens=tokens,
+            batch_size=batch_size,
             shortest=_SHORTEST,
             precision=workload.precision,
             needed_bytes=shortest.needed_bytes,
@@ -94,4 +96,6 @@ def _what_a_length_does(
     longest = fit_on(axis_to_fit(workload, traces, size, batch_size), hardware)
     if not longest.fits:
         return None
-    return Reason.DEFAULT_LENGTH_DECIDES(**asked, longest=longest.recommendation)
+    return Reason.DEFAULT_LENGTH_DECIDES(
+        size=size, tokens=tokens, batch_size=batch_size, longest=longest.recommendation
+    )
