@@ -466,6 +466,45 @@ TRAPS = {
             kept.append(step(8).detach())
             print(torch.cuda.memory_allocated() > start + 2**25 and step(ROWS).item())
         """,
+    "steps-after-the-last-thing-kept": """
+        kept = []
+        for number in range(5000):
+            [torch.empty(ROWS, 1024, device="cuda") for _ in range(4)]
+            step(8)
+            if number in (1000, 2000, 3000):
+                kept.append(torch.empty(ROWS, 1280, device="cuda"))
+        """,
+    "steps-on-one-gpu-below-the-peak-of-two": """
+        [torch.empty(ROWS, 1024, device=f"cuda:{index % 2}") for index in range(12)]
+        kept = []
+        for number in range(5000):
+            [torch.empty(ROWS, 1024, device="cuda:1") for _ in range(4)]
+            step(8)
+            if number in (1000, 2000, 3000):
+                kept.append(torch.empty(ROWS, 1280, device="cuda:1"))
+        """,
+    "memory-that-is-asked-for-after-more-is-kept": """
+        kept = []
+        torch.empty(2**30, device="cuda")
+        step(8)
+        start = torch.cuda.memory_allocated()
+        for number in range(5000):
+            step(ROWS if torch.cuda.memory_allocated() > start + 5 * 2**27 else 8)
+            if number in (1000, 2000, 3000):
+                kept.append(torch.empty(2**26, device="cuda"))
+        """,
+    "peak-that-is-asked-for-after-a-spike": """
+        for number in range(5000):
+            step(ROWS if torch.cuda.max_memory_allocated() > 5 * 2**29 else 8)
+            if number in (1000, 2000, 3000):
+                torch.empty(number, 2**18, device="cuda")
+        """,
+    "cache-that-is-asked-for-after-a-spike": """
+        for number in range(5000):
+            step(ROWS if torch.cuda.memory_reserved() > 2**32 else 8)
+            if number in (1000, 2000, 3000):
+                torch.empty(number, 2**18, device="cuda")
+        """,
     "features-on-the-host": """
         features = []
         for number in range(100_000):

@@ -189,6 +189,8 @@ class Skipper:
             choice=path if ended.has_choices else 0,
             changes=changes,
             effects=(path, ended.loose_numbers, hash(tuple(recorder.sizes[start.allocation :]))),
+            live_bytes=start.live_bytes,
+            highest_bytes=recorder.log.recent_highest_bytes,
             kept_bytes=recorder.log.live_bytes - start.live_bytes,
             rise_bytes=recorder.log.recent_highest_bytes - start.live_bytes,
             asks_about_memory=process.gpu.memory_queries > 0,
@@ -198,7 +200,7 @@ class Skipper:
         )
         novelty = self._novelty(turn, snapshot, frame)
         if ended.refusal:
-            self._turns.guarded.update(turn.guards)
+            self._turns.note_refused(turn)
         self.refusal = ended.refusal or self._turns.learn(turn) or novelty or self.refusal
 
     def _novelty(self, turn: Turn, snapshot: Snapshot, frame: FrameType) -> Refusal | None:
@@ -225,7 +227,8 @@ class Skipper:
         if self._fruitless[shape].bit_count() > 1:  # after failures it is tried ever more rarely, at powers of two
             self._fruitless[shape] += 1
             return
-        with closing(Machine(self._turns, self._expressions, shape, values)) as machine:
+        live_bytes = process.gpu.recorder.log.live_bytes
+        with closing(Machine(self._turns, self._expressions, shape, values, live_bytes)) as machine:
             self._jump_with(machine, snapshot, shape, values, stale)
 
     def _jump_with(
@@ -234,7 +237,9 @@ class Skipper:
         """Simulate as far as the allowance goes, which grows while jumps meet nothing new, and land there."""
         log = process.gpu.recorder.log
         lengths = {found.path: registers.length_register(self._paths, found.path) for found in snapshot.bulks}
-        simulation = Simulation(machine, shape, values, lengths, log.highest_bytes - log.live_bytes)
+        # A peak outside these turns may have been on other GPUs, and one within them in an attempt that ran out.
+        highest_bytes = min(log.highest_bytes, machine.highest_bytes)
+        simulation = Simulation(machine, shape, values, lengths, highest_bytes - log.live_bytes)
         reach = _HORIZON_GROWTH**self._horizons
         allowance = min(self._budget.left, _FIRST_HORIZON_SHARE * self._budget.allowed * reach)
         jump = simulation.furthest_jump(allowance, _FIRST_MOST_TURNS * reach**3)

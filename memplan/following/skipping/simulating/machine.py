@@ -48,10 +48,11 @@ class Move:
 
 
 class Machine:
-    """The moves that can be reached from one shape, by the shape that each starts from."""
+    """The moves that can be reached from one shape, with `live_bytes` alive, by the shape that each starts from."""
 
-    def __init__(self, turns: Turns, expressions: Expressions, shape: int, values: Registers) -> None:
+    def __init__(self, turns: Turns, expressions: Expressions, shape: int, values: Registers, live_bytes: int) -> None:
         self.expressions = expressions
+        self._live_bytes = live_bytes
         self.draws: list[Any] = []
         """Those of the turn that is being tried."""
         self.blocked_by = ""
@@ -61,12 +62,14 @@ class Machine:
         self.moving = {register for turn in self._turns for register in turn.changes.writes}
         self.lost = self.lost_by(self._turns)
         self.keeps_memory = any(turn.kept_bytes for turn in self._turns)
+        self.highest_bytes = max((turn.highest_bytes for turn in self._turns), default=0)
+        """The most that was alive in any of the turns."""
         self.generators = self._generators_that_matter()
         self.moves: dict[int, list[Move]] = defaultdict(list)
         self.cost = 0.0
         for turn in self._turns:
             self.cost += work.SIMULATED_TURN * len(turn.guards)
-            if move := self._compiled(turn):
+            if not self._needs_a_new_sighting(turn) and (move := self._compiled(turn)):
                 self.moves[turn.start].append(move)
         self._add_whole_inner_loops()
 
@@ -95,6 +98,10 @@ class Machine:
     def moves_with_turns(self, name: str) -> bool:
         """Return whether a variable can differ from one turn to another."""
         return any(part in self.moving or not is_register(part) for part in self._behind(name))
+
+    def _needs_a_new_sighting(self, turn: Turn) -> bool:
+        """Return whether the turn would go higher than it ever has. Where turns keep memory, the moves see to that."""
+        return not self.keeps_memory and self._live_bytes + turn.rise_bytes > turn.highest_bytes
 
     def _add_whole_inner_loops(self) -> None:
         """Make a single move of each loop that always starts from the same numbers, as one over micro-batches does."""
@@ -190,7 +197,9 @@ class Machine:
 
     def _lines(self, turn: Turn, guards: dict[str, str], writes: dict[str, str]) -> list[str]:
         """Return the body of a move: first its guards, then its writes."""
-        lines = [f"if R[{KEPT!r}]: return False"] if turn.asks_about_memory and self.keeps_memory else []
+        lines = []
+        if turn.asks_about_memory:  # it gets the answer that it got only if as much is alive as then
+            lines.append(f"if R[{KEPT!r}] != {turn.live_bytes - self._live_bytes}: return False")
         ready: set[str] = set()
         for name, expected in guards.items():
             self._work_out(name, lines, ready)
