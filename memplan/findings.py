@@ -196,6 +196,7 @@ class Note(Kind):
     RELEASE_UNTRIED = auto()
     # A program
     METRICS_INVENTED = auto()
+    STATISTICS_INVENTED = auto()
     LOADERS_UNREAD = auto()
     TURNS_LEFT_OUT = auto()
     ENDLESS = auto()

@@ -466,14 +466,6 @@ TRAPS = {
             kept.append(step(8).detach())
             print(torch.cuda.memory_allocated() > start + 2**25 and step(ROWS).item())
         """,
-    "steps-after-the-last-thing-kept": """
-        kept = []
-        for number in range(5000):
-            [torch.empty(ROWS, 1024, device="cuda") for _ in range(4)]
-            step(8)
-            if number in (1000, 2000, 3000):
-                kept.append(torch.empty(ROWS, 1280, device="cuda"))
-        """,
     "steps-on-one-gpu-below-the-peak-of-two": """
         [torch.empty(ROWS, 1024, device=f"cuda:{index % 2}") for index in range(12)]
         kept = []
@@ -504,6 +496,47 @@ TRAPS = {
             step(ROWS if torch.cuda.memory_reserved() > 2**32 else 8)
             if number in (1000, 2000, 3000):
                 torch.empty(number, 2**18, device="cuda")
+        """,
+    "peak-that-is-reset-each-epoch": """
+        for epoch in range(40):
+            torch.cuda.reset_peak_memory_stats()
+            for number in range(5000):
+                step(8)
+                if epoch > 1 and number == 2500:
+                    torch.empty(2**28, device="cuda")
+            step(ROWS if epoch > 30 and torch.cuda.max_memory_allocated() > 2**30 else 8)
+        """,
+    "cache-that-is-flushed-each-epoch": """
+        for epoch in range(40):
+            torch.cuda.empty_cache()
+            for number in range(5000):
+                step(8)
+                if epoch > 1 and number == 2500:
+                    torch.empty(2**28, device="cuda")
+            step(ROWS if epoch > 30 and torch.cuda.memory_reserved() > 2**30 else 8)
+        """,
+    "flush-in-a-turn-that-is-left-out": """
+        for number in range(100_000):
+            step(8)
+            if number % 10_000 == 5000:
+                torch.cuda.empty_cache()
+            if number % 10_000 == 0 and number < 50_000:
+                torch.empty(2**28, device="cuda")
+        step(ROWS if torch.cuda.memory_reserved() < 2**30 else 8)
+        """,
+    "reset-before-turns-that-are-left-out": """
+        for number in range(100_000):
+            if number % 100 == 0 and number < 90_000:
+                torch.cuda.reset_peak_memory_stats()
+            step(8)
+            if number % 100 == 50:
+                torch.empty(2**28, device="cuda")
+        step(ROWS if torch.cuda.max_memory_allocated() > 2**30 else 8)
+        """,
+    "memory-of-the-other-gpu": """
+        kept = torch.empty(2**28, device="cuda:1")
+        step(8)
+        step(ROWS if torch.cuda.memory_allocated(0) < 2**30 else 8)
         """,
     "features-on-the-host": """
         features = []

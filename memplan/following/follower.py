@@ -103,6 +103,7 @@ class Follower:
         self._gpu.untraced = Untraced
         self._gpu.on_compiled_call = self._beat_for_a_graph
         self._gpu.sweeps.on_trying = lambda: self._refuse("sweep")
+        self._gpu.on_exact_statistic = lambda: self._refuse("statistic")
         self._gpu.depends_on = self._skipper.depends_on
         wrap(VirtualDispatch, "__torch_dispatch__", self._dispatch)
         # No profiler listens, and the marks that optimizers leave for one would be a sixth of a small step.
@@ -264,13 +265,15 @@ class Follower:
         self._spend(work.BEAT)
 
     def _bound_what_is_in_the_way(self) -> None:
-        """If turns cannot be left out, start to bound the selections and to sweep the draws that vary."""
+        """If turns cannot be left out, start to bound selections, invent the allocator's figures and sweep draws."""
         refusal = self._skipper.refusal
         if refusal is None:
             return
         # What is exact first gets its chance.
         is_late = self._budget.share_spent > _SHARE_BEFORE_BOUNDING
         self._gpu.varying_selections.may_be_bounded = is_late
+        if refusal.cause == "statistic" and is_late:
+            self._gpu.invents_statistics = True
         if refusal.cause == "draw" or (refusal.subject == A_DRAW and is_late):
             with Untraced():
                 swept_draws.install()

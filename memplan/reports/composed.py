@@ -16,6 +16,7 @@ _NOT_LEFT_OUT = {
     "hidden": "What happens at {where} hangs on {subject}, which memplan cannot see into",
     "data": "A size at {where} hangs on the contents of the data",
     "sweep": "The number at {where} has more values than there was time to try",
+    "statistic": "What happens at {where} hangs on the allocator's figures",
     "draw": "A size at {where} hangs on a random draw",
     "batches": "The batches at {where} vary in size, and are made on the GPU",
     "collects": "The loop at {where} keeps memory that is not in a plain list",

@@ -213,6 +213,10 @@ SENTENCES: dict[Kind, str | Callable[[Finding], str]] = {
     Note.INSTALL_SKIPPED: "The notebook's `{line}` was skipped. Install what it needs beforehand.",
     Note.AID_MISSING: "This release of its library lacks {target}, so memplan follows it the slow way.",
     Note.METRICS_INVENTED: "The losses and metrics that the program printed or logged are invented.",
+    Note.STATISTICS_INVENTED: (
+        "The allocator's figures that it reads at {where} are invented, since turns were left out. "
+        "--exhaustive gives the true ones."
+    ),
     Note.LOADERS_UNREAD: "No batch was read from the loader made at {lines:few}.",
     Note.TURNS_LEFT_OUT: "Turns of the loop at {lines:few} were left out. Each repeats one that was run.",
     Note.ENDLESS: "The loop at {where} has no end of its own, and was ended once it had nothing new to do.",

@@ -53,6 +53,8 @@ def is_worth_showing(finding: Finding, verdict: Verdict | None, *, is_a_limit: b
         return is_a_limit or verdict is not Verdict.FITS
     if finding.kind is Note.STAND_IN:  # a limit's report names the stand-in beside its probes
         return not is_a_limit
+    if finding.kind is Note.STATISTICS_INVENTED:
+        return verdict is Verdict.UNKNOWN
     if finding.kind in _PLACES:
         return verdict is not Verdict.FITS
     if finding.kind in _ONLY_LARGER:

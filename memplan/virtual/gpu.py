@@ -63,6 +63,11 @@ class VirtualGpu:
         """For a stand-in's own work, which is no part of the program."""
         self.on_compiled_call: Callable[[], None] = lambda: None
         self.memory_queries = 0
+        """How often the program has asked how much is allocated, for more than a message."""
+        self.on_exact_statistic: Callable[[], None] = lambda: None
+        """Is called when it learns a true peak, or the true size of the cache."""
+        self.invents_statistics = False
+        """Those figures count as invented even where they are known, so that turns which ask can be left out."""
         self.host_elements = 0
         """That operators on the host have gone through, since someone last asked."""
         self.is_reading_data = False

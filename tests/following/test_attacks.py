@@ -21,6 +21,11 @@ def test_generated_programs_get_the_answer_of_an_exhaustive_run(count):
 
 
 @pytest.mark.slow
+def test_a_generated_program_whose_known_turns_come_back_at_a_higher_level_is_not_wrong():
+    assert "wrong" not in ast.literal_eval(benchmark("following.attack", 5262, 1)[-1])
+
+
+@pytest.mark.slow
 def test_no_trap_is_said_to_fit():
     verdicts = [line.split()[-1] for line in benchmark("following.traps")]
     assert set(verdicts) == {"oom", "unknown"}

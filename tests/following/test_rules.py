@@ -2,6 +2,7 @@
 
 import random
 import re
+import sys
 
 import pytest
 import torch
@@ -145,6 +146,50 @@ def test_memory_that_is_asked_for_decides_nothing_only_if_it_goes_straight_into_
 ):
     (tmp_path / "job.py").write_text(source)
     assert only_prints_memory(str(tmp_path / "job.py"), source.count("\n") + 1) is only_prints
+
+
+@pytest.mark.parametrize("figure", ["max_memory_allocated", "memory_reserved"])
+def test_the_allocators_figures_hold_a_spike_that_comes_after_many_allocations(cli, tmp_path, figure):
+    body = f"""
+        for _ in range(90_000):
+            torch.empty(8, device="cuda")
+        torch.empty(2**28, device="cuda")
+        step(torch.ones(8, 1024))
+        assert 2**30 < torch.cuda.{figure}() < 2**31
+        """
+    code, found, errors = run(cli, write(tmp_path, body), "--gpu t4 --exhaustive")
+    assert code == 0, errors + said(found)
+
+
+@pytest.mark.parametrize(
+    "logging",
+    [
+        "peak = torch.cuda.max_memory_allocated()",
+        "if number % 50 == 0: peak = torch.cuda.max_memory_allocated(); torch.cuda.reset_peak_memory_stats()",
+        "if number % 1000 == 0 and torch.cuda.memory_reserved() > 2**33: torch.cuda.empty_cache()",
+    ],
+)
+def test_a_long_script_that_keeps_an_eye_on_its_memory_fits(cli, tmp_path, logging):
+    body = f"""
+        for number in range(100_000):
+            step(torch.ones(8, 1024))
+            {logging}
+        """
+    code, found, errors = run(cli, write(tmp_path, body), "--gpu t4 --follow 5")
+    assert code == 0, errors + said(found)
+
+
+def test_a_size_that_hangs_on_a_peak_in_turns_that_were_left_out_is_unknown_and_named(cli, tmp_path):
+    body = """
+        for _ in range(100_000):
+            step(torch.ones(8, 1024))
+        step(torch.ones(torch.cuda.max_memory_allocated() // 2**20, 1024))
+        """
+    done = cli("run --gpu t4 --follow 5 --", sys.executable, write(tmp_path, body))
+    assert done.returncode == 3
+    assert re.search(
+        r"allocator's figures that it reads at \S*train.py:\d+ are invented", " ".join(done.stdout.split())
+    )
 
 
 def test_another_shuffle_can_enlarge_joined_batches_and_those_padded_on_two_axes():

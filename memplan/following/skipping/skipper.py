@@ -200,7 +200,7 @@ class Skipper:
         )
         novelty = self._novelty(turn, snapshot, frame)
         if ended.refusal:
-            self._turns.note_refused(turn)
+            self._turns.guarded.update(turn.guards)
         self.refusal = ended.refusal or self._turns.learn(turn) or novelty or self.refusal
 
     def _novelty(self, turn: Turn, snapshot: Snapshot, frame: FrameType) -> Refusal | None:
@@ -286,6 +286,7 @@ class Skipper:
         values |= {register: jump.registers[register] for register in (written & values.keys()) - machine.lost}
         containers = {found.path: found.value for found in snapshot.bulks}
         self._mark_touched(snapshot, jump)
+        process.gpu.recorder.note_turns_left_out()
         for turn, count in jump.uses.items():
             for path, additions in turn.changes.additions.items():
                 if path in containers and not jump.registers[was_restarted(path)]:

@@ -4,6 +4,7 @@ While the log is quiet, an allocation is written down only if it lasts. The most
 exactly, and so is what made it up.
 """
 
+from array import array
 from typing import NamedTuple
 
 from memplan.allocator import block_size
@@ -20,6 +21,8 @@ class Summit(NamedTuple):
 class EventLog:
     def __init__(self) -> None:
         self.events: list[int] = []
+        self.history = array("q")
+        """Every event, those of quiet stretches too. It is read only if the program asks about its memory."""
         self.live: dict[int, int] = {}
         """The bytes of each allocation that is alive, oldest first."""
         self.live_bytes = self.highest_bytes = 0
@@ -34,6 +37,7 @@ class EventLog:
     def made(self, number: int, size_bytes: int) -> None:
         self.live[number] = size_bytes = block_size(size_bytes)
         self.live_bytes += size_bytes
+        self.history.append(number)
         if self.is_quiet:
             self._unwritten[number] = None
         else:
@@ -43,6 +47,7 @@ class EventLog:
         if not never_existed:
             self.note_height()
         self.live_bytes -= self.live.pop(number)
+        self.history.append(~number)
         if self._unwritten.pop(number, True):
             self.events.append(~number)
 

@@ -84,6 +84,8 @@ class Recorder:
         self.used_devices: set[int] = set()
         self.guessed_from = ANY_NUMBER
         """The first allocation after the job was sent down a branch that it may never take."""
+        self.unbroken_from = 0
+        """The first allocation since turns were last left out."""
         self.role = Role.ACTIVATIONS
         """What new tensors count as, until they are labelled."""
         self.placement: Placement | None = None
@@ -136,6 +138,9 @@ class Recorder:
 
     def start_guessing(self) -> None:
         self.guessed_from = min(self.guessed_from, len(self.sizes))
+
+    def note_turns_left_out(self) -> None:
+        self.unbroken_from = len(self.sizes)
 
     def briefly(self, size_bytes: int, operator: str) -> None:
         self.free(self.allocate(size_bytes, Role.WORKSPACE, operator))

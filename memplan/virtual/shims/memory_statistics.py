@@ -7,79 +7,89 @@ from weakref import WeakKeyDictionary
 import torch
 
 from gpu_catalog import format_bytes
-from memplan.allocator import AllocatorSettings, CachingAllocator, DriverAddresses, block_size, make_allocator
-from memplan.allocator.pool import Block
-from memplan.findings import Doubt
+from memplan.allocator import AllocatorSettings
+from memplan.findings import Doubt, Note
 from memplan.patching import replace, replace_if_there
-from memplan.virtual.gpu import process
+from memplan.virtual.gpu import index_of, process
+from memplan.virtual.shims.live_allocator import LiveAllocator
 from memplan.virtual.state import found
 from memplan.virtual.user_code import calling_place, here
 from memplan.virtual.values.branches import only_prints_memory
+from memplan.virtual.values.invention import Inventor
+
+_live: WeakKeyDictionary[object, dict[int, LiveAllocator]] = WeakKeyDictionary()
 
 
-class _LiveAllocator:
-    """It catches up only when it is asked, so a program that never asks pays nothing."""
-
-    def __init__(self) -> None:
-        settings = AllocatorSettings.parse(process.gpu.usage.alloc_conf)
-        self._allocator = make_allocator(settings, DriverAddresses())
-        self._held: dict[int, Block | None] = {}
-        self._position = 0
-
-    def caught_up(self) -> CachingAllocator:
-        process.gpu.recorder.log.be_complete()
-        file, line, _ = calling_place()
-        if not only_prints_memory(file, line):
-            process.gpu.memory_queries += 1
-        allocator = self._allocator
-        recorder = process.gpu.recorder
-        events = process.gpu.recorder.events
-        for event in events[self._position :]:
-            self._position += 1
-            if event < 0:
-                if block := self._held.pop(~event, None):
-                    allocator.free(block, recorder.placements.get(~event))
-            elif event in recorder.cache_flushes:
-                allocator.empty_cache()
-            elif size_bytes := process.gpu.bytes_of(event):
-                self._held[event] = allocator.allocate(block_size(size_bytes), recorder.placements.get(event))
-        return allocator
+def _allocator(device: Any) -> LiveAllocator:
+    allocators = _live.setdefault(process.gpu, {})
+    index = index_of(device)
+    if index not in allocators:
+        allocators[index] = LiveAllocator(index)
+    allocators[index].catch_up()
+    return allocators[index]
 
 
-_live: WeakKeyDictionary[object, _LiveAllocator] = WeakKeyDictionary()
+def _is_only_printed() -> bool:
+    file, line, _ = calling_place()
+    return only_prints_memory(file, line)
 
 
-def _allocator() -> CachingAllocator:
-    if process.gpu not in _live:
-        _live[process.gpu] = _LiveAllocator()
-    return _live[process.gpu].caught_up()
+def _from_history(size_bytes: int, *, is_known: bool) -> int:
+    """Return a figure that hangs on all that went before. If that is not known, it counts as invented, like a loss."""
+    if _is_only_printed():
+        return size_bytes
+    if is_known and not process.gpu.invents_statistics:
+        process.gpu.on_exact_statistic()
+        return size_bytes
+    found(Note.STATISTICS_INVENTED(here()))
+    return Inventor.current.size_near(size_bytes)
+
+
+def _allocated(device: Any = None) -> int:
+    if not _is_only_printed():
+        process.gpu.memory_queries += 1
+    return _allocator(device).model.allocated_bytes
+
+
+def _peak_allocated(device: Any = None) -> int:
+    allocator = _allocator(device)
+    return _from_history(allocator.model.peak_allocated_bytes, is_known=allocator.knows_peak)
+
+
+def _reserved(device: Any = None) -> int:
+    allocator = _allocator(device)
+    return _from_history(allocator.model.reserved_bytes, is_known=allocator.knows_cache)
+
+
+def _peak_reserved(device: Any = None) -> int:
+    allocator = _allocator(device)
+    return _from_history(allocator.model.peak_reserved_bytes, is_known=allocator.knows_peak_of_cache)
 
 
 def _memory_stats(device: Any = None) -> dict[str, int]:
     """Every other statistic reads as zero."""
-    allocator = _allocator()
+    allocated_bytes = _allocated(device)
+    peak_bytes = _peak_allocated(device)
     stats = defaultdict[str, int](int)
     for name in ("allocated", "active", "requested"):
-        stats[f"{name}_bytes.all.current"] = allocator.allocated_bytes
-        stats[f"{name}_bytes.all.peak"] = allocator.peak_allocated_bytes
-    stats["reserved_bytes.all.current"] = allocator.reserved_bytes
-    stats["reserved_bytes.all.peak"] = allocator.peak_reserved_bytes
+        stats[f"{name}_bytes.all.current"] = allocated_bytes
+        stats[f"{name}_bytes.all.peak"] = peak_bytes
+    stats["reserved_bytes.all.current"] = _reserved(device)
+    stats["reserved_bytes.all.peak"] = _peak_reserved(device)
     return stats
 
 
 def _reset_peaks(device: Any = None) -> None:
-    allocator = _allocator()
-    allocator.peak_allocated_bytes = allocator.allocated_bytes
-    allocator.peak_reserved_bytes = allocator.reserved_bytes
+    _allocator(device).reset_peaks()
 
 
 def _free_and_total(device: Any = None) -> tuple[int, int]:
     card = process.gpu.card()
-    return max(0, card.capacity_bytes - card.overhead_bytes - _allocator().reserved_bytes), card.capacity_bytes
+    return max(0, card.capacity_bytes - card.overhead_bytes - _reserved(device)), card.capacity_bytes
 
 
 def _summary(device: Any = None, abbreviated: bool = False) -> str:
-    return "\n".join(f"{name}: {format_bytes(size_bytes)}" for name, size_bytes in _memory_stats().items())
+    return "\n".join(f"{name}: {format_bytes(size_bytes)}" for name, size_bytes in _memory_stats(device).items())
 
 
 def _set_settings(settings: str) -> None:
@@ -101,6 +111,10 @@ def _nothing(*args: Any, **kwargs: Any) -> None:
 def install() -> None:
     both = {
         "memory_stats": _memory_stats,
+        "memory_allocated": _allocated,
+        "max_memory_allocated": _peak_allocated,
+        "memory_reserved": _reserved,
+        "max_memory_reserved": _peak_reserved,
         "reset_peak_memory_stats": _reset_peaks,
         "reset_accumulated_memory_stats": _nothing,
         "empty_cache": lambda: process.gpu.recorder.empty_cache(),

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gpu_catalog import MIB
 from memplan.patching import wrap
 from memplan.records.attempt import Values
 from memplan.virtual.gpu import process
@@ -36,6 +37,7 @@ _HIGH_NUMBER = 100.0
 _FALLING = (0.7, 0.4)
 _RISING = (0.01, 0.04)
 _READS_TO_DRIFT_HALFWAY = 50
+_OTHER_SIZE_FACTOR = 1.125
 _MOST_VARIED = 2**20
 _MOST_LINES_NAMED = 3
 _MOST_SWEPT_AT_ONCE = 16
@@ -119,9 +121,7 @@ class Inventor:
         recorder = process.gpu.recorder
         place, matters = _caller()
         source = recorder.operators[allocation.number] if allocation else ""
-        reads = self._reads.setdefault(place, _Reads(here(), matters))
-        if len(reads.positions) < _MOST_READS_COMPARED:
-            reads.positions.append(len(recorder.sizes))
+        reads = self._note_read(place, matters=matters)
         self.compares_two = bool(_COMPARES_TWO.fullmatch(source))
         turn = self._turns[place] % 2
         self.latest = place
@@ -156,6 +156,20 @@ class Inventor:
         self.total += 1
         self.was_used = True
         return self._number(place)
+
+    def size_near(self, size_bytes: int) -> int:
+        """For one that is known only roughly. The run with other values gets a larger one."""
+        self._note_read(calling_place(), matters=True)
+        self.total += 1
+        self.was_used = True
+        process.gpu.sense(Sense.INVENTED)
+        return round(_OTHER_SIZE_FACTOR * size_bytes) + MIB if self._drift is _RISING else size_bytes
+
+    def _note_read(self, place: Place, *, matters: bool) -> _Reads:
+        reads = self._reads.setdefault(place, _Reads(here(), matters))
+        if len(reads.positions) < _MOST_READS_COMPARED:
+            reads.positions.append(len(process.gpu.recorder.sizes))
+        return reads
 
     def _plausible(self, tensor: Tensor, place: Place) -> Tensor | None:
         """Return likely contents, but None for a single number or flag, whose usual values find conditions out."""

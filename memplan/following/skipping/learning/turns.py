@@ -43,8 +43,6 @@ class Turn:
     sightings: int = 1
     sightings_needed: int = 2
     era: int = 0
-    novelties: int = 0
-    """How many turns of a new kind had run when it was last seen."""
 
     def is_like(self, other: "Turn") -> bool:
         mine = self.end, self.changes, self.effects, self.kept_bytes, self.rise_bytes
@@ -55,36 +53,25 @@ class Turns:
     """The turns that were seen. One is *reliable* once it has done the same twice, or more often if it once varied.
 
     Code that runs for the first time may change state that memplan does not see. So it begins a new *era*, in which
-    each turn must be seen again. Any turn of a new kind may change the allocator's statistics, so those that ask for
-    them must be seen again after it.
+    each turn must be seen again.
     """
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._by_start: dict[int, dict[Hashable, Turn]] = defaultdict(dict)
         self.era = 0
-        self._novelties = 0
         self.guarded: set[str] = set()
         """The variables that any turn hangs on."""
         self.written: set[str] = set()
 
     def reliable_from(self, shape: int) -> list[Turn]:
         """Return the reliable turns that start from this shape, the most frequent first."""
-        reliable = filter(self._is_reliable, self._by_start.get(shape, {}).values())
+        turns = self._by_start.get(shape, {}).values()
+        reliable = (turn for turn in turns if turn.sightings >= turn.sightings_needed and turn.era == self.era)
         return sorted(reliable, key=lambda turn: -turn.sightings)
-
-    def _is_reliable(self, turn: Turn) -> bool:
-        if turn.asks_about_memory and turn.novelties != self._novelties:
-            return False
-        return turn.sightings >= turn.sightings_needed and turn.era == self.era
 
     def latest_from(self, shape: int) -> Turn | None:
         return next(reversed(self._by_start.get(shape, {}).values()), None)
-
-    def note_refused(self, turn: Turn) -> None:
-        """Take note of a turn that was run and can never be left out."""
-        self.guarded.update(turn.guards)
-        self._novelties += 1
 
     def learn(self, turn: Turn) -> Refusal | None:
         """Count a sighting of the turn. Return a refusal if it was seen before and did otherwise."""
@@ -95,14 +82,10 @@ class Turns:
         key = tuple(turn.guards.items()), turn.choice
         before = known.pop(key, None)
         known[key] = turn
-        is_repeat = before is not None and turn.is_like(before)
-        if not is_repeat:
-            self._novelties += 1
-        turn.novelties = self._novelties
         if before is None:
             return None
         turn.sightings_needed = before.sightings_needed
-        if is_repeat:
+        if turn.is_like(before):
             turn.sightings = before.sightings + 1
             turn.highest_bytes = max(turn.highest_bytes, before.highest_bytes)
             return None
