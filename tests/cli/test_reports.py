@@ -68,6 +68,7 @@ def test_a_default_length_that_decides_comes_first_with_the_longest_that_fits(cl
     assert done.returncode == 1 and "a shorter one would not help" in flowing(done.stdout)
 
 
+@pytest.mark.slow
 def test_in_generation_the_default_length_is_that_of_the_new_tokens(cli, tmp_path):
     model = llama_with_context(tmp_path / "long", 1024)
     done = cli(f"estimate {model} --mode generate --seq-len 8 -b 1024 --gpu-mem 2GiB")

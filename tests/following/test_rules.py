@@ -148,14 +148,13 @@ def test_memory_that_is_asked_for_decides_nothing_only_if_it_goes_straight_into_
     assert only_prints_memory(str(tmp_path / "job.py"), source.count("\n") + 1) is only_prints
 
 
-@pytest.mark.parametrize("figure", ["max_memory_allocated", "memory_reserved"])
-def test_the_allocators_figures_hold_a_spike_that_comes_after_many_allocations(cli, tmp_path, figure):
-    body = f"""
+def test_the_allocators_figures_hold_a_spike_that_comes_after_many_allocations(cli, tmp_path):
+    body = """
         for _ in range(90_000):
             torch.empty(8, device="cuda")
         torch.empty(2**28, device="cuda")
         step(torch.ones(8, 1024))
-        assert 2**30 < torch.cuda.{figure}() < 2**31
+        assert 2**30 < torch.cuda.max_memory_allocated() <= torch.cuda.memory_reserved() < 2**31
         """
     code, found, errors = run(cli, write(tmp_path, body), "--gpu t4 --exhaustive")
     assert code == 0, errors + said(found)

@@ -221,6 +221,7 @@ def test_only_operators_that_no_recording_has_are_named_as_unchecked(cli, tmp_pa
 
 
 @pytest.mark.parametrize("lazy", ["nn.LazyLinear(4096).cuda()", "nn.LazyLinear(4096, device='cuda').half().float()"])
+@pytest.mark.slow
 def test_a_lazy_layer_takes_what_a_plain_one_does(cli, tmp_path, lazy):
     def train(layer):
         body = f"model = {layer}\noptimizer = torch.optim.Adam(model.parameters())\nstep(torch.ones(8, 1024))"
@@ -230,6 +231,7 @@ def test_a_lazy_layer_takes_what_a_plain_one_does(cli, tmp_path, lazy):
     assert train(lazy) == train("nn.Linear(1024, 4096).cuda()")
 
 
+@pytest.mark.slow
 def test_a_condition_on_a_list_of_losses_is_tried_both_ways(cli, tmp_path):
     body = """
         losses = [step(torch.ones(8, 1024)).detach() for _ in range(3)]

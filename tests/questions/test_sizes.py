@@ -44,6 +44,7 @@ def test_the_longest_sequence_where_memory_is_quadratic():
     assert_is_the_edge(found, "seq_len", allocator_cap="1GiB")
 
 
+@pytest.mark.slow
 def test_the_most_new_tokens():
     found = memplan.fit(Workload(LLAMA, seq_len=4), "t4", allocator_cap="2GiB", find="new-tokens", batch_size=512)
     assert found.workload.mode == "generate"

@@ -30,6 +30,7 @@ def test_cards_come_smallest_first_and_agree_with_estimate(cli):
     assert "g5.xlarge" in cli(f"which {RESNET} --all").stdout
 
 
+@pytest.mark.slow
 def test_the_short_list_leads_and_the_fix_for_a_near_miss_fits(cli):
     found = memplan.which(Workload("resnet18"), 600)
     text = cli(f"which {RESNET}").stdout

@@ -45,6 +45,7 @@ def sized(workload, batch_size=2):
     return found
 
 
+@pytest.mark.slow
 def test_trl_never_holds_the_logits_that_the_plain_trainer_does(model):
     plain = Workload(model(), seq_len=4096, precision="bf16", trainer="plain")
     logits_bytes = 2 * 4096 * 32000 * 4
